@@ -1,0 +1,89 @@
+"""One request for attention, checked for sense. Whether the kernels can take it is `support`'s question."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .precision import MODES, Mode
+from .sparsity import Sparsity
+
+
+class Pattern(NamedTuple):
+    """Blocks that the caller has chosen."""
+
+    kept: Tensor  # bool (batch, heads, query blocks, key blocks)
+    block_size: tuple[int, int]
+
+
+class Result(NamedTuple):
+    out: Tensor  # (batch, heads, q_len, head_dim), over token-major memory
+    lse: Tensor | None = None  # float32 (batch, heads, q_len), natural log
+    density: Tensor | None = None  # float32 (batch, heads): the share of blocks that a sparse call computed
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """q is (batch, heads, q_len, head_dim); k and v are (batch, kv_heads, kv_len, head_dim). Any strides."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None = None
+    causal: bool = False
+    scale: float | None = None
+    precision: str = "16-bit"
+    sparsity: Sparsity | None = None
+    return_lse: bool = False
+    pattern: Pattern | None = None
+
+    def __post_init__(self) -> None:
+        check_inputs(self.q, self.k, self.v)
+        if self.precision not in MODES:
+            raise ValueError(f"precision cannot be {self.precision!r}. Choose one of: {', '.join(MODES)}.")
+        if not (self.sparsity is None or isinstance(self.sparsity, Sparsity)):
+            raise ValueError(f"sparsity cannot be {self.sparsity!r}. Give a Sparsity, such as Sparsity(density=0.1).")
+        if self.mask is not None:
+            _check_mask(self.mask, self.q, self.k)
+
+    @property
+    def mode(self) -> Mode:
+        return MODES[self.precision]
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.q.shape[3] ** -0.5 if self.scale is None else float(self.scale)
+
+    @property
+    def block_size(self) -> tuple[int, int] | None:
+        """None for a dense call."""
+        if self.pattern is not None:
+            return self.pattern.block_size
+        return None if self.sparsity is None else self.sparsity.block_size
+
+
+def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if not all(isinstance(x, Tensor) and x.ndim == 4 for x in (q, k, v)):
+        raise ValueError("q, k and v must be tensors of shape (batch, heads, tokens, head_dim).")
+    if not q.shape[0] == k.shape[0] == v.shape[0] or k.shape[1:3] != v.shape[1:3] or q.shape[3] != k.shape[3]:
+        raise ValueError(
+            f"The shapes disagree: q {tuple(q.shape)}, k {tuple(k.shape)}, v {tuple(v.shape)}. Each is (batch, heads, "
+            "tokens, head_dim): all share the batch, q and k the head_dim, and k and v the heads and tokens."
+        )
+    if q.shape[1] != k.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):
+        raise ValueError(f"q has {q.shape[1]} heads and k has {k.shape[1]}. The first must be a multiple of the second.")
+    if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
+        raise ValueError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}. Convert them to one floating-point type.")
+    if not q.device == k.device == v.device:
+        raise ValueError(f"q, k and v are on {q.device}, {k.device} and {v.device}. Move them to one device.")
+
+
+def _check_mask(mask: Tensor, q: Tensor, k: Tensor) -> None:
+    if not (isinstance(mask, Tensor) and (mask.dtype == torch.bool or mask.is_floating_point())):
+        raise ValueError("mask must be a tensor: bool, True where a key is visible, or a float bias on the logits.")
+    full = (*q.shape[:3], k.shape[2])
+    if mask.ndim > 4 or any(size not in (1, due) for size, due in zip(mask.shape[::-1], full[::-1], strict=False)):
+        raise ValueError(f"mask is {tuple(mask.shape)}. It must broadcast to (batch, heads, q_len, kv_len) = {full}.")
+    if mask.device != q.device:
+        raise ValueError(f"mask is on {mask.device} and q on {q.device}. Move them to one device.")

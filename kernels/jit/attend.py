@@ -1,0 +1,192 @@
+"""The main loop: one program attends one tile of queries, in every mode, dense or by a lookup table."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..ladder import Rung
+from ..operands import Operands, blocks_in
+from .launch import launch_on_ladder
+from .rows import head_start, load_channels, load_rows, strides_of
+from .softmax import UNSET, add_tile, add_tile_at_reference, empty_state, finish, is_sound
+from .sources import is_transposed, load_tile, score_tile, source_arguments
+
+LN_2 = tl.constexpr(0.6931471805599453)
+EXP = 0
+
+
+def attend(operands: Operands, out: Tensor, return_lse: bool) -> Tensor | None:
+    batch, heads, q_len, head_dim = out.shape
+    q, keys, lookup = operands.q, operands.keys, operands.lookup
+    lse = out.new_empty(batch, heads, q_len, dtype=torch.float32) if return_lse else None
+    fixed_reference = keys.v.values.dtype in (torch.bfloat16, torch.float32)
+
+    def arguments(rung: Rung, tma: bool) -> tuple[int, tuple]:
+        return batch * heads * blocks_in(q_len, rung.tile_q), (
+            q.values, strides_of(q.values), q.scale, operands.scale,
+            *source_arguments(keys, rung.tile_k, tma), *source_arguments(operands.extra, rung.tile_k, tma),
+            *(lookup or (None, None)), lookup.blocks.shape[3] if lookup else 0,
+            operands.v_scale, operands.correction, operands.q_order, out, strides_of(out), lse,
+            heads, keys.k.values.shape[1], q_len,
+            head_dim, q.values.shape[3], *operands.block_size, rung.tile_q, rung.tile_k,
+            operands.causal, is_transposed(keys.v), fixed_reference, torch.finfo(out.dtype).max, EXP,
+        )  # fmt: skip
+
+    launch_on_ladder(_attend, operands, arguments)
+    return lse
+
+
+@triton.jit(
+    do_not_specialize=["bias_heads", "kv_len", "extra_heads", "extra_len", "lut_width", "heads", "kv_heads", "q_len"],
+    do_not_specialize_on_alignment=["QOrder"],
+)
+def _attend(
+    Q, q_strides, QScale, scale,
+    K, V, k_strides, v_strides, KScale, Bias, bias_strides, bias_heads, kv_len,
+    K2, V2, k2_strides, v2_strides, KScale2, Bias2, bias2_strides, extra_heads, extra_len,
+    Lut, Counts, lut_width,
+    VScale, Correction, QOrder, Out, out_strides, Lse,
+    heads, kv_heads, q_len,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
+    CAUSAL: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr, LARGEST: tl.constexpr, EXP: tl.constexpr,
+):  # fmt: skip
+    # A head's programs run together, so its keys stay in L2; under CAUSAL the longest go first.
+    tiles = tl.cdiv(q_len, TILE_Q)
+    pair, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    if CAUSAL:
+        tile = tiles - 1 - tile
+    batch, head = pair // heads, pair % heads
+    kv_head = head // (heads // kv_heads)
+    kv_pair = batch * kv_heads + kv_head
+    q_block, q_blocks = tile * TILE_Q // BLOCK_Q, tl.cdiv(q_len, BLOCK_Q)
+    block_index = pair.to(tl.int64) * q_blocks + q_block
+    rows = tile * TILE_Q + tl.arange(0, TILE_Q)
+
+    q = load_rows(head_start(Q, q_strides, batch, head), q_strides, rows, rows < q_len, WIDTH, WIDTH)
+    q_factor = tl.full([TILE_Q], scale, tl.float32)
+    if QScale is not None:
+        q_factor *= tl.load(QScale + pair.to(tl.int64) * q_blocks * BLOCK_Q + rows)
+        KScale += kv_pair * tl.cdiv(kv_len, BLOCK_K)
+    if Bias is not None:
+        Bias = head_start(Bias, bias_strides, batch, head // (heads // bias_heads))
+    source = (K, V, k_strides, v_strides, KScale, Bias, batch, kv_head, kv_len)
+
+    # Tiles before `inner` need no mask. A table ascends, so only its last block can reach past the keys' end.
+    if Lut is not None:
+        Lut += block_index * lut_width
+        count = tl.load(Counts + block_index)
+        ragged = tl.load(Lut + count - 1, count > 0, other=-1) == kv_len // BLOCK_K
+        inner, total = (count - ragged.to(tl.int32)) * (BLOCK_K // TILE_K), count * (BLOCK_K // TILE_K)
+    elif CAUSAL:
+        inner, total = tl.minimum(kv_len, tile * TILE_Q) // TILE_K, tl.cdiv(tl.minimum(kv_len, (tile + 1) * TILE_Q), TILE_K)
+    else:
+        inner, total = kv_len // TILE_K, tl.cdiv(kv_len, TILE_K)
+
+    state = _walk_quickly(q, q_factor, source, Lut, inner, BLOCK_K, TILE_K, FP8_PV, FIXED_REFERENCE, EXP)
+    sound = is_sound(state)  # if not, begin again with care
+    state = tl.where(sound, state[0], 0.0), tl.where(sound, state[1], 0.0), tl.where(sound, state[2], UNSET)
+    first = tl.where(sound, inner, 0)
+    state = _walk_with_care(state, q, q_factor, source, Lut, first, total, rows, BLOCK_K, TILE_K, FP8_PV, CAUSAL, EXP)
+
+    if K2 is not None:
+        if KScale2 is not None:
+            KScale2 += kv_pair * tl.cdiv(extra_len, BLOCK_K)
+        if Bias2 is not None:
+            Bias2 = head_start(Bias2, bias2_strides, batch, head // (heads // extra_heads))
+            Bias2 += q_block.to(tl.int64) * bias2_strides[2]
+        source = (K2, V2, k2_strides, v2_strides, KScale2, Bias2, batch, kv_head, extra_len)
+        total = tl.cdiv(extra_len, TILE_K)
+        state = _walk_with_care(state, q, q_factor, source, None, 0, total, rows, BLOCK_K, TILE_K, FP8_PV, False, EXP)
+
+    out, lse = finish(state)
+    if VScale is not None:
+        out *= load_channels(VScale, kv_pair, HEAD_DIM, WIDTH)[None, :]
+    if Correction is not None:
+        out += load_channels(Correction, block_index, HEAD_DIM, WIDTH)[None, :]
+    real = rows < q_len
+    if QOrder is not None:
+        rows = tl.load(QOrder + pair.to(tl.int64) * q_len + rows, real, other=0)
+    # Rounded weights can carry the largest values of a type just past it.
+    out = tl.clamp(out, -LARGEST, LARGEST, tl.PropagateNan.ALL).to(Out.dtype.element_ty)
+    channels = tl.arange(0, WIDTH)[None, :]
+    places = head_start(Out, out_strides, batch, head) + rows.to(tl.int64)[:, None] * out_strides[2] + channels
+    tl.store(places, out, real[:, None] & (channels < HEAD_DIM))
+    if Lse is not None:
+        tl.store(Lse + pair.to(tl.int64) * q_len + rows, lse * LN_2, real)
+
+
+@triton.jit
+def _tile_start(Lut, entry, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr):
+    PARTS: tl.constexpr = BLOCK_K // TILE_K
+    start = entry * TILE_K
+    if Lut is not None:
+        start = tl.load(Lut + entry // PARTS) * BLOCK_K + entry % PARTS * TILE_K
+    return start
+
+
+@triton.jit
+def _quick_logits(q, q_factor, source, start, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr):
+    """Logits and their row maximum. The scaling is left for the compiler to fuse with the reference's subtraction."""
+    products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, False, 0)
+    logits = products * factor[:, None]
+    if source[5] is not None:
+        logits += tl.load(source[5] + start + tl.arange(0, TILE_K))[None, :]
+        tile_max = tl.max(logits, 1)
+    else:
+        tile_max = tl.max(products, 1) * factor
+    return logits, tile_max
+
+
+@triton.jit
+def _walk_quickly(
+    q, q_factor, source, Lut, stop,
+    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr, EXP: tl.constexpr,
+):  # fmt: skip
+    """Whole tiles, with no mask. The caller checks the result with `is_sound`.
+
+    A fixed reference is the first tile's maximum. That is never above the row's, so no weight that matters vanishes,
+    and a sum overflows only where a later logit is some 80 nats higher.
+    """
+    acc, row_sum, reference = empty_state(q.shape[0], q.shape[1])
+    if FIXED_REFERENCE:
+        if stop > 0:
+            reference = _quick_logits(q, q_factor, source, _tile_start(Lut, 0, BLOCK_K, TILE_K), BLOCK_K, TILE_K)[1]
+    state = acc, row_sum, reference
+    for entry in range(0, stop):
+        start = _tile_start(Lut, entry, BLOCK_K, TILE_K)
+        if EXP & 1:
+            products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, False, 1)
+            exponents = products * factor[:, None] - (reference + factor * 12582912.0)[:, None]
+        else:
+            logits, tile_max = _quick_logits(q, q_factor, source, start, BLOCK_K, TILE_K)
+            exponents = logits - reference[:, None]
+        v = load_tile(source[1], source[3], source, start, TILE_K, q.shape[1], FP8_PV, False)
+        if FIXED_REFERENCE:
+            state = add_tile_at_reference(state, exponents, v)
+        else:
+            state = add_tile(state, logits, tile_max, v, FP8_PV, EXP)
+    return state
+
+
+@triton.jit
+def _walk_with_care(
+    state, q, q_factor, source, Lut, first, stop, rows,
+    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr, CAUSAL: tl.constexpr, EXP: tl.constexpr,
+):  # fmt: skip
+    """Any tiles, with masks and a running maximum."""
+    for entry in tl.range(first, stop, num_stages=1 if EXP & 4 else None):
+        start = _tile_start(Lut, entry, BLOCK_K, TILE_K)
+        columns = start + tl.arange(0, TILE_K)
+        products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, True, 0)
+        logits = products * factor[:, None]
+        if source[5] is not None:
+            logits += tl.load(source[5] + columns)[None, :]
+        visible = (columns < source[8])[None, :]
+        if CAUSAL:
+            visible &= columns[None, :] <= rows[:, None]
+        logits = tl.where(visible, logits, float("-inf"))
+        v = load_tile(source[1], source[3], source, start, TILE_K, q.shape[1], FP8_PV, True)
+        state = add_tile(state, logits, tl.max(logits, 1), v, FP8_PV, EXP)
+    return state

@@ -1,0 +1,37 @@
+"""Launches a kernel that walks keys on the best rung of its ladder."""
+
+from collections.abc import Callable
+
+from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import JITFunction
+
+from ..ladder import Rung, Shape, climb, hardware_of
+from ..operands import Operands
+
+Arguments = Callable[[Rung, bool], tuple[int, tuple]]  # given a rung and whether to use TMA: programs, arguments
+
+
+def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Arguments) -> Rung:
+    q, v = operands.q.values, operands.keys.v.values
+    tma = hardware_of(q.device).tma
+
+    def start(rung: Rung, compile_only: bool) -> object:
+        programs, values = arguments(rung, tma)
+        options = {"num_warps": rung.warps, "num_stages": rung.stages, "maxnreg": rung.registers}
+        return kernel.run(*values, grid=(programs,), warmup=compile_only, **options)
+
+    def shared_bytes(rung: Rung) -> int:
+        compiled = start(rung, compile_only=True)
+        return 0 if compiled is None else compiled.metadata.shared  # the interpreter compiles nothing
+
+    def launch(rung: Rung) -> bool:
+        try:
+            start(rung, compile_only=False)
+        except OutOfResources:
+            return False
+        return True
+
+    shape = Shape(operands.block_size, q.shape[3], q.element_size(), v.element_size())
+    parts = (operands.lookup, operands.extra, operands.keys.bias)
+    variant = (kernel.fn.__name__, q.dtype, v.dtype, operands.causal, *(part is None for part in parts))
+    return climb(q.device, shape, variant, shared_bytes, launch)

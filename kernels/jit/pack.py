@@ -1,0 +1,139 @@
+"""Gathers, centres, quantises and pools a tensor in one read, a block to a program."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..operands import TINY, Packed, Recipe, blocks_in, padded_width
+from ..precision import FP8, LARGEST
+from .rows import head_start, load_channels, load_rows, store_channels, strides_of
+
+SMALLEST = tl.constexpr(TINY)
+# Triton's interpreter misreads these two types. With wider ones in their place it still runs every line.
+INTERPRETER_TYPES = {torch.bfloat16: torch.float32, FP8: torch.float16}
+
+
+def pack(x: Tensor, recipe: Recipe) -> Packed:
+    """Values are (batch, heads, padded tokens, padded head dim), or x itself where the main loop can read that."""
+    return _pack(x, recipe, transposed=False)
+
+
+def pack_values(v: Tensor, recipe: Recipe) -> Packed:
+    """As `pack`, but FP8 products need the summed axis contiguous: FP8 values are a view of transposed memory."""
+    return _pack(v, recipe, transposed=recipe.dtype == FP8)
+
+
+def _pack(x: Tensor, recipe: Recipe, transposed: bool) -> Packed:
+    batch, heads, length, head_dim = x.shape
+    blocks, width = blocks_in(length, recipe.block), padded_width(head_dim)
+    padded = blocks * recipe.block
+
+    def floats(wanted: object, *shape: int) -> Tensor | None:
+        return x.new_empty(batch, heads, *shape, dtype=torch.float32) if wanted else None
+
+    values = None
+    if not _readable_as_it_is(x, recipe):
+        dtype = INTERPRETER_TYPES.get(recipe.dtype, recipe.dtype) if x.is_cpu else recipe.dtype
+        values = x.new_empty(batch, heads, *((width, padded) if transposed else (padded, width)), dtype=dtype)
+    by_products = (
+        floats(recipe.scale_by, padded if recipe.scale_by == "row" else blocks),
+        floats(recipe.moments, blocks, head_dim),
+        floats(recipe.moments > 1, blocks, head_dim),
+        floats(recipe.moments, blocks),
+        floats(recipe.probe is not None, padded),
+    )
+    if values is not None or recipe.moments:
+        tables = [t for t in (recipe.centre, recipe.gain, recipe.probe) if t is not None]
+        _pack_block[(batch * heads * blocks,)](
+            x, strides_of(x), recipe.order, recipe.centre, recipe.gain, recipe.bias, recipe.probe, values, *by_products,
+            heads, heads // tables[0].shape[1] if tables else 1, length,
+            head_dim, width, recipe.block, recipe.scale_by == "row", LARGEST.get(recipe.dtype), transposed,
+            num_warps=8 if recipe.block * width > 8192 else 4,
+        )  # fmt: skip
+    return Packed(x if values is None else values.mT if transposed else values, length, *by_products)
+
+
+def _readable_as_it_is(x: Tensor, recipe: Recipe) -> bool:
+    if x.dtype != recipe.dtype or any(change is not None for change in (recipe.order, recipe.centre, recipe.gain)):
+        return False
+    # Wide loads and TMA need aligned rows, and offsets within a tile are 32-bit.
+    aligned = all(size == 1 or (step and step % 16 == 0) for size, step in zip(x.shape[:3], x.stride(), strict=False))
+    whole_rows = x.shape[3] == padded_width(x.shape[3]) and x.stride(3) == 1 and x.stride(2) < 2**23
+    return aligned and whole_rows and x.data_ptr() % 16 == 0
+
+
+@triton.jit(do_not_specialize=["heads", "sharing", "length"], do_not_specialize_on_alignment=["Order"])
+def _pack_block(
+    X, strides, Order, Centre, Gain, Bias, Probe, Values, Scale, Mean, Variance, LogWeight, Products,
+    heads, sharing, length,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    SCALE_BY_ROW: tl.constexpr, LARGEST: tl.constexpr, TRANSPOSED: tl.constexpr,
+):  # fmt: skip
+    # Neighbouring programs take the same tokens of neighbouring heads, which lie together in token-major memory.
+    blocks = tl.cdiv(length, BLOCK)
+    head, block, batch = tl.program_id(0) % heads, tl.program_id(0) // heads % blocks, tl.program_id(0) // heads // blocks
+    pair = (batch * heads + head).to(tl.int64)
+    index = pair * blocks + block
+    slots = tl.arange(0, BLOCK)
+    held = slots
+    if TRANSPOSED:  # the order in which `softmax.as_fp8_operand` leaves the probabilities
+        held = slots // 16 * 16 + slots // 2 % 2 * 8 + slots // 4 % 4 * 2 + slots % 2
+    rows = block * BLOCK + held
+    real = rows < length
+    bias = tl.where(real, 0.0, float("-inf"))
+    if Bias is not None:
+        bias = tl.load(Bias + index * BLOCK + held)
+        real &= bias > float("-inf")
+    if Order is not None:
+        rows = tl.load(Order + pair * length + rows, real, other=0)
+
+    x = load_rows(head_start(X, strides, batch, head), strides, rows, real, HEAD_DIM, WIDTH).to(tl.float32)
+    if Probe is not None:
+        probe = load_channels(Probe, pair // sharing, HEAD_DIM, WIDTH)
+        tl.store(Products + index * BLOCK + slots, tl.sum(x * probe[None, :], 1))
+    if Centre is not None:
+        x = tl.where(real[:, None], x - load_channels(Centre, pair // sharing, HEAD_DIM, WIDTH)[None, :], 0.0)
+    if Gain is not None:
+        x *= load_channels(Gain, pair // sharing, HEAD_DIM, WIDTH)[None, :]
+    if Mean is not None:
+        _pool(x, bias, Mean, Variance, LogWeight, index, HEAD_DIM)
+    if Scale is not None:
+        if SCALE_BY_ROW:
+            scale = tl.maximum(tl.max(tl.abs(x), 1), SMALLEST) / LARGEST
+            tl.store(Scale + index * BLOCK + slots, scale)
+            x *= (1.0 / scale)[:, None]
+        else:
+            scale = tl.maximum(tl.max(tl.max(tl.abs(x), 1), 0), SMALLEST) / LARGEST
+            tl.store(Scale + index, scale)
+            x *= 1.0 / scale
+    if Values is not None:
+        channels = tl.arange(0, WIDTH)
+        if TRANSPOSED:
+            places = (pair * WIDTH + channels[None, :]) * (blocks * BLOCK) + block * BLOCK + slots[:, None]
+        else:
+            places = (index * BLOCK + slots[:, None]) * WIDTH + channels[None, :]
+        tl.store(Values + places, _rounded(x, Values.dtype.element_ty))
+
+
+@triton.jit
+def _pool(x, bias, Mean, Variance, LogWeight, index, HEAD_DIM: tl.constexpr):  # [BLOCK, WIDTH], [BLOCK]
+    highest = tl.maximum(tl.max(bias, 0), -1e30)
+    weights = tl.exp2(bias - highest)
+    total = tl.sum(weights, 0)
+    tl.store(LogWeight + index, highest + tl.log2(total))
+    weights = (weights / tl.maximum(total, 1.0))[:, None]
+    mean = tl.sum(x * weights, 0)
+    store_channels(Mean, index, mean, HEAD_DIM)
+    if Variance is not None:
+        store_channels(Variance, index, tl.sum((x - mean[None, :]) * (x - mean[None, :]) * weights, 0), HEAD_DIM)
+
+
+@triton.jit
+def _rounded(x, DTYPE: tl.constexpr):
+    if DTYPE == tl.int8:
+        # Adding 1.5 * 2**23 leaves the nearest integer in the low bits, without the slow conversion unit.
+        rounded = (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    else:
+        rounded = x.to(DTYPE)
+    return rounded

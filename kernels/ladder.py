@@ -1,0 +1,126 @@
+"""Launch policy: the tiles, warps and stages to try on a GPU, best first, and the rung that fitted."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from .support import capability
+
+GEFORCE_SHARED = 101_376  # bytes of shared memory for a block on sm_86, 89 and 120
+
+
+class Rung(NamedTuple):
+    tile_q: int  # a tile is a block, or a fraction of one
+    tile_k: int
+    warps: int
+    stages: int
+    registers: int | None = None  # a cap, so that more programs share a multiprocessor
+
+
+class Hardware(NamedTuple):
+    warpgroups: bool  # Hopper's asynchronous products; GeForce cards multiply one warp at a time
+    tma: bool
+    shared: int  # bytes
+
+
+class Shape(NamedTuple):
+    """What a ladder depends on."""
+
+    block_size: tuple[int, int]
+    width: int  # the padded head dim
+    qk_bytes: int
+    pv_bytes: int
+
+
+class NoRungFits(RuntimeError):
+    pass
+
+
+# (warps, stages) that run on an RTX 5090 in 16-bit at head dim 128, tile equal to block, as published for SLA kernels.
+GEFORCE_RUNGS = {
+    (128, 64): ((8, 3), (4, 3), (8, 2), (4, 1)),
+    (128, 128): ((8, 2), (4, 2), (8, 1), (4, 1)),
+    (64, 128): ((4, 2), (8, 2), (4, 1)),
+    (64, 64): ((4, 1), (4, 3), (8, 3), (8, 1)),
+    (32, 32): ((4, 2), (2, 1), (4, 1), (2, 2)),
+}
+LAST_RESORTS = (Rung(64, 64, 4, 2), Rung(64, 32, 4, 2), Rung(32, 32, 4, 1), Rung(16, 32, 2, 1))
+
+_fitted: dict[Hashable, Rung] = {}
+_pretended: Hardware | None = None
+
+
+def rungs(hardware: Hardware, shape: Shape) -> list[Rung]:
+    best = _hopper_rungs(shape) if hardware.warpgroups else _geforce_rungs(shape)
+    block_q, block_k = shape.block_size
+    cut = (r._replace(tile_q=min(r.tile_q, block_q), tile_k=min(r.tile_k, block_k)) for r in (*best, *LAST_RESORTS))
+    return list(dict.fromkeys(cut))
+
+
+def _hopper_rungs(shape: Shape) -> list[Rung]:
+    if shape.width > 128:
+        return [Rung(128, 64, 8, 2)]
+    if shape.pv_bytes == 1:
+        return [Rung(64, 128, 4, 3)]
+    return [Rung(128, 64, 4, 3)]
+
+
+def _geforce_rungs(shape: Shape) -> list[Rung]:
+    if shape.width > 128:
+        return [Rung(64, 32, 4, 2)]
+    if shape.qk_bytes == 1:
+        return [Rung(128, 64, 4, 3), Rung(128, 64, 4, 2)]
+    return [Rung(*shape.block_size, warps, stages) for warps, stages in GEFORCE_RUNGS[shape.block_size]]
+
+
+def climb(
+    device: torch.device,
+    shape: Shape,
+    variant: Hashable,
+    shared_bytes: Callable[[Rung], int],
+    launch: Callable[[Rung], bool],
+) -> Rung:
+    """Launch on the best rung that fits. `shared_bytes` compiles a rung; `launch` is False if the driver refuses it.
+
+    `variant` names whatever else changes the kernel's use of shared memory.
+    """
+    hardware = hardware_of(device)
+    key = (device, hardware, shape, variant)
+    if key in _fitted and launch(_fitted[key]):
+        return _fitted[key]
+    for rung in rungs(hardware, shape):
+        if shared_bytes(rung) <= hardware.shared and launch(rung):
+            _fitted[key] = rung
+            return rung
+    raise NoRungFits(f"no tile fits this GPU's {hardware.shared:,} bytes of shared memory at head dim {shape.width}")
+
+
+def hardware_of(device: torch.device) -> Hardware:
+    return _pretended or _detect(device)
+
+
+@functools.cache
+def _detect(device: torch.device) -> Hardware:
+    if device.type != "cuda":  # the interpreter
+        return Hardware(warpgroups=False, tma=False, shared=GEFORCE_SHARED)
+    major = capability(device)[0]
+    return Hardware(major in (9, 10), major >= 9, torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+
+
+@contextlib.contextmanager
+def pretend(hardware: Hardware) -> Iterator[None]:
+    """Launch as if on other hardware, for benchmarks and tests."""
+    global _pretended
+    before, _pretended = _pretended, hardware
+    try:
+        yield
+    finally:
+        _pretended = before
+
+
+def geforce_proxy() -> contextlib.AbstractContextManager[None]:
+    """A GeForce card's limits. For its instructions too, start the process with DISABLE_MMA_V3=1."""
+    return pretend(Hardware(warpgroups=False, tma=False, shared=GEFORCE_SHARED))

@@ -1,0 +1,1 @@
+"""The ways to choose key blocks, one a file."""

@@ -1,0 +1,42 @@
+"""Gathering, centring, quantising and pooling."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..operands import TINY, Packed, Recipe
+from ..precision import LARGEST
+from .layout import for_heads, in_blocks, take_rows
+
+
+def pack(x: Tensor, recipe: Recipe) -> Packed:
+    heads, length = x.shape[1:3]
+    x = (x if recipe.order is None else take_rows(x, recipe.order)).float()
+    products = None if recipe.probe is None else (x * for_heads(recipe.probe, heads)[:, :, None]).sum(3)
+    if recipe.centre is not None:
+        x = x - for_heads(recipe.centre, heads)[:, :, None]
+    if recipe.gain is not None:
+        x = x * for_heads(recipe.gain, heads)[:, :, None]
+    bias = torch.zeros_like(x[..., :1]) if recipe.bias is None else recipe.bias[:, :, 0, :length, None]
+    bias = in_blocks(bias, recipe.block).where(in_blocks(torch.ones_like(bias), recipe.block) > 0, -math.inf)
+    x = in_blocks(x, recipe.block).where(bias > -math.inf, 0)  # (batch, heads, blocks, block, head_dim)
+
+    mean = variance = log_weight = None
+    if recipe.moments:
+        weights = (bias * math.log(2)).softmax(3).nan_to_num()
+        log_weight = (bias[..., 0] * math.log(2)).logsumexp(3) / math.log(2)
+        mean = (weights * x).sum(3)
+        if recipe.moments > 1:
+            variance = (weights * (x - mean[:, :, :, None]).square()).sum(3)
+
+    scale = None
+    if recipe.scale_by is not None:
+        peak = x.abs().amax(4 if recipe.scale_by == "row" else (3, 4), keepdim=True)
+        scale = peak.clamp_min(TINY) / LARGEST[recipe.dtype]
+        x, scale = x / scale, scale.flatten(2)
+    values = (x.round() if recipe.dtype == torch.int8 else x).to(recipe.dtype).flatten(2, 3)
+    return Packed(values, length, scale, mean, variance, log_weight, products)
+
+
+pack_values = pack  # only the kernels lay v out differently

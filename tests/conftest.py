@@ -1,0 +1,36 @@
+"""Imports the repository's root as `winnow_attention`, and decides which tests run on this machine."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+spec = importlib.util.spec_from_file_location("winnow_attention", Path(__file__).parents[1] / "__init__.py")
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+
+if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
+    # A kernel is interpreted or compiled from the moment it is defined, Triton's own included.
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        importlib.import_module("winnow_attention.kernels.jit")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slow, exhaustive tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if item.get_closest_marker("exhaustive") and not config.getoption("--all"):
+            item.add_marker(pytest.mark.skip(reason="slow: run scripts/test --all"))

@@ -1,0 +1,45 @@
+"""Runs the library on the Triton kernels: compiled on a GPU, else in the interpreter."""
+
+import pytest
+import torch
+from numerics import GPU
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fresh memory is full of NaN, or of a wild index, so that a read of what nothing wrote shows."""
+
+    def poisoning(allocate):
+        def allocate_and_poison(*args, **kwargs):
+            x = allocate(*args, **kwargs)
+            return x.fill_(float("nan") if x.is_floating_point() else torch.iinfo(x.dtype).max // 2)
+
+        return allocate_and_poison
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+    monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))
+
+
+@pytest.fixture
+def kernels(monkeypatch, poisoned):
+    """The rungs on which the main loop was launched. The test fails if there are none, or if anything else ran."""
+    pytest.importorskip("triton")
+    from winnow_attention.kernels import api, twins
+    from winnow_attention.kernels.jit import launch
+
+    launched, climb = [], launch.climb
+    if not GPU:
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(launch, "climb", lambda *args: launched.append(climb(*args)))
+    monkeypatch.setattr(api, "run_in_pytorch", lambda call: pytest.fail("the call ran in PyTorch"))
+    monkeypatch.setattr(twins, "attend", lambda *args: pytest.fail("the call ran on the twins"))
+    yield launched
+    assert launched, "the main loop never ran"
+
+
+@pytest.fixture
+def jit(monkeypatch, poisoned):
+    """The kernels' operations, to call one by one."""
+    if not GPU:
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return pytest.importorskip("winnow_attention.kernels.jit")
