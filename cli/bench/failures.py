@@ -1,0 +1,40 @@
+"""Turns a contender's exception into the reason in its row."""
+
+import textwrap
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from .contenders import Contender, Unavailable
+from .results import CallRow, ClipRow
+
+
+@contextmanager
+def noting_failure(contender: Contender, row: CallRow | ClipRow, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (Unavailable, FloatingPointError) as error:
+        row.failure = str(error)
+    except torch.OutOfMemoryError:
+        row.failure = "out of memory"
+    except Exception as error:
+        row.failure = textwrap.shorten(f"{type(error).__name__}: {error}", 240, placeholder="...")
+        if contender.ours and not isinstance(error, ValueError):  # no refusal but a bug, whose report needs this
+            traceback.print_exc()
+        _check_gpu_survived(contender, row.failure, device)
+
+
+def require_finite(out: torch.Tensor) -> None:
+    if not all(extreme.isfinite() for extreme in (out.amin(), out.amax())):  # no temporary as large as the output
+        raise FloatingPointError("its output is not finite")
+
+
+def _check_gpu_survived(contender: Contender, failure: str, device: torch.device) -> None:
+    """After an illegal access, every later CUDA call of the process fails too, and would be blamed on the others."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise ValueError(f"{contender.name} crashed the GPU ({failure}). Leave it out, with --only.") from error

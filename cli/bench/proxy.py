@@ -1,0 +1,42 @@
+"""The GeForce proxy: a Hopper GPU held to the instructions and the shared memory of a GeForce card.
+
+Triton reads its switch for the instructions as it compiles, and remembers kernels in memory and on disk. So the proxy
+runs in a process of its own, with its own cache.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ...kernels.ladder import geforce_proxy
+from ..find_comfyui import PACK
+
+CHILD_MARK = "WINNOW_PROXY_CHILD"
+
+
+def is_child() -> bool:
+    return CHILD_MARK in os.environ
+
+
+def child_environment() -> dict[str, str]:
+    cache = Path(os.environ.get("TRITON_CACHE_DIR") or Path.home() / ".triton" / "cache", "geforce-proxy")
+    return {**os.environ, CHILD_MARK: "1", "DISABLE_MMA_V3": "1", "TRITON_CACHE_DIR": str(cache)}
+
+
+def run_child(arguments: Sequence[str]) -> int:
+    """Run the bench again with these arguments, and give its exit status. It writes to our own streams."""
+    script = PACK / "scripts" / "winnow"  # pip installs no scripts folder
+    command = [str(script)] if script.is_file() else ["-m", "winnow_attention"]
+    return subprocess.call([sys.executable, *command, "bench", *arguments], env=child_environment())
+
+
+@contextmanager
+def as_geforce() -> Iterator[None]:
+    """cuDNN's attention would use Hopper's own instructions, so SDPA goes without it, and picks FlashAttention."""
+    with geforce_proxy(), sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield

@@ -1,0 +1,108 @@
+"""The results as Markdown tables, or as JSON."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from importlib import metadata
+
+import torch
+
+from .contenders import BASELINE, CONTENDERS
+from .inputs import REFERENCE
+from .results import CallRow, CallTable, ClipRow, ClipTable
+from .targets import Verdict
+
+PACKAGES = ("triton", "triton-windows", "comfy-kitchen", "sageattention")
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    versions: dict[str, str]
+    kernels: bool  # False means that the torch twins ran in their place
+    proxy: bool
+
+
+def describe_machine(device: torch.device, proxy: bool) -> Machine:
+    versions = {"torch": str(torch.__version__)}
+    for package in PACKAGES:
+        if found := next(iter(metadata.distributions(name=package)), None):
+            versions[package] = found.version
+    on_gpu = device.type == "cuda"
+    return Machine(torch.cuda.get_device_name() if on_gpu else "CPU", versions, on_gpu, proxy)
+
+
+def as_json(machine: Machine, tables: Sequence[CallTable | ClipTable], verdicts: Sequence[Verdict]) -> str:
+    results = {
+        "machine": asdict(machine),
+        "calls": [asdict(table) for table in tables if isinstance(table, CallTable)],
+        "clips": [asdict(table) for table in tables if isinstance(table, ClipTable)],
+        "targets": [asdict(verdict) for verdict in verdicts],
+    }
+    # JSON has no infinity: the PSNR of an identical clip becomes null.
+    return json.dumps(json.loads(json.dumps(results), parse_constant=lambda _: None), indent=2)
+
+
+def machine_text(machine: Machine) -> str:
+    lines = [f"{machine.device}; {', '.join(f'{name} {version}' for name, version in machine.versions.items())}"]
+    if not machine.kernels:
+        lines += ["No GPU: Winnow's rows are its torch twins, not its kernels. They show the error, not the speed."]
+    if machine.proxy:
+        lines += ["GeForce proxy: no Hopper instructions, a GeForce card's shared memory, and SDPA without cuDNN."]
+    lines += ["Error is relative to float32 attention. Memory is the peak beyond inputs and output, in sizes of q."]
+    return "\n".join(lines)
+
+
+def table_text(table: CallTable | ClipTable) -> str:
+    return _calls_text(table) if isinstance(table, CallTable) else _clips_text(table)
+
+
+def verdicts_text(verdicts: Sequence[Verdict]) -> str:
+    if not verdicts:
+        return "\nNo target can be judged from this run: they need a GPU, and most need the reference input."
+    rows = [
+        [f"{v.code} {v.title}", v.dtype, f"{v.value:.4g}", f"{v.relation} {v.bound:g}", "met" if v.met else "not met"]
+        for v in verdicts
+    ]
+    return "\nTargets, set for an H100 or H200\n\n" + _grid(["Target", "dtype", "Measured", "Goal", "Result"], rows)
+
+
+def _calls_text(table: CallTable) -> str:
+    kind = "activations of the toy video model, a stand-in" if table.input == REFERENCE else "Gaussian"
+    title = f"{table.input} ({kind}): {'x'.join(map(str, table.shape))}, {table.dtype}"
+    baseline = next(row.milliseconds for row in table.rows if row.name == BASELINE)
+    rows = []
+    for row in table.rows:
+        if row.milliseconds is not None:
+            speed = "" if baseline is None else f"{baseline / row.milliseconds:.2f}x"
+            memory = "" if row.extra_memory is None else f"{row.extra_memory:.2f}"
+            rows.append([CONTENDERS[row.name].title, f"{row.milliseconds:.3f}", speed, f"{row.error:.4f}", memory])
+    grid = _grid(["Attention", "ms", "Speed", "Error", "Memory"], rows)
+    return _section(f"{title}; {table.note}" if table.note else title, grid, table.rows)
+
+
+def _clips_text(table: ClipTable) -> str:
+    title = (
+        f"Clips of the toy video model, a stand-in: {'x'.join(map(str, table.grid))} tokens, {table.dtype}, "
+        f"{table.steps} steps with the first {table.dense_steps} on SDPA, seeds 0-{table.seeds - 1}"
+    )
+    rows = [
+        [CONTENDERS[row.name].title, "same" if row.psnr == math.inf else f"{row.psnr:.1f}", f"{row.milliseconds:.1f}"]
+        for row in table.rows
+        if row.failure is None
+    ]
+    return _section(title, _grid(["Attention", "PSNR against SDPA, dB", "Attention in a clip, ms"], rows), table.rows)
+
+
+def _section(title: str, grid: str, rows: Sequence[CallRow | ClipRow]) -> str:
+    failures = [f"- {CONTENDERS[row.name].title} has no result: {row.failure}" for row in rows if row.failure]
+    return "\n" + "\n\n".join(filter(None, [title, grid, "\n".join(failures)]))
+
+
+def _grid(header: list[str], rows: list[list[str]]) -> str:
+    """The first column is set to the left, and the others to the right."""
+    first, *rest = (max(3, *map(len, column)) for column in zip(header, *rows, strict=True))
+    rule = ["-" * first, *("-" * (width - 1) + ":" for width in rest)]
+    lines = ([name.ljust(first), *map(str.rjust, cells, rest)] for name, *cells in [header, rule, *rows])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -1,0 +1,41 @@
+"""What the bench found. These fields are also its JSON."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class CallRow:
+    """One contender on one input. With a `failure`, it has no figures."""
+
+    name: str
+    milliseconds: float | None = None  # the median, for a whole call
+    error: float | None = None  # norm of the difference from float32 attention, over that attention's norm
+    extra_memory: float | None = None  # the peak beyond inputs and output, in sizes of q; None on the CPU
+    failure: str | None = None
+
+
+@dataclass
+class CallTable:
+    input: str
+    shape: tuple[int, int, int, int]  # batch, tokens, heads, head_dim
+    note: str | None
+    dtype: str
+    rows: list[CallRow]
+
+
+@dataclass
+class ClipRow:
+    name: str
+    psnr: float | None = None  # dB against the dense clip, the mean over seeds; infinite if identical
+    milliseconds: float | None = None  # of all one clip's attention calls, the dense steps' too; the median over seeds
+    failure: str | None = None
+
+
+@dataclass
+class ClipTable:
+    grid: tuple[int, int, int]  # frames, rows, columns of tokens
+    steps: int
+    dense_steps: int
+    seeds: int
+    dtype: str
+    rows: list[ClipRow]

@@ -1,0 +1,11 @@
+"""The ComfyUI nodes. Each is a schema and one call."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .attention import WinnowAttention
+from .demo import WinnowDemoDecode, WinnowDemoModel
+
+
+class WinnowExtension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [WinnowAttention, WinnowDemoModel, WinnowDemoDecode]

@@ -1,0 +1,111 @@
+"""WinnowAttention. Saved workflows hold widget values by position: only ever append an input, and make it optional."""
+
+from typing import Any
+
+from comfy.model_patcher import ModelPatcher
+from comfy_api.latest import io
+
+from ..kernels.sparsity import METHODS
+from ..patches.index_list import IndexList
+from ..patches.install import patch_model
+from ..patches.settings import BLOCK_SIZE_NAMES, PRECISIONS, QUALITIES, Inputs, Settings
+
+
+def _basic(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
+    return kind.Input(name, default=getattr(Inputs, name), tooltip=tooltip, **options)
+
+
+def _advanced(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
+    return _basic(kind, name, tooltip, optional=True, advanced=True, **options)
+
+
+def _widgets() -> list[io.Input]:
+    fraction = {"min": 0.0, "max": 1.0, "step": 0.01}
+    return [
+        _basic(io.Boolean, "sparsity", "Skip the blocks of attention that matter least. Most of the gain is here."),
+        _basic(
+            io.Combo,
+            "precision",
+            "For sparse and dense calls alike. auto is int8, but leaves short dense calls, and those of a backend "
+            "that you chose, as they are. fp8 needs an RTX 40 or newer. 16-bit never quantises.",
+            options=list(PRECISIONS),
+        ),
+        _basic(
+            io.Combo,
+            "quality",
+            "The share of blocks kept: draft 6%, balanced 10%, high 20%. custom reads density and error_limit.",
+            options=list(QUALITIES),
+        ),
+        _advanced(
+            io.Combo,
+            "method",
+            "How blocks are chosen. sla keeps those whose mean query and mean key agree most.",
+            options=list(METHODS),
+        ),
+        _advanced(
+            io.Float,
+            "density",
+            "With quality custom: the share of key blocks that each query block keeps. 1 keeps them all.",
+            min=0.001,
+            max=1.0,
+            step=0.01,
+            round=0.001,
+        ),
+        _advanced(
+            io.Float,
+            "error_limit",
+            "With quality custom: the relative error allowed to a head. 0 means no limit.",
+            **fraction,
+        ),
+        _advanced(
+            io.Float,
+            "start_percent",
+            "Attention is dense before this point of the denoising, while the composition forms.",
+            **fraction,
+        ),
+        _advanced(io.Float, "end_percent", "Attention is dense after this point of the denoising.", **fraction),
+        _advanced(
+            io.String, "dense_steps", "Steps of this sampler that stay dense, such as 0-2, 7, -1. -1 is the last."
+        ),
+        _advanced(io.String, "dense_layers", "Layers that stay dense, such as 0-2, 7, -1. -1 is the last."),
+        _advanced(
+            io.Int,
+            "min_tokens",
+            "A call with fewer tokens stays dense. 81 frames of Wan at 480p are 32,760; a 1 MP Flux image is 4,608.",
+            min=0,
+            max=2**24,
+        ),
+        _advanced(
+            io.Combo,
+            "block_size",
+            "Queries x keys in a block. Smaller blocks choose more finely, and run slower.",
+            options=list(BLOCK_SIZE_NAMES),
+        ),
+    ]
+
+
+class WinnowAttention(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="WinnowAttention",
+            display_name="Winnow Attention",
+            category="Winnow",
+            description="Makes the model's attention sparse and 8-bit. Place it between the loader and the sampler.",
+            inputs=[io.Model.Input("model", tooltip="The model to speed up. It is left unchanged."), *_widgets()],
+            outputs=[io.Model.Output(tooltip="A clone of the model that uses Winnow's attention.")],
+        )
+
+    @classmethod
+    def validate_inputs(cls, dense_steps: str | None = None, dense_layers: str | None = None) -> bool | str:
+        """Refuse a bad list when the prompt is queued. A linked input is None here, and `execute` checks it."""
+        try:
+            IndexList.parse(dense_steps or "", "dense_steps")
+            IndexList.parse(dense_layers or "", "dense_layers")
+        except ValueError as error:
+            return str(error)
+        return True
+
+    @classmethod
+    def execute(cls, model: ModelPatcher, **inputs: Any) -> io.NodeOutput:
+        return io.NodeOutput(patch_model(model, Settings.from_inputs(Inputs(**inputs))))

@@ -1,0 +1,1 @@
+"""From a ComfyUI attention call to a kernel call: layouts, the schedule, routing, installing, the record."""

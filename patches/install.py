@@ -1,0 +1,106 @@
+"""Puts Winnow on a clone of a model, and on top of the attention overrides of each of its sampling passes.
+
+The host has one slot for an override, and a later node may overwrite it. So the override that does the work goes in
+when a pass starts, on that pass's own copy of the options; no state outlives the pass but its record.
+"""
+
+import logging
+from typing import Any
+
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, copy_nested_dicts
+from torch import Tensor
+
+from .layers import Layers
+from .record import RunRecord
+from .run import Backend, Override, Run, hand_on
+from .schedule import Schedule
+from .settings import Settings
+from .summary import summarize
+
+KEY = "winnow"
+SLOT = "optimized_attention_override"
+RUNNING_KEY = "winnow_running"
+
+logger = logging.getLogger("winnow")
+
+
+def patch_model(model: ModelPatcher, settings: Settings) -> ModelPatcher:
+    clone = model.clone()
+    for earlier in clone.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY):
+        settings = settings.after(earlier.settings)
+    clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
+    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, SamplingWrapper(settings))
+    options = clone.model_options.setdefault("transformer_options", {})
+    options[SLOT] = Standby(_without_standby(options.get(SLOT)))
+    return clone
+
+
+def last_record(model: ModelPatcher) -> RunRecord | None:
+    """The record of the latest sampling pass through this model's WinnowAttention node, if there was one."""
+    wrappers = model.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY)
+    return wrappers[0].last_record if wrappers else None
+
+
+class SamplingWrapper:
+    """The host's OUTER_SAMPLE wrapper: one `Run` for each pass, and one log line at its end, cancelled or not."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.last_record: RunRecord | None = None
+
+    def __call__(
+        self,
+        executor: WrapperExecutor,
+        noise: Tensor,
+        latent_image: Tensor,
+        sampler: Any,
+        sigmas: Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        guider = executor.class_obj
+        patcher, original = guider.model_patcher, guider.model_options
+        options = copy_nested_dicts(original.get("transformer_options", {}))
+        # Asked for now, not when the node ran: a shift node may come after ours.
+        percent_to_sigma = patcher.get_model_object("model_sampling").percent_to_sigma
+        schedule = Schedule(self.settings, sigmas.tolist(), percent_to_sigma)
+        run = Run(self.settings, schedule, Layers(patcher.model.diffusion_model), _without_standby(options.get(SLOT)))
+        # A compiled model would freeze one step's routing into its graph.
+        options[SLOT] = torch.compiler.disable(run.attention)
+        options[RUNNING_KEY] = True
+        add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, run.apply_model, options)
+        guider.model_options = original | {"transformer_options": options}
+        try:
+            return executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
+        finally:
+            guider.model_options = original
+            self.last_record = record = run.finish()
+            level = logging.WARNING if record.notes or not record.entries else logging.INFO
+            logger.log(level, "%s", summarize(record))
+
+
+class Standby:
+    """Holds the slot between passes, and hands every call on.
+
+    During a pass it is reached only if a later node chained to it, by calls that the pass has already declined.
+    At any other time the model is being run by a sampler that skips the host's wrappers, and the user is told.
+    """
+
+    def __init__(self, previous: Override | None) -> None:
+        self.previous = previous
+        self._warned = False
+
+    def __call__(self, backend: Backend, *args: Any, **kwargs: Any) -> Tensor:
+        if not self._warned and RUNNING_KEY not in (kwargs.get("transformer_options") or {}):
+            self._warned = True
+            logger.warning(
+                "Winnow is idle: this sampler runs the model without ComfyUI's sampling wrappers. "
+                "Use KSampler or SamplerCustomAdvanced."
+            )
+        return hand_on(self.previous, backend, args, kwargs)
+
+
+def _without_standby(override: Override | None) -> Override | None:
+    return override.previous if isinstance(override, Standby) else override

@@ -1,0 +1,81 @@
+"""What the user chose on a WinnowAttention node, checked and resolved."""
+
+from dataclasses import dataclass, replace
+
+from ..kernels.sparsity import BLOCK_SIZES, METHODS, Sparsity
+from .index_list import IndexList
+
+PRECISIONS = ("auto", "fp8", "int8", "16-bit")
+PRESETS = {"balanced": (0.1, 0.2), "draft": (0.06, 0.3), "high": (0.2, 0.08)}  # density, error_limit
+QUALITIES = (*PRESETS, "custom")
+BLOCK_SIZE_NAMES = {f"{q}x{k}": (q, k) for q, k in BLOCK_SIZES}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The node's widgets with their defaults, which an API prompt also gets for the optional ones that it omits."""
+
+    sparsity: bool = True
+    precision: str = PRECISIONS[0]
+    quality: str = QUALITIES[0]
+    method: str = METHODS[0]
+    density: float = 0.1
+    error_limit: float = 0.2
+    start_percent: float = 0.2
+    end_percent: float = 1.0
+    dense_steps: str = ""
+    dense_layers: str = ""
+    min_tokens: int = 12288
+    block_size: str = next(iter(BLOCK_SIZE_NAMES))
+
+
+@dataclass(frozen=True)
+class Settings:
+    sparsity: Sparsity | None
+    precisions: tuple[str, ...]  # this node's, then those of the WinnowAttention nodes before it
+    start_percent: float
+    end_percent: float
+    dense_steps: IndexList
+    dense_layers: IndexList
+    min_tokens: int
+
+    @classmethod
+    def from_inputs(cls, inputs: Inputs) -> "Settings":
+        """Raises ValueError, naming the input. The host checks typed values, but not those that come over a link."""
+        _check_choice("precision", inputs.precision, PRECISIONS)
+        _check_choice("quality", inputs.quality, QUALITIES)
+        _check_choice("block_size", inputs.block_size, tuple(BLOCK_SIZE_NAMES))
+        if not 0 <= inputs.start_percent <= inputs.end_percent <= 1:
+            raise ValueError(
+                f"start_percent is {inputs.start_percent:g} and end_percent is {inputs.end_percent:g}. "
+                "Both go from 0 to 1, and the start cannot be after the end: try 0.2 and 1.0."
+            )
+        return cls(
+            sparsity=_sparsity(inputs) if inputs.sparsity else None,
+            precisions=(inputs.precision,),
+            start_percent=inputs.start_percent,
+            end_percent=inputs.end_percent,
+            dense_steps=IndexList.parse(inputs.dense_steps, "dense_steps"),
+            dense_layers=IndexList.parse(inputs.dense_layers, "dense_layers"),
+            min_tokens=inputs.min_tokens,
+        )
+
+    def after(self, earlier: "Settings") -> "Settings":
+        """Two nodes as one: this one decides sparsity, and what it would hand on gets the earlier one's precision."""
+        return replace(self, precisions=self.precisions + earlier.precisions)
+
+
+def _sparsity(inputs: Inputs) -> Sparsity:
+    if inputs.quality == "custom":
+        density, error_limit = inputs.density, inputs.error_limit
+    else:
+        density, error_limit = PRESETS[inputs.quality]
+        if inputs.method == "sla":
+            error_limit = 0.0  # SLA-distilled LoRAs are trained at one fixed density
+    block_size = BLOCK_SIZE_NAMES[inputs.block_size]
+    return Sparsity(method=inputs.method, density=density, error_limit=error_limit, block_size=block_size)
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} cannot be {value!r}. Choose one of: {', '.join(choices)}.")

@@ -1,0 +1,75 @@
+"""A real ComfyUI in this process, on the GPU if there is one. Host modules import only once `comfyui` has run."""
+
+import pytest
+import torch
+
+from winnow_attention.cli.host import start_comfyui
+
+# Every self-attention call sparse and every dense call handed on: the same routes on the CPU as on a GPU.
+ALWAYS_SPARSE = {"precision": "16-bit", "min_tokens": 0, "start_percent": 0.0}
+
+
+class Toy:
+    """The demo nodes' model and a small clip of it: 3 frames of 8x11 tokens, which no block size divides."""
+
+    def __init__(self):
+        from winnow_attention.nodes import WinnowDemoModel
+
+        self.model, self.conditioning, self.latent = WinnowDemoModel.execute(width=44, height=32, frames=3).result
+
+    def patch(self, model=None, **inputs):
+        from winnow_attention.nodes import WinnowAttention
+
+        return WinnowAttention.execute(model or self.model, **ALWAYS_SPARSE | inputs)[0]
+
+    def sample(self, model, steps=2, sampler="euler", cfg=1.0, conditioning=None, **options):
+        import comfy.sample
+
+        from winnow_attention.nodes import WinnowDemoDecode
+
+        empty, text = self.latent["samples"], conditioning or self.conditioning
+        noise = comfy.sample.prepare_noise(empty, 0)
+        with torch.inference_mode():
+            samples = comfy.sample.sample(
+                model, noise, steps, cfg, sampler, "simple", text, text, empty, disable_pbar=True, seed=0, **options
+            )
+            return WinnowDemoDecode.execute({"samples": samples})[0]
+
+    def record(self, model):
+        from winnow_attention.patches.install import last_record
+
+        return last_record(model)
+
+    def run(self, model, **options):
+        self.sample(model, **options)
+        return self.record(model)
+
+
+@pytest.fixture(scope="session")
+def comfyui():
+    return start_comfyui()
+
+
+@pytest.fixture(scope="session")
+def tensor_options(comfyui):
+    """The device and dtype that the host would run a model in."""
+    on_gpu = torch.cuda.is_available()
+    return {"device": "cuda" if on_gpu else "cpu", "dtype": torch.float16 if on_gpu else torch.float32}
+
+
+@pytest.fixture(scope="session")
+def toy(comfyui):
+    with torch.inference_mode():
+        return Toy()
+
+
+@pytest.fixture(scope="session")
+def unpatched_clip(toy):
+    return toy.sample(toy.model)
+
+
+@pytest.fixture
+def winnow_log(caplog):
+    """A function that gives the lines that Winnow has logged so far."""
+    caplog.set_level("INFO", logger="winnow")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "winnow"]

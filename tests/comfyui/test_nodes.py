@@ -1,0 +1,65 @@
+"""The nodes' schemas, and the input that they refuse."""
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def pack(comfyui):
+    from winnow_attention import nodes
+
+    return nodes
+
+
+def test_saved_workflows_keep_their_order_and_defaults(pack):
+    schema = pack.WinnowAttention.INPUT_TYPES()
+    required, optional = (
+        [(name, options.get("default")) for name, (_, options) in schema[part].items()]
+        for part in ("required", "optional")
+    )
+    assert required == [("model", None), ("sparsity", True), ("precision", "auto"), ("quality", "balanced")]
+    assert optional == [
+        ("method", "sla"),
+        ("density", 0.1),
+        ("error_limit", 0.2),
+        ("start_percent", 0.2),
+        ("end_percent", 1.0),
+        ("dense_steps", ""),
+        ("dense_layers", ""),
+        ("min_tokens", 12288),
+        ("block_size", "128x64"),
+    ]
+    assert all(options["advanced"] for _, options in schema["optional"].values())
+    assert schema["optional"]["block_size"][1]["options"] == ["128x64", "128x128", "64x128", "64x64", "32x32"]
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"dense_layers": "3-x"},
+        {"dense_steps": "5-2"},
+        {"start_percent": 0.8, "end_percent": 0.3},
+        {"density": 0.0, "quality": "custom"},
+        {"method": "best"},
+        {"precision": "fp4"},
+        {"block_size": "7x7"},
+    ],
+)
+def test_a_bad_value_is_refused_by_name_before_sampling(toy, inputs):
+    with pytest.raises(ValueError, match=next(iter(inputs))):
+        toy.patch(**inputs)
+
+
+def test_validation_refuses_a_bad_list_and_lets_a_linked_one_through(pack):
+    assert "dense_layers: '3-x'" in pack.WinnowAttention.validate_inputs(dense_steps="0", dense_layers="3-x")
+    assert pack.WinnowAttention.validate_inputs(dense_steps=None) is True
+
+
+def test_decoding_gives_frames_of_the_size_asked_for(pack, toy):
+    batch_of_two = {"samples": toy.latent["samples"].repeat(2, 1, 1, 1, 1)}
+    assert pack.WinnowDemoDecode.execute(batch_of_two)[0].shape == (6, 32, 44, 3)
+
+
+def test_decoding_another_models_latent_says_what_to_do(pack):
+    with pytest.raises(ValueError, match="its own VAE"):
+        pack.WinnowDemoDecode.execute({"samples": torch.zeros(1, 4, 8, 8)})

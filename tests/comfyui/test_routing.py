@@ -1,0 +1,63 @@
+"""Routing and the schedule are pure, so a GPU's routes can be checked without one."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from winnow_attention.patches.host_call import HostCall
+from winnow_attention.patches.record import Path
+from winnow_attention.patches.routing import route
+from winnow_attention.patches.schedule import Schedule
+from winnow_attention.patches.settings import Inputs, Settings
+
+
+def node(**inputs):
+    return Settings.from_inputs(Inputs(**inputs))
+
+
+def dense_route(chosen, q_len=8192, kv_len=8192, on_cpu=False, other_backend=False):
+    q, k = (torch.empty(1, length, 128, device="meta") for length in (q_len, kv_len))
+    return route(chosen, HostCall(q, k, k, 1), sparse=False, on_cpu=on_cpu, other_backend=other_backend)
+
+
+@pytest.mark.parametrize(
+    ("precision", "call", "expected"),
+    [
+        ("auto", {}, "int8"),
+        ("auto", {"q_len": 8191}, None),
+        ("auto", {"kv_len": 512}, None),
+        ("auto", {"other_backend": True}, None),
+        ("fp8", {"other_backend": True, "kv_len": 512}, "fp8"),
+        ("int8", {"on_cpu": True}, None),
+        ("16-bit", {}, None),
+    ],
+)
+def test_dense_calls_take_the_kernels_or_have_a_reason(precision, call, expected):
+    path, used, reason = dense_route(node(precision=precision), **call)
+    assert (path, used, bool(reason)) == ((Path.DENSE, expected, False) if expected else (Path.HANDED_ON, None, True))
+
+
+@pytest.mark.parametrize(
+    ("later", "q_len", "expected"), [("16-bit", 8192, "fp8"), ("auto", 100, "fp8"), ("auto", 8192, "int8")]
+)
+def test_the_earlier_node_gets_only_what_the_later_hands_on(later, q_len, expected):
+    assert dense_route(node(precision=later).after(node(precision="fp8")), q_len).precision == expected
+
+
+@pytest.mark.parametrize(
+    ("quality", "expected"), [("draft", (0.06, 0)), ("balanced", (0.1, 0)), ("high", (0.2, 0)), ("custom", (0.5, 0.3))]
+)
+def test_with_sla_a_preset_sets_density_alone(quality, expected):
+    sparsity = node(quality=quality, method="sla", density=0.5, error_limit=0.3, block_size="64x128").sparsity
+    assert (sparsity.density, sparsity.error_limit, sparsity.block_size) == (*expected, (64, 128))
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.integers(0, 1000), min_size=2, max_size=30, unique=True), st.booleans(), st.floats(0, 0.9))
+def test_a_sigma_within_a_step_belongs_to_it_in_either_direction(levels, descending, part):
+    sigmas = [level / 70 for level in sorted(levels, reverse=descending)]
+    schedule = Schedule(node(), sigmas, lambda percent: 1 - percent)
+    for step in range(len(sigmas) - 1):
+        as_float32 = float(torch.tensor(sigmas[step] + part * (sigmas[step + 1] - sigmas[step])))
+        assert schedule.step_at(as_float32) == step
