@@ -54,7 +54,7 @@ def _widgets() -> list[io.Input]:
         _advanced(
             io.Float,
             "error_limit",
-            "With quality custom: the relative error allowed to a head. 0 means no limit.",
+            "Has no effect: sla keeps a fixed density, and does not measure its error.",
             **fraction,
         ),
         _advanced(

@@ -139,7 +139,9 @@ def test_the_later_of_two_nodes_decides_sparsity(toy, unpatched_clip, winnow_log
 
 @pytest.mark.gpu
 def test_calls_that_the_later_node_hands_on_run_dense_at_the_earlier_precision(toy):
-    record = toy.run(toy.patch(toy.patch(precision="int8"), dense_steps="0"))
+    patched = toy.patch(toy.patch(precision="int8"), dense_steps="0")
+    assert toy.sample(patched).isfinite().all()  # the toy's cross-attention is all zeros, which gives a scale of 0
+    record = toy.record(patched)
     assert {entry.precision for entry in record.on(Path.SPARSE)} == {"16-bit"}
     assert [(entry.precision, entry.triton) for entry in record.on(Path.DENSE)] == [("int8", True)] * 3 * LAYERS
 
