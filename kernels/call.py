@@ -72,7 +72,9 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
             "tokens, head_dim): all share the batch, q and k the head_dim, and k and v the heads and tokens."
         )
     if q.shape[1] != k.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):
-        raise ValueError(f"q has {q.shape[1]} heads and k has {k.shape[1]}. The first must be a multiple of the second.")
+        raise ValueError(
+            f"q has {q.shape[1]} heads and k has {k.shape[1]}. The first must be a multiple of the second."
+        )
     if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
         raise ValueError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}. Convert them to one floating-point type.")
     if not q.device == k.device == v.device:

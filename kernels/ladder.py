@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     width: int  # the padded head dim
     qk_bytes: int
     pv_bytes: int
+    lookup: bool  # reading a table doubles the stages that fetch one tile ahead
 
 
 class NoRungFits(RuntimeError):
@@ -61,18 +62,22 @@ def rungs(hardware: Hardware, shape: Shape) -> list[Rung]:
 
 
 def _hopper_rungs(shape: Shape) -> list[Rung]:
+    """Timed on an H100. Most let two programs share a multiprocessor: one multiplies while the other takes exp2."""
     if shape.width > 128:
-        return [Rung(128, 64, 8, 2)]
+        return [Rung(64, 64, 4, 2) if shape.qk_bytes == 1 else Rung(128, 64, 8, 2)]
     if shape.pv_bytes == 1:
-        return [Rung(64, 128, 4, 3)]
-    return [Rung(128, 64, 4, 3)]
+        return [Rung(64, 128, 4, 3) if shape.block_size[1] == 128 else Rung(64, 64, 4, 3, registers=168)]
+    if shape.qk_bytes == 2 and shape.width == 128:
+        return [Rung(128, 64, 8, 2, registers=128) if shape.block_size[0] == 128 else Rung(64, 64, 4, 3)]
+    return [Rung(128, 64, 4, 5 if shape.lookup else 3), Rung(128, 64, 4, 2)]
 
 
 def _geforce_rungs(shape: Shape) -> list[Rung]:
+    """The 8-bit rungs are timed on the GeForce proxy, where wider tiles spill registers."""
     if shape.width > 128:
         return [Rung(64, 32, 4, 2)]
     if shape.qk_bytes == 1:
-        return [Rung(128, 64, 4, 3), Rung(128, 64, 4, 2)]
+        return [Rung(128, 64, 4, 2) if shape.width < 128 else Rung(128, 32, 4, 5 if shape.lookup else 3)]
     return [Rung(*shape.block_size, warps, stages) for warps, stages in GEFORCE_RUNGS[shape.block_size]]
 
 
@@ -107,7 +112,9 @@ def _detect(device: torch.device) -> Hardware:
     if device.type != "cuda":  # the interpreter
         return Hardware(warpgroups=False, tma=False, shared=GEFORCE_SHARED)
     major = capability(device)[0]
-    return Hardware(major in (9, 10), major >= 9, torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    return Hardware(
+        major in (9, 10), major >= 9, torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    )
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ from .softmax import UNSET, add_tile, add_tile_at_reference, empty_state, finish
 from .sources import is_transposed, load_tile, score_tile, source_arguments
 
 LN_2 = tl.constexpr(0.6931471805599453)
-EXP = 0
 
 
 def attend(operands: Operands, out: Tensor, return_lse: bool) -> Tensor | None:
@@ -30,7 +29,7 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> Tensor | None:
             operands.v_scale, operands.correction, operands.q_order, out, strides_of(out), lse,
             heads, keys.k.values.shape[1], q_len,
             head_dim, q.values.shape[3], *operands.block_size, rung.tile_q, rung.tile_k,
-            operands.causal, is_transposed(keys.v), fixed_reference, torch.finfo(out.dtype).max, EXP,
+            operands.causal, is_transposed(keys.v), fixed_reference, torch.finfo(out.dtype).max,
         )  # fmt: skip
 
     launch_on_ladder(_attend, operands, arguments)
@@ -50,7 +49,7 @@ def _attend(
     heads, kv_heads, q_len,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
-    CAUSAL: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr, LARGEST: tl.constexpr, EXP: tl.constexpr,
+    CAUSAL: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr, LARGEST: tl.constexpr,
 ):  # fmt: skip
     # A head's programs run together, so its keys stay in L2; under CAUSAL the longest go first.
     tiles = tl.cdiv(q_len, TILE_Q)
@@ -80,15 +79,18 @@ def _attend(
         ragged = tl.load(Lut + count - 1, count > 0, other=-1) == kv_len // BLOCK_K
         inner, total = (count - ragged.to(tl.int32)) * (BLOCK_K // TILE_K), count * (BLOCK_K // TILE_K)
     elif CAUSAL:
-        inner, total = tl.minimum(kv_len, tile * TILE_Q) // TILE_K, tl.cdiv(tl.minimum(kv_len, (tile + 1) * TILE_Q), TILE_K)
+        inner = tl.minimum(kv_len, tile * TILE_Q) // TILE_K
+        total = tl.cdiv(tl.minimum(kv_len, (tile + 1) * TILE_Q), TILE_K)
     else:
         inner, total = kv_len // TILE_K, tl.cdiv(kv_len, TILE_K)
 
-    state = _walk_quickly(q, q_factor, source, Lut, inner, BLOCK_K, TILE_K, FP8_PV, FIXED_REFERENCE, EXP)
+    state = empty_state(TILE_Q, WIDTH)
+    if inner > 0:  # a loop that might not run makes ptxas serialise Hopper's asynchronous products
+        state = _walk_quickly(q, q_factor, source, Lut, inner, BLOCK_K, TILE_K, FP8_PV, FIXED_REFERENCE)
     sound = is_sound(state)  # if not, begin again with care
     state = tl.where(sound, state[0], 0.0), tl.where(sound, state[1], 0.0), tl.where(sound, state[2], UNSET)
     first = tl.where(sound, inner, 0)
-    state = _walk_with_care(state, q, q_factor, source, Lut, first, total, rows, BLOCK_K, TILE_K, FP8_PV, CAUSAL, EXP)
+    state = _walk_with_care(state, q, q_factor, source, Lut, first, total, rows, BLOCK_K, TILE_K, FP8_PV, CAUSAL)
 
     if K2 is not None:
         if KScale2 is not None:
@@ -98,7 +100,7 @@ def _attend(
             Bias2 += q_block.to(tl.int64) * bias2_strides[2]
         source = (K2, V2, k2_strides, v2_strides, KScale2, Bias2, batch, kv_head, extra_len)
         total = tl.cdiv(extra_len, TILE_K)
-        state = _walk_with_care(state, q, q_factor, source, None, 0, total, rows, BLOCK_K, TILE_K, FP8_PV, False, EXP)
+        state = _walk_with_care(state, q, q_factor, source, None, 0, total, rows, BLOCK_K, TILE_K, FP8_PV, False)
 
     out, lse = finish(state)
     if VScale is not None:
@@ -129,7 +131,7 @@ def _tile_start(Lut, entry, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr):
 @triton.jit
 def _quick_logits(q, q_factor, source, start, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr):
     """Logits and their row maximum. The scaling is left for the compiler to fuse with the reference's subtraction."""
-    products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, False, 0)
+    products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, False)
     logits = products * factor[:, None]
     if source[5] is not None:
         logits += tl.load(source[5] + start + tl.arange(0, TILE_K))[None, :]
@@ -142,7 +144,7 @@ def _quick_logits(q, q_factor, source, start, BLOCK_K: tl.constexpr, TILE_K: tl.
 @triton.jit
 def _walk_quickly(
     q, q_factor, source, Lut, stop,
-    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr, EXP: tl.constexpr,
+    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr,
 ):  # fmt: skip
     """Whole tiles, with no mask. The caller checks the result with `is_sound`.
 
@@ -151,35 +153,29 @@ def _walk_quickly(
     """
     acc, row_sum, reference = empty_state(q.shape[0], q.shape[1])
     if FIXED_REFERENCE:
-        if stop > 0:
-            reference = _quick_logits(q, q_factor, source, _tile_start(Lut, 0, BLOCK_K, TILE_K), BLOCK_K, TILE_K)[1]
+        reference = _quick_logits(q, q_factor, source, _tile_start(Lut, 0, BLOCK_K, TILE_K), BLOCK_K, TILE_K)[1]
     state = acc, row_sum, reference
     for entry in range(0, stop):
         start = _tile_start(Lut, entry, BLOCK_K, TILE_K)
-        if EXP & 1:
-            products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, False, 1)
-            exponents = products * factor[:, None] - (reference + factor * 12582912.0)[:, None]
-        else:
-            logits, tile_max = _quick_logits(q, q_factor, source, start, BLOCK_K, TILE_K)
-            exponents = logits - reference[:, None]
+        logits, tile_max = _quick_logits(q, q_factor, source, start, BLOCK_K, TILE_K)
         v = load_tile(source[1], source[3], source, start, TILE_K, q.shape[1], FP8_PV, False)
         if FIXED_REFERENCE:
-            state = add_tile_at_reference(state, exponents, v)
+            state = add_tile_at_reference(state, logits, v)
         else:
-            state = add_tile(state, logits, tile_max, v, FP8_PV, EXP)
+            state = add_tile(state, logits, tile_max, v, FP8_PV)
     return state
 
 
 @triton.jit
 def _walk_with_care(
     state, q, q_factor, source, Lut, first, stop, rows,
-    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr, CAUSAL: tl.constexpr, EXP: tl.constexpr,
+    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr, CAUSAL: tl.constexpr,
 ):  # fmt: skip
-    """Any tiles, with masks and a running maximum."""
-    for entry in tl.range(first, stop, num_stages=1 if EXP & 4 else None):
+    """Any tiles, with masks and a running maximum. Few come this way, so it leaves the registers to the quick walk."""
+    for entry in tl.range(first, stop, num_stages=1):
         start = _tile_start(Lut, entry, BLOCK_K, TILE_K)
         columns = start + tl.arange(0, TILE_K)
-        products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, True, 0)
+        products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, True)
         logits = products * factor[:, None]
         if source[5] is not None:
             logits += tl.load(source[5] + columns)[None, :]
@@ -188,5 +184,5 @@ def _walk_with_care(
             visible &= columns[None, :] <= rows[:, None]
         logits = tl.where(visible, logits, float("-inf"))
         v = load_tile(source[1], source[3], source, start, TILE_K, q.shape[1], FP8_PV, True)
-        state = add_tile(state, logits, tl.max(logits, 1), v, FP8_PV, EXP)
+        state = add_tile(state, logits, tl.max(logits, 1), v, FP8_PV)
     return state

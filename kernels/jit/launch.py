@@ -31,7 +31,7 @@ def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Argumen
             return False
         return True
 
-    shape = Shape(operands.block_size, q.shape[3], q.element_size(), v.element_size())
-    parts = (operands.lookup, operands.extra, operands.keys.bias)
+    shape = Shape(operands.block_size, q.shape[3], q.element_size(), v.element_size(), operands.lookup is not None)
+    parts = (operands.extra, operands.keys.bias)
     variant = (kernel.fn.__name__, q.dtype, v.dtype, operands.causal, *(part is None for part in parts))
     return climb(q.device, shape, variant, shared_bytes, launch)

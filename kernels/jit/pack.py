@@ -72,7 +72,11 @@ def _pack_block(
 ):  # fmt: skip
     # Neighbouring programs take the same tokens of neighbouring heads, which lie together in token-major memory.
     blocks = tl.cdiv(length, BLOCK)
-    head, block, batch = tl.program_id(0) % heads, tl.program_id(0) // heads % blocks, tl.program_id(0) // heads // blocks
+    head, block, batch = (
+        tl.program_id(0) % heads,
+        tl.program_id(0) // heads % blocks,
+        tl.program_id(0) // heads // blocks,
+    )
     pair = (batch * heads + head).to(tl.int64)
     index = pair * blocks + block
     slots = tl.arange(0, BLOCK)

@@ -19,28 +19,26 @@ def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def add_tile(state, logits, tile_max, v, FP8_PV: tl.constexpr, EXP: tl.constexpr):
+def add_tile(state, logits, tile_max, v, FP8_PV: tl.constexpr):
     """Move the reference up to the tile's maximum, and rescale what has been summed."""
     acc, row_sum, reference = state
     moved = tl.maximum(reference, tile_max - HEADROOM if FP8_PV else tile_max)
     shrink = tl.exp2(reference - moved)
     weights = tl.exp2(logits - moved[:, None])
     if FP8_PV:
-        # Tensor cores keep about 14 bits of a running FP8 sum, which loses long rows: sum each tile from zero.
-        if EXP & 2:
-            acc = tl.dot(as_fp8_operand(weights, v.dtype), v, acc * shrink[:, None])
-        else:
-            acc = tl.fma(acc, shrink[:, None], tl.dot(as_fp8_operand(weights, v.dtype), v))
+        # Tensor cores keep about 14 bits of a running FP8 sum, which loses 39% of a mean over 32,760 keys:
+        # sum each tile from zero.
+        acc = tl.fma(acc, shrink[:, None], tl.dot(as_fp8_operand(weights, v.dtype), v))
     else:
         acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None])
     return acc, row_sum * shrink + tl.sum(weights, 1), moved
 
 
 @triton.jit
-def add_tile_at_reference(state, exponents, v):
+def add_tile_at_reference(state, logits, v):
     """Keep the reference: no maximum and no rescaling. The weights may pass 1, so v's type needs float32's range."""
     acc, row_sum, reference = state
-    weights = tl.exp2(exponents)
+    weights = tl.exp2(logits - reference[:, None])
     return tl.dot(weights.to(v.dtype), v, acc), row_sum + tl.sum(weights, 1), reference
 
 

@@ -51,22 +51,22 @@ def load_tile(
         if TRANSPOSED:  # padded to whole blocks
             tile = tl.load(first + (channels[:, None] * strides[3] + rows[None, :])).T
         elif AT_EDGE:
-            tile = tl.load(first + (rows[:, None] * strides[2] + channels[None, :]), (start + rows < length)[:, None], 0.0)
+            tile = tl.load(
+                first + (rows[:, None] * strides[2] + channels[None, :]), (start + rows < length)[:, None], 0.0
+            )
         else:
             tile = tl.load(first + (rows[:, None] * strides[2] + channels[None, :]))
     return tile
 
 
 @triton.jit
-def score_tile(q, q_factor, source, start, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, AT_EDGE: tl.constexpr, EXP: tl.constexpr):
+def score_tile(q, q_factor, source, start, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, AT_EDGE: tl.constexpr):
     """Products [rows, TILE_K], and the factor [rows] that makes them logits in log2 units."""
     k = load_tile(source[0], source[2], source, start, TILE_K, q.shape[1], False, AT_EDGE)
     factor = q_factor
     if source[4] is not None:
         factor = q_factor * tl.load(source[4] + start // BLOCK_K)
-    if EXP & 1:
-        products = tl.dot(q, k.T, tl.full([q.shape[0], TILE_K], 0x4B400000, tl.int32), out_dtype=tl.int32).to(tl.float32, bitcast=True)
-    elif q.dtype == tl.int8:
+    if q.dtype == tl.int8:
         products = tl.dot(q, k.T, out_dtype=tl.int32).to(tl.float32)
     else:
         products = tl.dot(q, k.T)

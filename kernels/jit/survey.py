@@ -51,7 +51,10 @@ def _survey(
     pair = tl.program_id(0)
     batch, head = pair // kv_heads, pair % kv_heads
     total, seen = tl.zeros([TILE, WIDTH], tl.float32), tl.zeros([TILE], tl.float32)
-    highest, lowest = tl.full([TILE, WIDTH], float("-inf"), tl.float32), tl.full([TILE, WIDTH], float("inf"), tl.float32)
+    highest, lowest = (
+        tl.full([TILE, WIDTH], float("-inf"), tl.float32),
+        tl.full([TILE, WIDTH], float("inf"), tl.float32),
+    )
     q_peak = tl.zeros([TILE, WIDTH], tl.float32)
     for first in range(0, SAMPLE, TILE):
         serial = first + tl.arange(0, TILE)

@@ -56,7 +56,7 @@ def compile_instead_of_launching(arch):
 
 
 def hardware(arch):
-    return ladder.Hardware(arch == 90, arch >= 90, 232_448 if arch == 90 else ladder.GEFORCE_SHARED)
+    return ladder.Hardware(warpgroups=arch == 90, tma=arch >= 90, shared=ladder.GEFORCE_SHARED)
 
 
 def run_case(precision, dim, dtype="bfloat16", sparsity=None, tokens=4000):

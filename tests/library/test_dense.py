@@ -19,7 +19,7 @@ each_precision = pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_each_mode_matches_float64_at_awkward_lengths(kernels, precision, dtype, dim):
     for q_len, kv_len in [(9, 9), (1, 300), (131, 257), *([(1001, 503), (4096, 77), (1024, 1024)] if GPU else [])]:
-        q, k, v = qkv(q_len, kv_len, dim=dim, dtype=dtype)
+        q, k, v = qkv(q_len, kv_len, dim=dim, dtype=dtype, heads=16 if q_len == 1 else 2)  # enough rows for a mean
         out = attention(q, k, v, precision=precision)
         assert out.dtype == dtype
         assert error(out, exact(q, k, v)) < TOLERANCE[precision], (q_len, kv_len)
@@ -112,3 +112,10 @@ def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels
     kernels.clear()
     assert torch.equal(attention(q, k, v, precision=precision), together)
     assert len(kernels) == 6
+
+
+@pytest.mark.gpu
+@each_precision
+def test_a_long_row_keeps_the_mean_of_v(kernels, precision):
+    q, k, v = qkv(128, 40_000, dim=128)
+    assert error(attention(q, k, v + 3, precision=precision), exact(q, k, v + 3)) < 0.005

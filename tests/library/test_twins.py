@@ -1,0 +1,75 @@
+"""Each kernel against its torch twin, and the twins against float64."""
+
+import math
+
+import pytest
+import torch
+from numerics import DEVICE, GPU, PRECISIONS, TOLERANCE, error, exact, exact_logits, gaussian, qkv
+
+from winnow_attention import Sparsity, attention
+from winnow_attention.kernels import twins
+from winnow_attention.kernels.masks import in_key_order
+from winnow_attention.kernels.operands import Recipe
+
+
+def hiding_bias(length):
+    bias = -gaussian(1, 2, length, seed=5, dtype=torch.float32).abs()
+    return bias.masked_fill(torch.arange(length, device=DEVICE) % 150 < 70, -math.inf)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_surveys_agree(jit, masked):
+    q, k, v = qkv(700, 333, heads=4, kv_heads=2, dim=80)
+    bias = hiding_bias(333) if masked else None
+    torch.testing.assert_close(jit.survey(q, k + 2, bias), twins.survey(q, k + 2, bias), rtol=1e-4, atol=1e-4)
+    assert torch.equal(jit.channel_peaks(v, bias), twins.channel_peaks(v, bias))
+
+
+@pytest.mark.parametrize("scale_by", ["row", "block"])
+def test_packing_agrees(jit, scale_by):
+    x = gaussian(1, 2, 300, 80)
+    order = gaussian(1, 2, 300, seed=1, dtype=torch.float32).argsort(2).int()
+    centre, gain, probe = (gaussian(1, 1, 80, seed=seed, dtype=torch.float32) for seed in (2, 3, 4))
+    bias = in_key_order(hiding_bias(300), 2, None, 64) if scale_by == "block" else None
+    recipe = Recipe(64, torch.int8, order, centre, gain, bias, scale_by, 2, probe if bias is None else None)
+    ours, due = jit.pack(x, recipe), twins.pack(x, recipe)
+    assert (ours.values[..., :80].int() - due.values.int()).abs().float().mean() < 1e-3
+    assert not ours.values[..., 80:].any()
+    for name in ("scale", "mean", "variance", "log_weight"):
+        torch.testing.assert_close(getattr(ours, name), getattr(due, name), rtol=1e-4, atol=1e-5, msg=name)
+    if bias is None:
+        torch.testing.assert_close(ours.products[:, :, :300], due.products, rtol=1e-4, atol=1e-4)
+
+
+def test_block_products_agree(jit):
+    a, b = gaussian(2, 4, 70, 80, dtype=torch.float32), gaussian(2, 2, 130, 80, seed=1, dtype=torch.float32)
+    torch.testing.assert_close(jit.block_products(a, b), twins.block_products(a, b), rtol=1e-4, atol=1e-4)
+
+
+def test_selection_agrees(jit):
+    ranks = gaussian(1, 2, 3, 600, dtype=torch.float32).argsort(3).int()
+    thresholds = torch.tensor([[[0, 1, 300], [17, 256, 257]]], dtype=torch.int32, device=DEVICE)
+    ours, due = jit.select(ranks, thresholds, 300), twins.select(ranks, thresholds, 300)
+    used = torch.arange(300, device=DEVICE) < thresholds[..., None]
+    assert torch.equal(ours.counts, thresholds) and torch.equal(due.counts, thresholds)
+    assert torch.equal(ours.blocks[used], due.blocks[used])
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_twins_match_float64(precision, dtype, causal):
+    q, k, v = qkv(200, 333, batch=2, heads=4, kv_heads=2, dtype=dtype, device="cpu")
+    options = {"mask": gaussian(2, 1, 1, 333, device="cpu"), "causal": causal}
+    out, lse = attention(q, k + 1, v, precision=precision, return_lse=True, strict=True, **options)
+    assert error(out, exact(q, k + 1, v, **options)) < TOLERANCE[precision]
+    assert (lse - exact_logits(q, k + 1, **options).logsumexp(3)).abs().max() < 5 * TOLERANCE[precision]
+
+
+@pytest.mark.parametrize("precision", ["16-bit", "int8"])
+def test_a_sparse_call_gives_the_same_on_the_twins_and_the_kernels(request, precision):
+    q, k, v = qkv(2000 if GPU else 400, device="cpu")
+    options = {"precision": precision, "sparsity": Sparsity("sla", 0.4)}
+    due = attention(q, k, v, **options)
+    request.getfixturevalue("kernels")
+    assert error(attention(q.to(DEVICE), k.to(DEVICE), v.to(DEVICE), **options).cpu(), due) < 0.005
