@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -112,9 +112,8 @@ def _detect(device: torch.device) -> Hardware:
     if device.type != "cuda":  # the interpreter
         return Hardware(warpgroups=False, tma=False, shared=GEFORCE_SHARED)
     major = capability(device)[0]
-    return Hardware(
-        major in (9, 10), major >= 9, torch.cuda.get_device_properties(device).shared_memory_per_block_optin
-    )
+    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack this field
+    return Hardware(major in (9, 10), major >= 9, properties.shared_memory_per_block_optin)
 
 
 @contextlib.contextmanager

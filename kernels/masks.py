@@ -17,7 +17,7 @@ class KeyBias(NamedTuple):
     offset: Tensor  # (batch, heads or 1, 1), natural log: what was taken off, which only the LSE notices
 
 
-def key_bias(mask: Tensor, batch: int, kv_len: int) -> KeyBias:
+def key_bias(mask: Tensor, batch: int, kv_len: int, causal: bool) -> KeyBias:
     mask = mask[(None,) * (4 - mask.ndim)][:, :, 0]
     if not mask.stride(1):
         mask = mask[:, :1]
@@ -25,7 +25,9 @@ def key_bias(mask: Tensor, batch: int, kv_len: int) -> KeyBias:
     bias = bias.expand(batch, -1, kv_len)
     offset = bias.amax(2, keepdim=True).nan_to_num(neginf=0.0)
     bias = bias - offset
-    return KeyBias((bias * LOG2_E).masked_fill(bias < HIDDEN, -math.inf), offset)
+    if not causal:  # or else an early query may see none but the lowest keys, as under ALiBi
+        bias = bias.masked_fill(bias < HIDDEN, -math.inf)
+    return KeyBias(bias * LOG2_E, offset)
 
 
 def in_key_order(bias: Tensor, kv_heads: int, order: Tensor | None, block: int) -> Tensor:

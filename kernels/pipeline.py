@@ -27,7 +27,7 @@ def run(call: Call) -> Result:
     backend = backend_for(call)
     # Triton launches on the current device, whatever the tensors'.
     with torch.cuda.device(q.device) if q.is_cuda else contextlib.nullcontext(), torch.autocast("cpu", enabled=False):
-        bias = None if call.mask is None else key_bias(call.mask, batch, k.shape[2])
+        bias = None if call.mask is None else key_bias(call.mask, batch, k.shape[2], call.causal)
         fitting = scratch_budget(q) // _scratch_per_kv_head(call)
         for group in head_groups(q, k, fitting, unshared=bias is not None and bias.values.shape[1] > 1):
             _run_group(backend, call, bias, group, result)

@@ -24,6 +24,7 @@ class Scene:
     width: int
     height: int
     frames: int
+    clips: int  # sampled as one batch; the first is drawn
     steps: int
     node_inputs: dict[str, Any]
 
@@ -32,9 +33,11 @@ class Scene:
         return self.frames * self.width * self.height // PIXELS_PER_TOKEN**2
 
 
-GPU_SCENE = Scene(208, 120, 21, steps=20, node_inputs={})  # as many tokens as 81 frames of Wan at 480p
+# As many tokens as 81 frames of Wan at 480p. The toy has 2 heads where Wan has 12 or 40: with one clip, a fast GPU
+# would only wait for Python.
+GPU_SCENE = Scene(208, 120, 21, clips=8, steps=20, node_inputs={})
 # Two cores sample this in about a minute. So short a clip has few blocks, and needs a larger share of them.
-CPU_SCENE = Scene(128, 64, 8, steps=10, node_inputs={"min_tokens": 0, "quality": "high"})
+CPU_SCENE = Scene(128, 64, 8, clips=1, steps=10, node_inputs={"min_tokens": 0, "quality": "high"})
 WARM_UP_STEPS = 2  # one dense and one sparse, so that every kernel is compiled before the clock starts
 
 
@@ -47,9 +50,10 @@ def compare(out: Path, steps: int | None, seed: int) -> None:
     where = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
     _say(
         f"The toy video model, a stand-in for a real one, on {where}: {scene.width}x{scene.height} pixels, "
-        f"{scene.frames} frames, {scene.tokens:,} tokens, {steps} steps."
+        f"{scene.frames} frames, {scene.tokens:,} tokens, {steps} steps, a batch of {scene.clips}."
     )
     plain, conditioning, latent = WinnowDemoModel.execute(scene.width, scene.height, scene.frames).result
+    latent = {"samples": torch.cat([latent["samples"]] * scene.clips)}
     patched = WinnowAttention.execute(plain, **scene.node_inputs)[0]
 
     def timed(model: ModelPatcher) -> tuple[Tensor, float]:
@@ -71,6 +75,7 @@ def compare(out: Path, steps: int | None, seed: int) -> None:
     _say_paths(patched)
     if not on_gpu:
         _say("On the CPU, plain PyTorch stands in for the kernels: this shows their result, not their speed.")
+    reference, clip = reference[: scene.frames], clip[: scene.frames]
     clips = {
         f"Without Winnow: {plain_seconds:.2f} s": reference,
         f"With Winnow: {seconds:.2f} s, {psnr:.1f} dB": clip,

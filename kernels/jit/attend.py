@@ -154,6 +154,7 @@ def _walk_quickly(
     acc, row_sum, reference = empty_state(q.shape[0], q.shape[1])
     if FIXED_REFERENCE:
         reference = _quick_logits(q, q_factor, source, _tile_start(Lut, 0, BLOCK_K, TILE_K), BLOCK_K, TILE_K)[1]
+        reference = tl.where(reference == float("-inf"), 0.0, reference)  # a guess, where padding hides that tile
     state = acc, row_sum, reference
     for entry in range(0, stop):
         start = _tile_start(Lut, entry, BLOCK_K, TILE_K)

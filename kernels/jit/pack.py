@@ -103,12 +103,14 @@ def _pack_block(
     if Mean is not None:
         _pool(x, bias, Mean, Variance, LogWeight, index, HEAD_DIM)
     if Scale is not None:
+        # Magnitudes order as their bits do, with NaN highest: a model's NaN reaches the scale, and is not rounded away.
+        peaks = tl.max(tl.maximum(tl.abs(x), SMALLEST, tl.PropagateNan.ALL).to(tl.int32, bitcast=True), 1)
         if SCALE_BY_ROW:
-            scale = tl.maximum(tl.max(tl.abs(x), 1), SMALLEST) / LARGEST
+            scale = peaks.to(tl.float32, bitcast=True) / LARGEST
             tl.store(Scale + index * BLOCK + slots, scale)
             x *= (1.0 / scale)[:, None]
         else:
-            scale = tl.maximum(tl.max(tl.max(tl.abs(x), 1), 0), SMALLEST) / LARGEST
+            scale = tl.max(peaks, 0).to(tl.float32, bitcast=True) / LARGEST
             tl.store(Scale + index, scale)
             x *= 1.0 / scale
     if Values is not None:

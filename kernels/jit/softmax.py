@@ -20,9 +20,15 @@ def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def add_tile(state, logits, tile_max, v, FP8_PV: tl.constexpr):
-    """Move the reference up to the tile's maximum, and rescale what has been summed."""
+    """Move the reference to the tile's maximum, and rescale what has been summed."""
     acc, row_sum, reference = state
-    moved = tl.maximum(reference, tile_max - HEADROOM if FP8_PV else tile_max)
+    if FP8_PV:
+        # FP8 spans 12 nats, too few for the keys behind a sink. So the reference also moves down to each tile's
+        # maximum, as far as float32 can hold what has been summed.
+        exponent = (row_sum.to(tl.int32, bitcast=True) >> 23) - 127
+        moved = tl.maximum(tile_max - HEADROOM, reference + (exponent - 30))
+    else:
+        moved = tl.maximum(reference, tile_max)
     shrink = tl.exp2(reference - moved)
     weights = tl.exp2(logits - moved[:, None])
     if FP8_PV:
@@ -44,9 +50,9 @@ def add_tile_at_reference(state, logits, v):
 
 @triton.jit
 def is_sound(state):
-    """Whether nothing has overflowed, and the reference is small enough for a fused multiply-add to cancel it."""
+    """Whether no sum has overflowed or vanished, and a fused multiply-add can still cancel the reference."""
     acc, row_sum, reference = state
-    sound = (row_sum + tl.sum(tl.abs(acc), 1) < 1e36) & (tl.abs(reference) < 65536.0)
+    sound = (row_sum + tl.sum(tl.abs(acc), 1) < 1e36) & (row_sum > 1e-12) & (tl.abs(reference) < 65536.0)
     return tl.min(sound.to(tl.int32), 0) == 1
 
 

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..operands import Keys, Operands, blocks_in
+from ..operands import TINY, Keys, Operands, blocks_in
 from ..precision import FP8, FP8_HEADROOM
 from .layout import in_blocks, unpacked
 
@@ -70,10 +70,17 @@ def _attend_blocks(
     weights = [(x - row_max).exp2() for x in logits]
     row_sum = torch.stack([p.sum(2, keepdim=True) for p in weights]).sum(0)
     if operands.keys.v.values.dtype == FP8:
-        weights = [(p * 2**FP8_HEADROOM).to(FP8).float() / 2**FP8_HEADROOM for p in weights]
+        weights = [_through_fp8(p, block_k) for p in weights]
     out = torch.stack([p / row_sum.clamp_min(1) @ v for p, v in zip(weights, values, strict=True)]).sum(0)
     if operands.v_scale is not None:
         out = out * operands.v_scale[item, head * operands.v_scale.shape[1] // operands.q.values.shape[1]]
     if operands.correction is not None:
         out = out + operands.correction[where][:, None]
     return out, (row_max + row_sum.log2()) * math.log(2)
+
+
+def _through_fp8(weights: Tensor, block: int) -> Tensor:
+    """Rounded with a scale for each row of each key block."""
+    weights = weights.unflatten(-1, (-1, block))
+    scale = weights.amax(-1, keepdim=True).clamp_min(TINY) / 2**FP8_HEADROOM
+    return ((weights / scale).to(FP8).float() * scale).flatten(-2)

@@ -60,7 +60,9 @@ def tensor_options(comfyui):
 @pytest.fixture(scope="session")
 def toy(comfyui):
     with torch.inference_mode():
-        return Toy()
+        toy = Toy()
+    toy.sample(toy.model, steps=1)  # on a GPU, stock ComfyUI's first run in a process differs from its later ones
+    return toy
 
 
 @pytest.fixture(scope="session")

@@ -119,3 +119,30 @@ def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels
 def test_a_long_row_keeps_the_mean_of_v(kernels, precision):
     q, k, v = qkv(128, 40_000, dim=128)
     assert error(attention(q, k, v + 3, precision=precision), exact(q, k, v + 3)) < 0.005
+
+
+@each_precision
+@pytest.mark.parametrize("spoiled", [0, 1], ids=["q", "k"])
+def test_a_models_nan_is_not_rounded_away(kernels, precision, spoiled):
+    inputs = qkv(200)
+    inputs[spoiled][0, 0, 150, 3] = math.nan
+    out = attention(*inputs, precision=precision)
+    assert out[0, 0, 150].isnan().all() and out[0, 1].isfinite().all()
+
+
+@pytest.mark.parametrize("on", ["kernels", "twins"])
+def test_fp8_keeps_the_keys_behind_a_sink(request, on):
+    device = DEVICE if on == "kernels" else "cpu"
+    if on == "kernels":
+        request.getfixturevalue("kernels")
+    q, k, v = qkv(16, 2000, device=device)
+    bias = torch.zeros(2000, device=device)
+    bias[0], v[:, :, 0] = 14, -1
+    due = exact(0 * q, k, v + 1, mask=bias)
+    assert error(attention(0 * q, k, v + 1, mask=bias, precision="fp8"), due) < 0.1
+
+
+def test_a_steep_bias_hides_no_key_from_an_early_causal_query(kernels):
+    q, k, v = qkv(200)
+    options = {"mask": 30.0 * torch.arange(200, device=DEVICE), "causal": True}
+    assert error(attention(q, k, v, **options), exact(q, k, v, **options)) < TOLERANCE["16-bit"]
