@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -10,10 +11,11 @@ import torch
 
 from . import proxy, report
 from .calls import measure_calls
-from .clips import measure_clips
+from .clips import ClipBench
 from .inputs import fit, make_tensors
 from .options import DTYPES, Options, add_arguments
 from .results import CallTable, ClipTable
+from .schedule import dense_steps
 from .targets import judge
 
 __all__ = ["add_arguments", "run"]
@@ -30,7 +32,10 @@ def run(args: argparse.Namespace) -> None:
         sys.exit(proxy.run_child(options.to_arguments()))
 
     machine = report.describe_machine(device, options.proxy)
-    show = (lambda text: None) if options.json else (lambda text: print(text, flush=True))
+
+    def show(text: str) -> None:
+        print(text, file=sys.stderr if options.json else sys.stdout, flush=True)
+
     show(report.machine_text(machine))
     tables = []
     with torch.inference_mode(), proxy.as_geforce() if options.proxy else contextlib.nullcontext():
@@ -38,7 +43,14 @@ def run(args: argparse.Namespace) -> None:
             tables.append(table)
             show(report.table_text(table))  # at once, so that a run cut short keeps what it has measured
     verdicts = judge(tables, options.proxy) if device.type == "cuda" else []
-    print(report.as_json(machine, tables, verdicts) if options.json else report.verdicts_text(verdicts))
+    show(report.verdicts_text(verdicts))
+    results = report.as_json(machine, tables, verdicts)
+    if options.json:
+        print(results, flush=True)
+    if options.plot:
+        from .plot import save_plot  # only this needs Pillow
+
+        save_plot(json.loads(results), options.plot)
 
 
 def _measure(options: Options, device: torch.device) -> Iterator[CallTable | ClipTable]:
@@ -51,8 +63,13 @@ def _measure(options: Options, device: torch.device) -> Iterator[CallTable | Cli
                 rows = measure_calls(options.contenders, tensors, options.rounds)
                 yield CallTable(source.name, source.shape, source.note, dtype, rows)
             del tensors
-        for steps in options.clip_steps:
-            for dtype in options.dtypes:
-                yield measure_clips(options.contenders, device, dtype, steps, options.seeds)
+        for dtype in options.dtypes if options.clip_steps else ():
+            clips = ClipBench(device, dtype, options.seeds)
+            for steps in options.clip_steps:
+                # Starts that leave the same steps dense would give the same table.
+                for dense in dict.fromkeys(dense_steps(steps.total, start) for start in options.starts):
+                    yield clips.measure(options.contenders, steps, dense, options.early_limits)
     except torch.OutOfMemoryError as error:
-        raise ValueError("The GPU's memory ran out. Close what else uses it, or give a smaller --input.") from error
+        raise ValueError(
+            "The GPU's memory ran out. Close what else uses it, or give a smaller --input or fewer --seeds."
+        ) from error

@@ -8,71 +8,86 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...demo.model import DIM, HEAD_DIM, LAYERS, ToyWan, load_toy, sample
-from .contenders import BASELINE, CONTENDERS, Contender
+from ...demo.model import DIM, HEAD_DIM, LAYERS, load_toy, sample_batch
+from .contenders import BASELINE, CONTENDERS, DEFAULT_PRESET, Attend, Contender, preset
 from .failures import noting_failure, require_finite
 from .inputs import toy_grid
+from .kept_plan import KeptPlan
 from .options import DTYPES
 from .progress import say
 from .results import ClipRow, ClipTable
+from .schedule import Steps
 from .stopwatch import Stopwatch
 
 
-def dense_steps(steps: int) -> int:
-    """The first fifth, as in the node: 4 of 20, and 1 of 6."""
-    return max(1, round(steps / 5))
+class ClipBench:
+    """All the seeds are one batch: a single clip has two heads, and would time Python in place of the GPU."""
 
+    def __init__(self, device: torch.device, dtype: str, seeds: int) -> None:
+        self._device, self._dtype, self._seeds = device, dtype, seeds
+        self._model, self._grid = load_toy(device), toy_grid(device)
+        self._warm: set[str] = set()
+        self._dense: dict[int, tuple[Tensor, float]] = {}  # by the number of steps
 
-def measure_clips(
-    contenders: Sequence[Contender], device: torch.device, dtype: str, steps: int, seeds: int
-) -> ClipTable:
-    sampler = _Sampler(load_toy(device), device, DTYPES[dtype], steps)
-    dense, dense_milliseconds = sampler.clips(CONTENDERS[BASELINE], seeds)
-    rows = [ClipRow(contender.name) for contender in contenders]
-    for contender, row in zip(contenders, rows, strict=True):
-        with noting_failure(contender, row, device):
-            is_baseline = contender.name == BASELINE
-            clips, row.milliseconds = (dense, dense_milliseconds) if is_baseline else sampler.clips(contender, seeds)
-            row.psnr = statistics.fmean(map(_psnr, clips, dense))
-    return ClipTable(sampler.grid, steps, dense_steps(steps), seeds, dtype, rows)
+    def measure(
+        self, contenders: Sequence[Contender], steps: Steps, dense_steps: int, early_limits: Sequence[float] = ()
+    ) -> ClipTable:
+        """A row for each contender, and for the default preset one more for each of `early_limits`."""
+        if steps.total not in self._dense:
+            self._dense[steps.total] = self._sample(CONTENDERS[BASELINE], steps, dense_steps=0)
+        dense = self._dense[steps.total]
+        rows = []
+        for contender in contenders:
+            limits = early_limits if contender.name == DEFAULT_PRESET and dense_steps else ()
+            for limit in (None, *limits):
+                rows.append(row := ClipRow(contender.name, early_limit=limit))
+                with noting_failure(contender, row, self._device):
+                    is_baseline = contender.name == BASELINE
+                    clips, row.milliseconds = (
+                        dense if is_baseline else self._sample(contender, steps, dense_steps, limit)
+                    )
+                    row.psnr_by_seed = (-10 * (clips - dense[0]).square().flatten(1).mean(1).log10()).tolist()
+                    row.psnr = statistics.fmean(row.psnr_by_seed)
+        return ClipTable(self._grid, steps.total, dense_steps, self._seeds, self._dtype, rows, steps.split)
 
-
-def _psnr(clip: Tensor, dense: Tensor) -> float:
-    return float(-10 * (clip - dense).square().mean().log10())
-
-
-class _Sampler:
-    def __init__(self, model: ToyWan, device: torch.device, dtype: torch.dtype, steps: int) -> None:
-        self.grid = toy_grid(device)
-        self._model, self._device, self._dtype, self._steps = model, device, dtype, steps
-
-    def clips(self, contender: Contender, seeds: int) -> tuple[list[Tensor], float]:
-        """A clip for each seed, and the median time that attention took in one."""
-        say(f"Sampling {self._steps} steps with {contender.title}")
+    def _sample(
+        self, contender: Contender, steps: Steps, dense_steps: int, early_limit: float | None = None
+    ) -> tuple[Tensor, float]:
+        """The clips, and attention's time for each of them."""
+        say(f"Sampling {steps} steps with {contender.title}")
+        early = CONTENDERS[contender.dense_steps_on]
         self._warm_up(contender)
-        clips, times = zip(*(self._clip(contender, seed) for seed in range(seeds)), strict=True)
-        return list(clips), statistics.median(times)
+        self._warm_up(early)
+        dense, calls, stopwatch = early.start(), itertools.count(), Stopwatch(self._device)
+        layers: dict[int, Attend] = {}
 
-    def _warm_up(self, contender: Contender) -> None:
-        shape = (1, math.prod(self.grid), DIM // HEAD_DIM, HEAD_DIM)
-        generator = torch.Generator(self._device).manual_seed(0)
-        q, k, v = (torch.randn(shape, generator=generator, device=self._device, dtype=self._dtype) for _ in "qkv")
-        attend = contender.start()
-        for _ in range(contender.period):
-            attend(q, k, v)
-
-    def _clip(self, contender: Contender, seed: int) -> tuple[Tensor, float]:
-        dense, layers = CONTENDERS[BASELINE].start(), [contender.start() for _ in range(LAYERS)]
-        calls, stopwatch = itertools.count(), Stopwatch(self._device)
+        def start(step: int) -> Attend:
+            if early_limit is None:
+                return contender.start()
+            return KeptPlan(preset(contender.name), dense_steps - step, early_limit)
 
         def attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-            attend = dense if next(calls) // LAYERS < dense_steps(self._steps) else layers[layer]
-            inputs = [x.to(self._dtype) for x in (q, k, v)]
+            step = next(calls) // LAYERS
+            if step in (0, steps.split):
+                layers[layer] = start(step)
+            attend = dense if step < dense_steps and early_limit is None else layers[layer]
+            inputs = [x.to(DTYPES[self._dtype]) for x in (q, k, v)]
             # The model's autocast would turn fp16 calls into bf16, and lower a contender's float32 arithmetic.
             with torch.autocast(self._device.type, enabled=False), stopwatch.lap():
                 out = attend(*inputs)
             return out.to(v.dtype)
 
-        clip = sample(self._model, self.grid, seed, self._steps, attention)
-        require_finite(clip)
-        return clip, stopwatch.milliseconds()
+        clips = sample_batch(self._model, self._grid, range(self._seeds), steps.total, attention)
+        require_finite(clips)
+        return clips, stopwatch.milliseconds() / self._seeds
+
+    def _warm_up(self, contender: Contender) -> None:
+        if contender.name in self._warm:
+            return
+        shape = (3, self._seeds, math.prod(self._grid), DIM // HEAD_DIM, HEAD_DIM)
+        generator = torch.Generator(self._device).manual_seed(0)
+        q, k, v = torch.randn(shape, generator=generator, device=self._device, dtype=DTYPES[self._dtype])
+        attend = contender.start()
+        for _ in range(contender.period):
+            attend(q, k, v)
+        self._warm.add(contender.name)

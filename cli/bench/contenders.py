@@ -9,11 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.api import attention
-from ...kernels.sparsity import Sparsity
+from ...kernels.sparsity import PRESETS, Sparsity
+from .kept_plan import CALLS_PER_PLAN, KeptPlan
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v and the output are (batch, tokens, heads, head_dim)
 
 BASELINE = "sdpa"
+DENSE_AUTO = "int8"  # what the node runs its dense steps on
+PRESET_NAMES, DEFAULT_PRESET = ("draft", "balanced", "high"), "balanced"
 KITCHEN_CURE = "it is in comfy-kitchen 0.2.44"
 
 
@@ -29,6 +32,7 @@ class Contender:
     period: int = 1  # its work repeats after so many calls, so it is timed over a multiple of them
     ours: bool = False
     overwrites_k: bool = False
+    dense_steps_on: str = BASELINE  # the contender that runs a clip's dense steps
 
 
 def _heads_first(function: Callable[..., Tensor], **options: Any) -> Attend:
@@ -36,9 +40,22 @@ def _heads_first(function: Callable[..., Tensor], **options: Any) -> Attend:
     return lambda q, k, v: function(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
 
 
-def _winnow(name: str, title: str, **options: Any) -> Contender:
+def _winnow(name: str, title: str, precision: str = "auto", sparsity: Sparsity | None = None) -> Contender:
     # Without strict, a call that the kernels refuse would run in PyTorch and be timed under their name.
-    return Contender(name, f"Winnow {title}", lambda: _heads_first(attention, strict=True, **options), ours=True)
+    attend = _heads_first(attention, precision=precision, sparsity=sparsity, strict=True)
+    dense_steps_on = BASELINE if sparsity is None else DENSE_AUTO
+    return Contender(name, f"Winnow {title}", lambda: attend, ours=True, dense_steps_on=dense_steps_on)
+
+
+def preset(name: str) -> Sparsity:
+    density, error_limit = PRESETS[name]
+    return Sparsity(method="clustered", density=density, error_limit=error_limit)
+
+
+def _keeping_plans(name: str) -> Contender:
+    return Contender(
+        name, f"Winnow {name}", lambda: KeptPlan(preset(name)), CALLS_PER_PLAN, ours=True, dense_steps_on=DENSE_AUTO
+    )
 
 
 def _load(module: str, function: str, cure: str) -> Callable[..., Any]:
@@ -87,7 +104,9 @@ CONTENDERS = {
         _winnow("16-bit", "dense 16-bit", precision="16-bit"),
         _winnow("int8", "dense int8", precision="int8"),
         _winnow("fp8", "dense fp8", precision="fp8"),
-        _winnow("sla", "sla 10%", precision="auto", sparsity=Sparsity(method="sla", density=0.1, error_limit=0)),
+        _winnow("sla", "sla 10%", sparsity=Sparsity(method="sla", density=0.1, error_limit=0)),
+        *map(_keeping_plans, PRESET_NAMES),
+        _winnow("balanced-replan", "balanced, planning every call", sparsity=preset("balanced")),
         Contender("core", "ComfyUI's sparse node", lambda: _kitchen_sparse(tau=1.3, token_aug=256)),
         Contender("kitchen-top10", "comfy-kitchen top 10%", lambda: _kitchen_sparse(topk_ratio=0.1, tail=False)),
         Contender("kitchen-int8", "comfy-kitchen INT8", _kitchen_int8),

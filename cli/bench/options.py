@@ -1,16 +1,22 @@
 """The bench's command line, checked."""
 
 import argparse
+import importlib.util
+import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
-from .contenders import BASELINE, CONTENDERS, Contender
+from .contenders import BASELINE, CONTENDERS, DEFAULT_PRESET, Contender
 from .inputs import NAMED, Input, parse_input
+from .schedule import Steps
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # inputs are made in bf16, so it is measured first
 DEFAULT_INPUTS = ("reference", "h3")
+NO_INPUT, DEFAULT_START = "none", "fifth"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--input",
         "NAME",
         f"{', '.join(NAMED)}, or batch x tokens x heads x head size, such as 1x8192x24x128. reference is the toy "
-        f"video model's activations; the others are Gaussian (default: {','.join(DEFAULT_INPUTS)})",
+        f"video model's activations; the others are Gaussian. {NO_INPUT}, with --clips, measures clips alone "
+        f"(default: {','.join(DEFAULT_INPUTS)})",
     )
     add_list("--dtype", "NAME", f"{', '.join(DTYPES)} (default: bf16)")
     add_list(
@@ -29,12 +36,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rounds", type=int, default=7, metavar="N", help="timings behind each median (default: 7)")
     parser.add_argument("--clips", action="store_true", help="also sample toy clips, and give their PSNR")
-    add_list("--steps", "N", "with --clips: sampling steps, of which the first fifth are dense (default: 20)")
-    parser.add_argument("--seeds", type=int, metavar="N", help="with --clips: use seeds 0 to N-1 (default: 4)")
+    add_list("--steps", "N", "with --clips: sampling steps, or such as 2+2 to split them over two models (default: 20)")
+    add_list(
+        "--start",
+        "SHARE",
+        f"with --clips: the node's start_percent; step i of n is dense while i/n is below it. {DEFAULT_START} is the "
+        f"nearest to a fifth of the steps: 4 of 20, 1 of 6, 1 of 4 (default: {DEFAULT_START})",
+    )
+    add_list(
+        "--early-limit",
+        "ERROR",
+        f"with --clips: also run {DEFAULT_PRESET} with this error_limit in place of its dense steps, such as 0.05",
+    )
+    parser.add_argument(
+        "--seeds", type=int, metavar="N", help="with --clips: sample seeds 0 to N-1, as one batch (default: 4)"
+    )
+    parser.add_argument("--plot", metavar="FILE.png", help="with --clips: draw PSNR against attention time")
     parser.add_argument(
         "--proxy", action="store_true", help="on a Hopper GPU, use only the instructions and memory of a GeForce card"
     )
-    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    parser.add_argument("--json", action="store_true", help="print JSON, and send the tables to standard error")
 
 
 @dataclass(frozen=True)
@@ -43,35 +64,50 @@ class Options:
     dtypes: list[str]
     contenders: list[Contender]
     rounds: int
-    clip_steps: list[int]  # empty without --clips
+    clip_steps: list[Steps]  # empty without --clips
+    starts: list[float | None]  # None is the default
+    early_limits: list[float]
     seeds: int
+    plot: Path | None
     proxy: bool
     json: bool
 
     @classmethod
     def from_arguments(cls, args: argparse.Namespace) -> "Options":
-        if not args.clips and (args.steps or args.seeds is not None):
-            raise ValueError("--steps and --seeds apply to clips only. Add --clips.")
+        for name in ("steps", "start", "early_limit", "seeds", "plot"):
+            if not args.clips and getattr(args, name) is not None:
+                raise ValueError(f"--{name.replace('_', '-')} applies to clips only. Add --clips.")
         chosen = _choose("--only", _items(args.only, CONTENDERS), CONTENDERS)
-        steps = [_number("--steps", item, lowest=2, example=20) for item in _items(args.steps, ["20"])]
+        starts = [_start(item) for item in _items(args.start, [DEFAULT_START])]
+        early_limits = [_early_limit(item) for item in _items(args.early_limit, [])] if args.early_limit else []
+        if early_limits and DEFAULT_PRESET not in chosen:
+            raise ValueError(f"--early-limit applies to {DEFAULT_PRESET} only. Add that to --only.")
+        if early_limits and set(starts) == {0}:
+            raise ValueError("--start 0 leaves no early steps for --early-limit. Add a later start, such as 0.2.")
         return cls(
-            inputs=[parse_input(item) for item in _items(args.input, DEFAULT_INPUTS)],
+            inputs=_inputs(_items(args.input, DEFAULT_INPUTS), args.clips),
             dtypes=_choose("--dtype", _items(args.dtype, ["bf16"]), DTYPES),
             contenders=[contender for name, contender in CONTENDERS.items() if name in (BASELINE, *chosen)],
             rounds=_number("--rounds", args.rounds, lowest=1, example=7),
-            clip_steps=steps if args.clips else [],
+            clip_steps=[_steps(item) for item in _items(args.steps, ["20"])] if args.clips else [],
+            starts=starts,
+            early_limits=early_limits,
             seeds=_number("--seeds", 4 if args.seeds is None else args.seeds, lowest=1, example=4),
+            plot=None if args.plot is None else _plot_path(args.plot),
             proxy=args.proxy,
             json=args.json,
         )
 
     def to_arguments(self) -> list[str]:
         """A command line that gives these options."""
-        arguments = [f"--input={source.name}" for source in self.inputs]
+        arguments = [f"--input={source.name}" for source in self.inputs] or [f"--input={NO_INPUT}"]
         arguments += [f"--dtype={dtype}" for dtype in self.dtypes]
         arguments += [f"--only={contender.name}" for contender in self.contenders]
-        arguments += [f"--steps={steps}" for steps in self.clip_steps]
-        arguments += ["--clips", f"--seeds={self.seeds}"] if self.clip_steps else []
+        if self.clip_steps:
+            arguments += ["--clips", f"--seeds={self.seeds}", *(f"--steps={steps}" for steps in self.clip_steps)]
+            arguments += [f"--start={DEFAULT_START if start is None else start}" for start in self.starts]
+            arguments += [f"--early-limit={limit}" for limit in self.early_limits]
+            arguments += [f"--plot={self.plot}"] if self.plot else []
         return [*arguments, f"--rounds={self.rounds}", *["--proxy"] * self.proxy, *["--json"] * self.json]
 
 
@@ -91,3 +127,57 @@ def _number(flag: str, value: str | int, lowest: int, example: int) -> int:
     if not str(value).isdecimal() or not lowest <= int(value) <= 1000:
         raise ValueError(f"{flag} cannot be {value!r}. Give a number from {lowest} to 1000, such as {example}.")
     return int(value)
+
+
+def _inputs(items: list[str], clips: bool) -> list[Input]:
+    if NO_INPUT not in items:
+        return [parse_input(item) for item in items]
+    if len(items) > 1:
+        raise ValueError(f"--input {NO_INPUT} contradicts the other inputs. Give it alone, or leave it out.")
+    if not clips:
+        raise ValueError(f"--input {NO_INPUT} leaves nothing to measure. Add --clips.")
+    return []
+
+
+def _steps(text: str) -> Steps:
+    if "+" not in text:
+        return Steps(_number("--steps", text, lowest=2, example=20))
+    if not re.fullmatch(r"[1-9][0-9]{0,2}\+[1-9][0-9]{0,2}", text):
+        raise ValueError(f"--steps cannot be {text!r}. Give each of two models from 1 to 999 steps, such as 2+2.")
+    first, second = map(int, text.split("+"))
+    return Steps(first + second, split=first)
+
+
+def _start(text: str) -> float | None:
+    if text == DEFAULT_START:
+        return None
+    if not 0 <= _real(text) < 1:
+        raise ValueError(
+            f"--start cannot be {text!r}. Give a share from 0 to below 1, such as 0.2, or {DEFAULT_START}."
+        )
+    return float(text)
+
+
+def _early_limit(text: str) -> float:
+    if not 0 < _real(text) <= 1:  # a limit of 0 would turn the guard off
+        raise ValueError(f"--early-limit cannot be {text!r}. Give a relative error above 0 and up to 1, such as 0.05.")
+    return float(text)
+
+
+def _real(text: str) -> float:
+    """NaN, which lies in no range, for what is not a number."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _plot_path(text: str) -> Path:
+    path = Path(text)
+    if path.suffix.lower() != ".png" or path.is_dir():
+        raise ValueError(f"--plot cannot be {text!r}. Name a PNG file, such as clips.png.")
+    if not path.parent.is_dir():
+        raise ValueError(f"--plot cannot be {text!r}, as its folder does not exist. Make it, or choose another.")
+    if importlib.util.find_spec("PIL") is None:
+        raise ValueError("--plot needs Pillow, which is not installed. Run: pip install pillow")
+    return path

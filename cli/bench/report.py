@@ -8,12 +8,15 @@ from importlib import metadata
 
 import torch
 
-from .contenders import BASELINE, CONTENDERS
+from .contenders import BASELINE, CONTENDERS, PRESET_NAMES
 from .inputs import REFERENCE
+from .kept_plan import CALLS_PER_PLAN
 from .results import CallRow, CallTable, ClipRow, ClipTable
+from .schedule import Steps
 from .targets import Verdict
 
 PACKAGES = ("triton", "triton-windows", "comfy-kitchen", "sageattention")
+GUARDED = (*PRESET_NAMES, "balanced-replan")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ def machine_text(machine: Machine) -> str:
     if machine.proxy:
         lines += ["GeForce proxy: no Hopper instructions, a GeForce card's shared memory, and SDPA without cuDNN."]
     lines += ["Error is relative to float32 attention. Memory is the peak beyond inputs and output, in sizes of q."]
+    lines += [f"The presets make one plan for {CALLS_PER_PLAN} calls, and their time and memory include it."]
     return "\n".join(lines)
 
 
@@ -79,24 +83,38 @@ def _calls_text(table: CallTable) -> str:
             memory = "" if row.extra_memory is None else f"{row.extra_memory:.2f}"
             rows.append([CONTENDERS[row.name].title, f"{row.milliseconds:.3f}", speed, f"{row.error:.4f}", memory])
     grid = _grid(["Attention", "ms", "Speed", "Error", "Memory"], rows)
+    if table.input != REFERENCE and any(row.name in GUARDED for row in table.rows):
+        grid += "\n\nGaussian input has no structure, so the presets' guard raises their density, as far as dense."
     return _section(f"{title}; {table.note}" if table.note else title, grid, table.rows)
 
 
 def _clips_text(table: ClipTable) -> str:
     title = (
         f"Clips of the toy video model, a stand-in: {'x'.join(map(str, table.grid))} tokens, {table.dtype}, "
-        f"{table.steps} steps with the first {table.dense_steps} on SDPA, seeds 0-{table.seeds - 1}"
+        f"{Steps(table.steps, table.split)} steps with the first {table.dense_steps} dense (on int8 for Winnow's "
+        f"sparse rows, else on SDPA), seeds 0-{table.seeds - 1} in one batch"
     )
     rows = [
-        [CONTENDERS[row.name].title, "same" if row.psnr == math.inf else f"{row.psnr:.1f}", f"{row.milliseconds:.1f}"]
+        [_row_title(row), _decibels([row.psnr]), f"{row.milliseconds:.1f}", _decibels(row.psnr_by_seed or [])]
         for row in table.rows
-        if row.failure is None
+        if row.psnr is not None
     ]
-    return _section(title, _grid(["Attention", "PSNR against SDPA, dB", "Attention in a clip, ms"], rows), table.rows)
+    header = ["Attention", "PSNR against SDPA, dB", "Attention in a clip, ms", "PSNR of each seed"]
+    return _section(title, _grid(header, rows), table.rows)
+
+
+def _decibels(values: Sequence[float]) -> str:
+    return " ".join("same" if value == math.inf else f"{value:.1f}" for value in values)
+
+
+def _row_title(row: CallRow | ClipRow) -> str:
+    if isinstance(row, ClipRow) and row.early_limit is not None:
+        return f"{CONTENDERS[row.name].title}, limit {row.early_limit:g} in place of dense steps"
+    return CONTENDERS[row.name].title
 
 
 def _section(title: str, grid: str, rows: Sequence[CallRow | ClipRow]) -> str:
-    failures = [f"- {CONTENDERS[row.name].title} has no result: {row.failure}" for row in rows if row.failure]
+    failures = [f"- {_row_title(row)} has no result: {row.failure}" for row in rows if row.failure]
     return "\n" + "\n\n".join(filter(None, [title, grid, "\n".join(failures)]))
 
 

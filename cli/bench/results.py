@@ -27,8 +27,10 @@ class CallTable:
 class ClipRow:
     name: str
     psnr: float | None = None  # dB against the dense clip, the mean over seeds; infinite if identical
-    milliseconds: float | None = None  # of all one clip's attention calls, the dense steps' too; the median over seeds
+    milliseconds: float | None = None  # of all the batch's attention calls, the dense steps' too, over its clips
     failure: str | None = None
+    psnr_by_seed: list[float] | None = None
+    early_limit: float | None = None  # if given, the table's dense steps ran sparse, with this error limit
 
 
 @dataclass
@@ -39,3 +41,4 @@ class ClipTable:
     seeds: int
     dtype: str
     rows: list[ClipRow]
+    split: int | None = None  # the step at which a second model took over

@@ -8,8 +8,14 @@ from typing import Literal
 from .contenders import BASELINE, CONTENDERS
 from .inputs import REFERENCE
 from .results import CallTable, ClipTable
+from .schedule import dense_steps
 
-CLIP_STEPS = 20  # clips are judged at this many steps
+CLIP_STEPS = 20
+
+
+def is_judged(table: ClipTable) -> bool:
+    """Clips are judged at 20 steps on one model, with the default start."""
+    return (table.steps, table.split, table.dense_steps) == (CLIP_STEPS, None, dense_steps(CLIP_STEPS))
 
 
 class NotMeasured(Exception):
@@ -23,8 +29,8 @@ class Figures:
         calls = [(table.input, row) for table in tables if isinstance(table, CallTable) for row in table.rows]
         self._reference = [row for name, row in calls if name == REFERENCE]
         self._gaussian = [row for name, row in calls if name != REFERENCE]
-        clips = (table for table in tables if isinstance(table, ClipTable) and table.steps == CLIP_STEPS)
-        self._clips = [row for table in clips for row in table.rows]
+        clips = (table for table in tables if isinstance(table, ClipTable) and is_judged(table))
+        self._clips = [row for table in clips for row in table.rows if row.early_limit is None]
 
     def time(self, name: str) -> float:
         return _highest([row.milliseconds for row in self._reference if row.name == name])
@@ -74,6 +80,10 @@ def _gaussian_error(name: str) -> Measure:
     return Measure(f"{_title(name)}: error on Gaussian input", lambda f: f.gaussian_error(name))
 
 
+def _psnr(name: str) -> Measure:
+    return Measure(f"{_title(name)}: clip PSNR, dB", lambda f: f.psnr(name))
+
+
 def _psnr_above(name: str, rival: str) -> Measure:
     return Measure(f"{_title(name)}: clip PSNR, dB above {_title(rival)}", lambda f: f.psnr(name) - f.psnr(rival))
 
@@ -90,6 +100,9 @@ class Target:
 TARGETS = (
     Target("T1", _time_over("sla", "kitchen-top10"), "at most", 0.6),
     Target("T1", _psnr_above("sla", "kitchen-top10"), "at least", -0.5),
+    Target("T2", _time_over("balanced", "core"), "at most", 0.5),
+    Target("T2", _psnr("balanced"), "at least", 36),
+    Target("T3", _time_over("balanced-replan", "core"), "at most", 0.85),
     Target("T4", _speed_over("fp8", BASELINE), "at least", 1.25),
     Target("T4", _gaussian_error("fp8"), "at most", 0.06),
     Target("T5", _speed_over("int8", BASELINE), "at least", 1.1),
@@ -98,6 +111,7 @@ TARGETS = (
     Target("T6", _error_over("16-bit", BASELINE), "at most", 2),
     Target("T7", _speed_over("int8", "kitchen-int8"), "at least", 1, proxy=True),
     Target("T7", _time_over("sla", "kitchen-top10"), "at most", 0.85, proxy=True),
+    Target("T7", _time_over("balanced", "core"), "at most", 0.75, proxy=True),
     Target(
         "T8", Measure("Winnow, any mode: peak extra memory in sizes of q", Figures.our_extra_memory), "at most", 1.5
     ),

@@ -8,7 +8,6 @@ import torch
 
 from winnow_attention.cli.bench import inputs, report
 from winnow_attention.cli.bench.calls import measure_calls
-from winnow_attention.cli.bench.clips import dense_steps, measure_clips
 from winnow_attention.cli.bench.contenders import CONTENDERS, Contender
 from winnow_attention.cli.bench.results import CallRow, CallTable, ClipRow, ClipTable
 from winnow_attention.cli.bench.targets import judge
@@ -120,21 +119,6 @@ def test_the_reference_input_joins_the_layers_of_steps_6_10_14_and_18(monkeypatc
         assert x.is_contiguous()
 
 
-def test_in_a_clip_each_layer_keeps_its_own_state_and_the_first_steps_are_dense(monkeypatch):
-    monkeypatch.setattr(inputs, "CPU_GRID", (2, 3, 4))
-    layers = []
-
-    def start():
-        layers.append(dtypes := [])
-        return lambda q, k, v: dtypes.append(q.dtype) or v
-
-    table = measure_clips([contender(sdpa), Contender("wrong", "Wrong", start)], CPU, "fp16", steps=6, seeds=2)
-    assert layers[1:] == [[torch.float16] * 5] * 2 * model.LAYERS  # after the warm-up
-    assert table.rows[0].psnr == math.inf
-    assert table.rows[1].psnr < 30
-    assert (table.dense_steps, dense_steps(20)) == (1, 4)
-
-
 @pytest.fixture
 def tables():
     reference = [
@@ -143,16 +127,25 @@ def tables():
         CallRow("int8", 40.0, 0.03, 1.0),
         CallRow("fp8", failure="no FP8"),
         CallRow("sla", 7.0, 0.3, 1.6),
+        CallRow("balanced", 9.0, 0.07, 1.2),
+        CallRow("balanced-replan", 18.0, 0.07, 1.7),
+        CallRow("core", 20.0, 0.2, 3.0),
         CallRow("kitchen-top10", 10.0, 0.3, 3.0),
         CallRow("kitchen-int8", 30.0, 0.01, 3.0),
     ]
     clips = [ClipRow("sdpa", math.inf, 9.0), ClipRow("sla", 26.5, 3.0), ClipRow("kitchen-top10", 26.75, 4.0)]
+    clips += [
+        ClipRow("balanced", 35.5, 3.0, psnr_by_seed=[35.0, 36.0]),
+        ClipRow("balanced", 39.0, 2.0, early_limit=0.05),
+    ]
     return [
         CallTable("reference", (1, 32760, 56, 128), None, "bf16", reference),
         CallTable("h3", (1, 32768, 56, 128), None, "bf16", [CallRow("sdpa", 9.0, 0.002), CallRow("int8", 1.0, 0.017)]),
         CallTable("h3", (1, 32768, 56, 128), None, "fp16", [CallRow("sdpa", 9.0, 0.002), CallRow("int8", 1.0, 0.025)]),
         ClipTable((21, 30, 52), 20, 4, 4, "bf16", clips),
         ClipTable((21, 30, 52), 6, 1, 4, "bf16", [ClipRow("sla", 40.0, 1.0)]),
+        ClipTable((21, 30, 52), 20, 8, 4, "bf16", [ClipRow("balanced", 41.0, 1.0)]),
+        ClipTable((21, 30, 52), 20, 4, 4, "bf16", [ClipRow("balanced", 42.0, 1.0)], split=10),
     ]
 
 
@@ -160,23 +153,28 @@ def test_each_target_is_judged_on_its_own_input_and_dtype_and_only_if_measured(t
     assert [(verdict.code, verdict.dtype, verdict.value, verdict.met) for verdict in judge(tables, proxy=False)] == [
         ("T1", "bf16", 0.7, False),
         ("T1", "bf16", -0.25, True),
+        ("T2", "bf16", 0.45, True),
+        ("T2", "bf16", 35.5, False),
+        ("T3", "bf16", 0.9, False),
         ("T5", "bf16", 1.25, True),
         ("T5", "bf16", 0.017, True),
         ("T6", "bf16", 0.8, False),
         ("T6", "bf16", 1.5, True),
-        ("T8", "bf16", 1.6, False),
+        ("T8", "bf16", 1.7, False),
         ("T5", "fp16", 0.025, False),
     ]
     under_proxy = [(verdict.code, verdict.value, verdict.met) for verdict in judge(tables, proxy=True)]
-    assert under_proxy == [("T7", 0.75, False), ("T7", 0.7, True)]
+    assert under_proxy == [("T7", 0.75, False), ("T7", 0.7, True), ("T7", 0.45, True)]
 
 
 def test_the_report_gives_figures_reasons_and_verdicts_in_words(tables):
     verdicts = judge(tables, proxy=False)
     text = " ".join(" ".join([*map(report.table_text, tables), report.verdicts_text(verdicts)]).split())
     assert "| Winnow dense int8 | 40.000 | 1.25x | 0.0300 | 1.00 |" in text
+    assert "| Winnow balanced | 35.5 | 3.0 | 35.0 36.0 |" in text
+    assert "10+10 steps with the first 4 dense" in text
     assert "Winnow dense fp8 has no result: no FP8" in text
     assert "Winnow sla 10%: time over that of comfy-kitchen top 10% | bf16 | 0.7 | at most 0.6 | not met |" in text
 
     results = json.loads(report.as_json(report.describe_machine(CPU, proxy=False), tables, verdicts))
-    assert [row["psnr"] for row in results["clips"][0]["rows"]] == [None, 26.5, 26.75]
+    assert [row["psnr"] for row in results["clips"][0]["rows"]] == [None, 26.5, 26.75, 35.5, 39.0]
