@@ -4,8 +4,9 @@ from comfy_api.latest import ComfyExtension, io
 
 from .attention import WinnowAttention
 from .demo import WinnowDemoDecode, WinnowDemoModel
+from .report import WinnowReport
 
 
 class WinnowExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [WinnowAttention, WinnowDemoModel, WinnowDemoDecode]
+        return [WinnowAttention, WinnowReport, WinnowDemoModel, WinnowDemoDecode]

@@ -33,19 +33,21 @@ def _widgets() -> list[io.Input]:
         _basic(
             io.Combo,
             "quality",
-            "The share of blocks kept: draft 6%, balanced 10%, high 20%. custom reads density and error_limit.",
+            "The share of blocks kept, and the error at which a head gets more: draft 6% and 0.3, balanced 10% and "
+            "0.2, high 20% and 0.08. custom reads density and error_limit.",
             options=list(QUALITIES),
         ),
         _advanced(
             io.Combo,
             "method",
-            "How blocks are chosen. sla keeps those whose mean query and mean key agree most.",
+            "How blocks are chosen. clustered sorts similar tokens together and estimates what it skips: it is much "
+            "closer to dense. sla is for LoRAs that were distilled with it.",
             options=list(METHODS),
         ),
         _advanced(
             io.Float,
             "density",
-            "With quality custom: the share of key blocks that each query block keeps. 1 keeps them all.",
+            "With quality custom: the share of key blocks that each query block keeps, at least. 1 keeps them all.",
             min=0.001,
             max=1.0,
             step=0.01,
@@ -54,7 +56,8 @@ def _widgets() -> list[io.Input]:
         _advanced(
             io.Float,
             "error_limit",
-            "Has no effect: sla keeps a fixed density, and does not measure its error.",
+            "With quality custom: a head whose measured relative error is above this gets more blocks. 0 keeps the "
+            "density fixed.",
             **fraction,
         ),
         _advanced(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.call import Call
-from ..kernels.sparsity import Sparsity
+from ..kernels.sparsity import Plan, Sparsity
 
 
 class HostCall:
@@ -29,6 +29,7 @@ class HostCall:
     ) -> None:
         self.q, self.k, self.v, self.heads, self.mask = q, k, v, heads, mask
         self.skip_reshape, self.skip_output_reshape = skip_reshape, skip_output_reshape
+        self.keywords = kwargs
         self.scale: float | None = kwargs.get("scale")
         self.needs_float32 = attn_precision == torch.float32
         self.may_quantize = kwargs.get("low_precision_attention", True) is not False
@@ -41,7 +42,7 @@ class HostCall:
         mask_kind = None if mask is None else (mask.shape, mask.dtype)
         return q.shape, k.shape, v.shape, self.heads, q.dtype, k.dtype, v.dtype, q.device, q.requires_grad, mask_kind
 
-    def to_kernel_call(self, precision: str, sparsity: Sparsity | None) -> Call:
+    def to_kernel_call(self, precision: str, sparsity: Sparsity | Plan | None) -> Call:
         q, k, v, mask = self.q, self.k, self.v, self.mask
         if not self.skip_reshape:
             head_dim = q.shape[-1] // self.heads
@@ -51,7 +52,7 @@ class HostCall:
             mask = mask[None, None]
         elif mask is not None and mask.ndim == 3:  # (batch, q_len or 1, kv_len)
             mask = mask[:, None]
-        return Call(q, k, v, mask=mask, scale=self.scale, precision=precision, sparsity=sparsity)
+        return Call(q, k, v, mask=mask, scale=self.scale, precision=precision, sparsity=sparsity, audit=True)
 
     def to_host_output(self, out: Tensor) -> Tensor:
         """From (batch, heads, tokens, head_dim) over token-major memory, so merging the heads copies nothing."""

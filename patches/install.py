@@ -12,12 +12,15 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, copy_nested_dicts
 from torch import Tensor
 
+from .harmless import harmless
+from .history import file_pass
 from .layers import Layers
 from .record import RunRecord
+from .report import PassReport
 from .run import Backend, Override, Run, hand_on
 from .schedule import Schedule
 from .settings import Settings
-from .summary import summarize
+from .summary import summarize, warnings
 
 KEY = "winnow"
 SLOT = "optimized_attention_override"
@@ -77,8 +80,9 @@ class SamplingWrapper:
         finally:
             guider.model_options = original
             self.last_record = record = run.finish()
-            level = logging.WARNING if record.notes or not record.entries else logging.INFO
-            logger.log(level, "%s", summarize(record))
+            with harmless("report a pass"):
+                logger.log(logging.WARNING if warnings(record) else logging.INFO, "%s", summarize(record))
+                file_pass(PassReport.of(record, type(patcher.model).__name__))
 
 
 class Standby:

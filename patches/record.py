@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
+import torch
 from torch import Tensor
 
 
@@ -21,15 +22,28 @@ class Entry:
     path: Path = Path.HANDED_ON
     why_dense: str | None = None  # why it was not meant to be sparse
     reason: str | None = None  # why it was handed on
+    tokens: int = 0  # queries
     precision: str | None = None  # None when handed on
     triton: bool = False  # on a kernel path, False means that the torch twins ran it
-    density: float | None = None  # of a sparse call: the mean over heads, filled in when the record closes
+    planned: bool = False  # it made new token orders
+
+    # The rest is filled in when the run ends. A head is counted once for each item of the batch.
+    density: float | None = None  # of a sparse call: the mean over heads
+    error: float | None = None  # audited: the mean over heads
+    worst_error: float | None = None
+    heads: int = 0
+    raised_heads: int = 0  # those to which the guard gave more blocks
+    seconds: float | None = None  # without warming up; None for a call that was not timed
+    dense_seconds: float | None = None  # what the attention that Winnow replaced takes for such a call
 
 
 @dataclass
 class RunRecord:
+    steps: int = 0
     entries: list[Entry] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the user should know or change, each said once
+    warm_up_seconds: float = 0.0  # what the first calls of the kernels took beyond the later ones
+    estimate_skips_override: bool = False  # a dense estimate is of the host's backend, under another pack's override
     _unread: list[tuple[Entry, Tensor]] = field(default_factory=list, repr=False)
 
     def on(self, path: Path) -> list[Entry]:
@@ -39,11 +53,19 @@ class RunRecord:
         if text not in self.notes:
             self.notes.append(text)
 
-    def defer_density(self, entry: Entry, density: Tensor) -> None:
-        """Keep a device tensor for `close`: reading it now would make the CPU wait for the GPU on every call."""
-        self._unread.append((entry, density))
+    def defer_findings(self, entry: Entry, density: Tensor, error: Tensor, raised: Tensor) -> None:
+        """Keep a copy of these (batch, heads) tensors for `close`: reading now would wait for the GPU on every call."""
+        self._unread.append((entry, torch.stack((density, error, raised)).flatten(1)))
 
     def close(self) -> None:
+        """Read the findings, in one transfer from each device."""
         unread, self._unread = self._unread, []
-        for entry, density in unread:
-            entry.density = float(density.cpu().mean())
+        for device in {findings.device for _, findings in unread}:
+            here = [(entry, findings) for entry, findings in unread if findings.device == device]
+            table = torch.cat([findings for _, findings in here], dim=1).cpu()
+            parts = table.split([findings.shape[1] for _, findings in here], dim=1)
+            for (entry, _), part in zip(here, parts, strict=True):
+                density, error, raised = part.tolist()
+                entry.heads, entry.raised_heads = len(raised), sum(times > 0 for times in raised)
+                entry.density, entry.error = sum(density) / entry.heads, sum(error) / entry.heads
+                entry.worst_error = max(error)

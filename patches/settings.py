@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from ..kernels.sparsity import BLOCK_SIZES, METHODS, Sparsity
+from ..kernels.sparsity import BLOCK_SIZES, METHODS, PRESETS, Sparsity
 from .index_list import IndexList
 
 PRECISIONS = ("auto", "fp8", "int8", "16-bit")
-PRESETS = {"balanced": (0.1, 0.2), "draft": (0.06, 0.3), "high": (0.2, 0.08)}  # density, error_limit
 QUALITIES = (*PRESETS, "custom")
 BLOCK_SIZE_NAMES = {f"{q}x{k}": (q, k) for q, k in BLOCK_SIZES}
 
@@ -48,7 +47,7 @@ class Settings:
         if not 0 <= inputs.start_percent <= inputs.end_percent <= 1:
             raise ValueError(
                 f"start_percent is {inputs.start_percent:g} and end_percent is {inputs.end_percent:g}. "
-                "Both go from 0 to 1, and the start cannot be after the end: try 0.2 and 1.0."
+                f"Both go from 0 to 1, and the start cannot be after the end: try {Inputs.start_percent} and 1.0."
             )
         return cls(
             sparsity=_sparsity(inputs) if inputs.sparsity else None,

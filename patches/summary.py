@@ -1,19 +1,27 @@
-"""A run's record in words: its one log line."""
+"""A run's record in words: its one log line, and the lines of its report."""
 
 from collections import Counter
 from statistics import fmean
 
 from .record import Entry, Path, RunRecord
+from .verdict import UNSEEN, Times, verdict
+
+NOTABLE_WARM_UP = 0.5  # seconds
 
 
 def summarize(record: RunRecord) -> str:
     if not record.entries:
-        return (
-            "Winnow saw no attention call. Either this model does not use ComfyUI's attention hook, "
-            "or another node has replaced its attention: remove that node, or this one."
-        )
+        return UNSEEN
     paths = "; ".join(describe_path(record, path) for path in Path)
-    return " ".join([f"Winnow: {paths}.", *record.notes])
+    return " ".join([f"Winnow: {paths}.", *measurements(record), *warnings(record)])
+
+
+def measurements(record: RunRecord) -> list[str]:
+    return [sentence for sentence in (_audit(record), _time(record)) if sentence]
+
+
+def warnings(record: RunRecord) -> list[str]:
+    return [sentence for sentence in (verdict(record), *record.notes) if sentence]
 
 
 def describe_path(record: RunRecord, path: Path) -> str:
@@ -22,13 +30,46 @@ def describe_path(record: RunRecord, path: Path) -> str:
     if not entries:
         return f"0 {path.value}"
     if path is Path.SPARSE:
-        density = fmean(entry.density for entry in entries if entry.density is not None)
-        details = f"{_modes(entries)}, density {density:.2f}"
+        densities = [entry.density for entry in entries if entry.density is not None]
+        details = _modes(entries) + (f", density {fmean(densities):.2f}" if densities else "")
     elif path is Path.DENSE:
         details = f"{_modes(entries)}; {_reasons(entries)}"
     else:
         details = _reasons(entries)
     return f"{len(entries)} {path.value} ({details})"
+
+
+def _audit(record: RunRecord) -> str | None:
+    audited = [entry for entry in record.entries if entry.error is not None]
+    if not audited:
+        return None
+    heads, raised = sum(entry.heads for entry in audited), sum(entry.raised_heads for entry in audited)
+    mean = sum((entry.error or 0) * entry.heads for entry in audited) / heads
+    worst = max(audited, key=lambda entry: entry.worst_error or 0)
+    return (
+        f"Audited error {mean:.3f} on average, {worst.worst_error:.3f} at worst (step {worst.step}, layer "
+        f"{worst.layer}); the guard raised {raised} of {heads} heads."
+    )
+
+
+def _time(record: RunRecord) -> str | None:
+    timed = [entry for entry in record.entries if entry.seconds is not None]
+    if all(entry.path is Path.HANDED_ON for entry in timed):
+        return None
+    text = f"Attention took {_seconds(sum(entry.seconds or 0 for entry in timed))}"
+    if any(entry.dense_seconds is None for entry in timed):
+        text += "; the attention that it replaced could not be timed"
+    else:
+        seconds, dense_seconds = Times.of(timed)
+        rival = "with neither Winnow nor the other override" if record.estimate_skips_override else "without Winnow"
+        text += f", against about {_seconds(dense_seconds)} {rival} ({dense_seconds / seconds:.2f}x the speed)"
+    if record.warm_up_seconds >= NOTABLE_WARM_UP:
+        text += f"; compiling and warming up took {_seconds(record.warm_up_seconds)} more"
+    return f"{text}."
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 0.1 else f"{1000 * seconds:.1f} ms"
 
 
 def _modes(entries: list[Entry]) -> str:

@@ -1,4 +1,4 @@
-"""winnow demo: one clip from the toy model in real ComfyUI, with and without the node."""
+"""winnow demo: one clip from the toy model in real ComfyUI, dense and with each sparse method."""
 
 import argparse
 from pathlib import Path

@@ -1,5 +1,6 @@
-"""Samples the demo's clip both ways, and reports time, fidelity and the paths that the calls took."""
+"""Samples the demo's clip dense and with each sparse method, and reports time, fidelity and what the calls did."""
 
+import logging
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,9 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 from ...nodes import WinnowAttention, WinnowDemoDecode, WinnowDemoModel
-from ...patches import record
 from ...patches.install import last_record
-from ...patches.summary import describe_path
+from ...patches.picture import draw_report
+from ...patches.report import PassReport, Report
 from ...patches.toy import PIXELS_PER_TOKEN
 from .pictures import save_animation, save_comparison
 
@@ -36,13 +37,18 @@ class Scene:
 # As many tokens as 81 frames of Wan at 480p. The toy has 2 heads where Wan has 12 or 40: with one clip, a fast GPU
 # would only wait for Python.
 GPU_SCENE = Scene(208, 120, 21, clips=8, steps=20, node_inputs={})
-# Two cores sample this in about a minute. So short a clip has few blocks, and needs a larger share of them.
-CPU_SCENE = Scene(128, 64, 8, clips=1, steps=10, node_inputs={"min_tokens": 0, "quality": "high"})
-WARM_UP_STEPS = 2  # one dense and one sparse, so that every kernel is compiled before the clock starts
+# Two cores sample this in half a minute. So short a clip has few blocks, and needs a larger share of them: the guard
+# would give clustered still more, so it is off, and the two methods compute as many.
+CPU_INPUTS = {"min_tokens": 0, "quality": "custom", "density": 0.2, "error_limit": 0.0}
+CPU_SCENE = Scene(128, 64, 8, clips=1, steps=10, node_inputs=CPU_INPUTS)
+METHODS = ("sla", "clustered")
+# One dense step and one sparse, so that every kernel is compiled before the clock starts.
+WARM_UP_STEPS, WARM_UP_INPUTS = 2, {"start_percent": 0.0, "dense_steps": "0"}
 
 
 @torch.inference_mode()
 def compare(out: Path, steps: int | None, seed: int) -> None:
+    logging.getLogger("winnow").setLevel(logging.ERROR)  # the report says what the log lines would
     device = comfy.model_management.get_torch_device()
     on_gpu = device.type == "cuda"
     scene = GPU_SCENE if on_gpu else CPU_SCENE
@@ -54,36 +60,42 @@ def compare(out: Path, steps: int | None, seed: int) -> None:
     )
     plain, conditioning, latent = WinnowDemoModel.execute(scene.width, scene.height, scene.frames).result
     latent = {"samples": torch.cat([latent["samples"]] * scene.clips)}
-    patched = WinnowAttention.execute(plain, **scene.node_inputs)[0]
 
-    def timed(model: ModelPatcher) -> tuple[Tensor, float]:
+    def timed(model: ModelPatcher, warm_up: ModelPatcher) -> tuple[Tensor, float]:
         if on_gpu:
-            _sample(model, conditioning, latent, WARM_UP_STEPS, seed)
+            _sample(warm_up, conditioning, latent, WARM_UP_STEPS, seed)
             torch.cuda.synchronize(device)
         start = time.perf_counter()
         frames = _sample(model, conditioning, latent, steps, seed)
         return frames, time.perf_counter() - start
 
     _say("Sampling without Winnow...")
-    reference, plain_seconds = timed(plain)
-    _say("Sampling with Winnow..." + (" The first run compiles its kernels, which is not timed." if on_gpu else ""))
-    clip, seconds = timed(patched)
+    reference, plain_seconds = timed(plain, plain)
+    results = [f"{'dense':<10} {plain_seconds:.2f} s"]
+    clips = {f"Dense, without Winnow: {plain_seconds:.2f} s": reference[: scene.frames]}
+    differences, passes = [], []
+    for method in METHODS:
+        _say(f"Sampling with {method}..." + (" The first run compiles its kernels, which is not timed." * on_gpu))
+        inputs = scene.node_inputs | {"method": method}
+        patched = WinnowAttention.execute(plain, **inputs)[0]
+        clip, seconds = timed(patched, WinnowAttention.execute(plain, **inputs | WARM_UP_INPUTS)[0])
+        psnr = float(-10 * (clip - reference).square().mean().log10())
+        results.append(f"{method:<10} {seconds:.2f} s ({plain_seconds / seconds:.2f}x the speed), PSNR {psnr:.1f} dB")
+        clips[f"{method}: {seconds:.2f} s, {psnr:.1f} dB"] = clip[: scene.frames]
+        differences.append((4 * (clip - reference)[: scene.frames].abs()).clamp(max=1))
+        record = last_record(patched)
+        assert record is not None
+        passes.append(PassReport.of(record, f"the toy model with {method}"))
 
-    psnr = float(-10 * (clip - reference).square().mean().log10())
-    _say(f"\nwithout Winnow  {plain_seconds:.2f} s")
-    _say(f"with Winnow     {seconds:.2f} s ({plain_seconds / seconds:.2f}x the speed), PSNR {psnr:.1f} dB")
-    _say_paths(patched)
+    report = Report(tuple(passes))
+    _say("\n".join(["", report.text, "", *results]))
     if not on_gpu:
         _say("On the CPU, plain PyTorch stands in for the kernels: this shows their result, not their speed.")
-    reference, clip = reference[: scene.frames], clip[: scene.frames]
-    clips = {
-        f"Without Winnow: {plain_seconds:.2f} s": reference,
-        f"With Winnow: {seconds:.2f} s, {psnr:.1f} dB": clip,
-        "Difference, x4": (4 * (clip - reference).abs()).clamp(max=1),
-    }
-    save_comparison(clips, out / "comparison.png")
-    save_animation(clips, out / "comparison.webp")
-    _say(f"\nWrote {out / 'comparison.png'} and {out / 'comparison.webp'}")
+    errors = {f"{method} minus dense, x4": clip for method, clip in zip(METHODS, differences, strict=True)}
+    save_comparison(clips, errors, out / "comparison.png")
+    save_animation(clips, errors, out / "comparison.webp")
+    draw_report(report).save(out / "report.png")
+    _say(f"\nWrote comparison.png, comparison.webp and report.png in {out}")
 
 
 def _sample(model: ModelPatcher, conditioning: Any, latent: dict[str, Any], steps: int, seed: int) -> Tensor:
@@ -94,14 +106,6 @@ def _sample(model: ModelPatcher, conditioning: Any, latent: dict[str, Any], step
         model, noise, steps, 1.0, "euler", "simple", conditioning, conditioning, empty, disable_pbar=True, seed=seed
     )
     return WinnowDemoDecode.execute({"samples": samples})[0].cpu()
-
-
-def _say_paths(patched: ModelPatcher) -> None:
-    run = last_record(patched)
-    assert run is not None
-    _say("attention calls:")
-    for line in [*(describe_path(run, path) for path in record.Path), *run.notes]:
-        _say(f"  {line}")
 
 
 def _say(text: str) -> None:

@@ -12,15 +12,24 @@ BACKGROUND, INK = (24, 24, 28), (235, 235, 235)
 FRAME_MILLISECONDS = 125
 
 
-def save_comparison(clips: Mapping[str, Tensor], path: Path) -> None:
-    """A column for each clip; the rows are its first, middle and last frames."""
+def save_comparison(clips: Mapping[str, Tensor], differences: Mapping[str, Tensor], path: Path) -> None:
+    """A column for each clip; the rows are its first, middle and last frames, and the last one's difference."""
     frames = len(next(iter(clips.values())))
-    _sheet(clips, sorted({0, frames // 2, frames - 1})).save(path)
+    _stack(_sheet(clips, sorted({0, frames // 2, frames - 1})), _sheet(differences, [frames - 1])).save(path)
 
 
-def save_animation(clips: Mapping[str, Tensor], path: Path) -> None:
-    first, *rest = (_sheet(clips, [frame]) for frame in range(len(next(iter(clips.values())))))
+def save_animation(clips: Mapping[str, Tensor], differences: Mapping[str, Tensor], path: Path) -> None:
+    frames = len(next(iter(clips.values())))
+    first, *rest = (_stack(_sheet(clips, [frame]), _sheet(differences, [frame])) for frame in range(frames))
     first.save(path, save_all=True, append_images=rest, duration=FRAME_MILLISECONDS, loop=0, lossless=True)
+
+
+def _stack(upper: Image.Image, lower: Image.Image) -> Image.Image:
+    """Flush right, as the first clip is the reference and has no difference."""
+    both = Image.new("RGB", (upper.width, upper.height + lower.height), BACKGROUND)
+    both.paste(upper)
+    both.paste(lower, (upper.width - lower.width, upper.height))
+    return both
 
 
 def _sheet(clips: Mapping[str, Tensor], frames: list[int]) -> Image.Image:

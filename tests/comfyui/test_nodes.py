@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from winnow_attention.patches.settings import Inputs, Settings
+
 
 @pytest.fixture
 def pack(comfyui):
@@ -19,10 +21,10 @@ def test_saved_workflows_keep_their_order_and_defaults(pack):
     )
     assert required == [("model", None), ("sparsity", True), ("precision", "auto"), ("quality", "balanced")]
     assert optional == [
-        ("method", "sla"),
+        ("method", "clustered"),
         ("density", 0.1),
         ("error_limit", 0.2),
-        ("start_percent", 0.2),
+        ("start_percent", Inputs.start_percent),
         ("end_percent", 1.0),
         ("dense_steps", ""),
         ("dense_layers", ""),
@@ -48,6 +50,19 @@ def test_saved_workflows_keep_their_order_and_defaults(pack):
 def test_a_bad_value_is_refused_by_name_before_sampling(toy, inputs):
     with pytest.raises(ValueError, match=next(iter(inputs))):
         toy.patch(**inputs)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "expected"),
+    [
+        ({}, ("clustered", 0.1, 0.2)),
+        ({"quality": "draft", "density": 0.5}, ("clustered", 0.06, 0.3)),
+        ({"quality": "high"}, ("clustered", 0.2, 0.08)),
+    ],
+)
+def test_a_preset_sets_density_and_the_error_limit(inputs, expected):
+    sparsity = Settings.from_inputs(Inputs(**inputs)).sparsity
+    assert (sparsity.method, sparsity.density, sparsity.error_limit) == expected
 
 
 def test_validation_refuses_a_bad_list_and_lets_a_linked_one_through(pack):

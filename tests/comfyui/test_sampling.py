@@ -58,7 +58,7 @@ def test_comfyui_samples_the_toy_model_as_its_own_definition_does(toy):
 
 
 def test_fewer_blocks_move_the_clip_further_and_a_seed_repeats(toy, unpatched_clip):
-    few, many = (toy.patch(quality="custom", density=density) for density in (0.2, 0.8))
+    few, many = (toy.patch(method="sla", quality="custom", density=density, error_limit=0) for density in (0.2, 0.8))
     clip = toy.sample(few)
     assert psnr(clip, unpatched_clip) + 3 < psnr(toy.sample(many), unpatched_clip) < 100
     assert torch.equal(toy.sample(few), clip)

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from copy import deepcopy
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -55,6 +56,13 @@ class Server:
             time.sleep(0.2)
         pytest.fail(f"No answer from {route}:\n{self.log()}")
 
+    def run(self, workflow):
+        """The outputs of a prompt that must succeed."""
+        prompt_id = self.request("/prompt", {"prompt": workflow})["prompt_id"]
+        history = self.wait_for(f"/history/{prompt_id}")[prompt_id]
+        assert history["status"]["status_str"] == "success", self.log()
+        return history["outputs"]
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
@@ -87,15 +95,41 @@ def workflow():
 
 def test_the_demo_workflow_runs_sparse_and_saves_a_clip(server, workflow):
     workflow["model"]["inputs"].update(width=64, height=32, frames=4)
-    prompt_id = server.request("/prompt", {"prompt": workflow})["prompt_id"]
-    history = server.wait_for(f"/history/{prompt_id}")[prompt_id]
+    workflow["winnow"]["inputs"].update(start_percent=0.2)
+    earlier = len(server.log())
+    outputs = server.run(workflow)
 
-    assert history["status"]["status_str"] == "success", server.log()
-    with Image.open(server.base / "output" / history["outputs"]["save"]["images"][0]["filename"]) as clip:
+    with Image.open(server.base / "output" / outputs["save"]["images"][0]["filename"]) as clip:
         assert (clip.size, clip.n_frames) == ((64, 32), 4)
-    (line,) = (line for line in server.log().splitlines() if "Winnow:" in line)
+    (line,) = (line for line in server.log()[earlier:].splitlines() if "Winnow:" in line)
     assert "64 sparse (int8" in line
     assert "16 x before start_percent" in line
+    assert "64 sparse (int8" in outputs["report"]["text"][0]
+    assert (server.base / "temp" / outputs["report"]["images"][0]["filename"]).is_file()
+
+
+def test_the_report_has_this_prompts_passes_in_order_cached_ones_too(server, workflow):
+    def titles():
+        return [line for line in server.run(workflow)["report"]["text"][0].splitlines() if line.startswith("Pass")]
+
+    workflow["model"]["inputs"].update(width=32, height=32, frames=2)
+    workflow["other model"], workflow["other winnow"] = deepcopy((workflow["model"], workflow["winnow"]))
+    workflow["other model"]["inputs"].update(frames=1)
+    workflow["other winnow"]["inputs"].update(model=["other model", 0])
+    first, second = workflow["sampler"], workflow.setdefault("second", deepcopy(workflow["sampler"]))
+    first["inputs"].update(steps=1)
+    second["inputs"].update(model=["other winnow", 0], latent_image=["sampler", 0], steps=2, denoise=0.5)
+    workflow["report"]["inputs"].update(latent=["second", 0])
+    assert titles() == ["Pass 1: WAN21, 1 step", "Pass 2: WAN21, 2 steps"]
+
+    second["inputs"].update(steps=3)
+    assert titles() == ["Pass 1: WAN21, 1 step (cached from an earlier prompt)", "Pass 2: WAN21, 3 steps"]
+
+    first["inputs"].update(model=["model", 0])  # the same node, now without Winnow
+    assert titles() == ["Pass 1: WAN21, 3 steps"]
+
+    second["inputs"].update(model=["model", 0])
+    assert titles() == []
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,11 @@ def test_the_demo_writes_its_pictures_and_prints_time_psnr_and_paths(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr
-    assert 15 < float(re.search(r"with Winnow +[\d.]+ s .* PSNR ([\d.]+) dB", done.stdout)[1]) < 100
-    assert "8 sparse (int8" in done.stdout
+    psnr = dict(re.findall(r"^(\w+) +[\d.]+ s .* PSNR ([\d.]+) dB", done.stdout, re.MULTILINE))
+    assert 15 < float(psnr["sla"]) < float(psnr["clustered"]) < 100
+    assert len(re.findall(r"^[1-9]\d* sparse \(int8", done.stdout, re.MULTILINE)) == 2
+    with Image.open(out / "report.png") as report:
+        assert report.height > 600  # two passes, each with its plots
     with Image.open(out / "comparison.png") as sheet, Image.open(out / "comparison.webp") as animation:
         assert sheet.width == animation.width
         assert animation.n_frames >= 8

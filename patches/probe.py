@@ -1,0 +1,45 @@
+"""Measures the host's attention on a slice of a call's queries. Its time is proportional to their number."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .host_call import HostCall
+from .stopwatch import Stopwatch
+
+HOST_MODULE = "comfy.ldm.modules.attention"
+MIN_ROWS = 65536  # over all heads and the batch: four waves of 128-row tiles on the largest GPUs
+SHARE = 16  # or one query in this many, if that is more
+TRIES = 2  # the first may compile
+
+
+class Probe(NamedTuple):
+    tries: list[Stopwatch]
+    factor: float
+
+    def seconds(self) -> float:
+        """For the whole call."""
+        return self.factor * min(watch.seconds() for watch in self.tries)
+
+
+def can_probe(backend: Callable[..., Tensor]) -> bool:
+    """The host's own backends keep no state. Another pack's function may count its calls."""
+    return getattr(backend, "__module__", None) == HOST_MODULE
+
+
+def probe(backend: Callable[..., Tensor], call: HostCall) -> Probe:
+    rows = max(call.q_len // SHARE, MIN_ROWS // (call.q.shape[0] * call.heads))
+    rows = min(call.q_len, 128 * (rows // 128 + 1))
+    q, mask = call.q.narrow(2 if call.skip_reshape else 1, 0, rows), call.mask
+    if mask is not None and mask.ndim > 1:
+        mask = mask[..., :rows, :]
+    # Without the options, a backend that falls back to another cannot reach an override.
+    keywords = {name: value for name, value in call.keywords.items() if name != "transformer_options"}
+    keywords |= {"mask": mask, "skip_reshape": call.skip_reshape, "skip_output_reshape": call.skip_output_reshape}
+    tries = []
+    for _ in range(TRIES):
+        tries.append(Stopwatch(q.device))
+        backend(q, call.k, call.v, call.heads, **keywords)
+        tries[-1].stop()
+    return Probe(tries, call.q_len / rows)

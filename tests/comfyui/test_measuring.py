@@ -1,0 +1,141 @@
+"""The figures in a run's record and log line, and that taking them leaves the render alone."""
+
+import time
+
+import pytest
+import torch
+
+from winnow_attention.demo.model import LAYERS
+from winnow_attention.kernels import pipeline
+from winnow_attention.patches.host_call import HostCall
+from winnow_attention.patches.record import Entry, Path, RunRecord
+from winnow_attention.patches.summary import summarize
+from winnow_attention.patches.verdict import verdict
+
+pytestmark = pytest.mark.usefixtures("comfyui")
+
+FEW_BLOCKS = {"quality": "custom", "density": 0.2, "block_size": "32x32"}
+
+
+def with_slow_override(model, seconds, calls):
+    def override(backend, q, k, *args, **kwargs):
+        calls.append(q.shape[1])
+        time.sleep(seconds * (q.shape == k.shape))
+        return backend(q, k, *args, **kwargs)
+
+    clone = model.clone()
+    clone.model_options["transformer_options"]["optimized_attention_override"] = override
+    return clone
+
+
+def test_the_line_gives_the_mean_and_worst_error_and_the_raised_heads():
+    record = RunRecord(entries=[Entry(step, 5, Path.SPARSE, precision="int8") for step in (0, 1)])
+    findings = [[[0.1, 0.1]], [[0.1, 0.1]], [[0, 0]]], [[[0.1, 0.9]], [[0.1, 0.3]], [[0, 4]]]
+    for entry, found in zip(record.entries, findings, strict=True):
+        record.defer_findings(entry, *torch.tensor(found))
+    record.close()
+    line = summarize(record)
+    assert "density 0.30" in line
+    assert "error 0.150 on average, 0.300 at worst (step 1, layer 5); the guard raised 1 of 4 heads" in line
+
+
+@pytest.mark.parametrize("method", ["clustered", "sla"])
+def test_the_guard_trades_density_for_error_and_the_record_shows_it(toy, method):
+    free, guarded = (
+        toy.run(toy.patch(method=method, error_limit=limit, **FEW_BLOCKS), steps=1).on(Path.SPARSE)
+        for limit in (0, 0.02)
+    )
+    assert sum(entry.raised_heads for entry in free) == 0 < sum(entry.raised_heads for entry in guarded)
+    assert sum(entry.density for entry in free) < sum(entry.density for entry in guarded)
+    assert sum(entry.error for entry in free) > sum(entry.error for entry in guarded)
+
+
+def test_a_slow_first_call_counts_as_warming_up(toy, monkeypatch, winnow_log):
+    run, delays = pipeline.run, iter([1.0])
+    monkeypatch.setattr(pipeline, "run", lambda call: time.sleep(next(delays, 0)) or run(call))
+    record = toy.run(toy.patch(method="sla"), steps=1)
+    assert record.warm_up_seconds > 0.7
+    assert all(0 < entry.seconds < 0.7 and entry.dense_seconds > 0 for entry in record.on(Path.SPARSE))
+    assert "compiling and warming up took" in winnow_log()[0]
+    assert {entry.seconds for entry in record.on(Path.HANDED_ON)} == {None}
+
+
+def test_long_handed_on_calls_measure_the_override_that_winnow_replaced(toy, monkeypatch, winnow_log):
+    monkeypatch.setattr("winnow_attention.patches.run.TIMED_TOKENS", 100)
+    record = toy.run(toy.patch(with_slow_override(toy.model, 0.05, []), dense_steps="0"))
+    assert [entry.dense_seconds > 0.04 for entry in record.on(Path.SPARSE)] == [True] * LAYERS
+    assert "without Winnow" in winnow_log()[0]
+
+
+def test_an_override_never_sees_the_probe_and_the_line_says_so(toy, winnow_log):
+    calls = []
+    toy.sample(toy.patch(with_slow_override(toy.model, 0, calls)), steps=1)
+    assert len(calls) == LAYERS  # the cross-attention
+    assert "with neither Winnow nor the other override" in winnow_log()[0]
+
+
+@pytest.mark.parametrize("skip_reshape", [False, True])
+def test_a_probe_runs_a_slice_and_scales_its_time(tensor_options, monkeypatch, skip_reshape):
+    from comfy.ldm.modules.attention import attention_pytorch
+
+    from winnow_attention.patches import probe
+
+    monkeypatch.setattr(probe, "MIN_ROWS", 0)
+    x = torch.zeros((1, 2, 1024, 64) if skip_reshape else (1, 1024, 128), **tensor_options)
+    mask, shapes = torch.zeros(1, 1024, **tensor_options).expand(1024, -1), []
+
+    def backend(*args, **kwargs):
+        shapes.append(attention_pytorch(*args, **kwargs).shape)
+        time.sleep(0.02)
+
+    probed = probe.probe(backend, HostCall(x, x, x, 2, mask, skip_reshape=skip_reshape))
+    assert set(shapes) == {(1, 128, 128)}
+    assert probed.seconds() > 8 * 0.015
+    assert probe.can_probe(attention_pytorch) and not probe.can_probe(backend)
+
+
+@pytest.mark.parametrize(
+    "part", ["timing.probe", "timing.Stopwatch", "record.RunRecord.defer_findings", "record.RunRecord.close"]
+)
+def test_a_fault_in_measuring_changes_no_bit_and_the_line_is_still_logged(toy, monkeypatch, winnow_log, part):
+    def fail(*args):
+        raise torch.OutOfMemoryError
+
+    patched = toy.patch(dense_layers="2-7", **FEW_BLOCKS)
+    expected = toy.sample(patched, steps=1)
+    monkeypatch.setattr(f"winnow_attention.patches.{part}", fail)
+    assert torch.equal(toy.sample(patched, steps=1), expected)
+    assert "2 sparse" in winnow_log()[1]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "cure"),
+    [
+        ({"min_tokens": 9999}, "Set min_tokens to 264 or less"),
+        ({"sparsity": False}, "Turn sparsity on"),
+        ({"start_percent": 0.9}, "Lower start_percent"),
+        ({"dense_steps": "0"}, "fewer steps in dense_steps"),
+    ],
+)
+def test_a_pass_in_which_winnow_did_nothing_warns_with_the_cure(toy, caplog, inputs, cure):
+    toy.sample(toy.patch(**inputs), steps=1)
+    (said,) = (record for record in caplog.records if record.name == "winnow")
+    assert said.levelname == "WARNING"
+    assert "Winnow did nothing" in said.message and cure in said.message
+
+
+@pytest.mark.parametrize(
+    ("call", "cure"),
+    [
+        ({"path": Path.SPARSE, "triton": False}, "use an NVIDIA GPU"),
+        ({"path": Path.SPARSE, "triton": True}, "min_tokens above 5000"),
+        ({"path": Path.SPARSE, "triton": True, "raised_heads": 2}, "a higher error_limit"),
+        ({"path": Path.DENSE, "triton": True}, "Set precision to 16-bit"),
+    ],
+)
+def test_only_a_slower_pass_is_called_slower_with_the_cure_for_its_cause(call, cure):
+    def judged(seconds):
+        return verdict(RunRecord(entries=[Entry(0, 0, tokens=5000, heads=2, seconds=seconds, dense_seconds=1, **call)]))
+
+    assert judged(0.5) is None and judged(1.05) is None
+    assert "slower than the attention it replaced" in judged(1.5) and cure in judged(1.5)

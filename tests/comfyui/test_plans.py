@@ -1,0 +1,145 @@
+"""Which calls share a token order, for how long, and where it is kept."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from winnow_attention.demo.model import LAYERS
+from winnow_attention.kernels import pipeline, planner
+from winnow_attention.kernels.sparsity import Plan, Sparsity
+from winnow_attention.patches import plans
+from winnow_attention.patches.record import Path
+
+ONE_LAYER = {"dense_layers": "1-7"}
+
+
+def planned(record):
+    """Whether each sparse call made a plan, as a string of 1s and 0s."""
+    return "".join(str(int(entry.planned)) for entry in record.on(Path.SPARSE))
+
+
+def around_each_forward(model, wrapper):
+    """`wrapper(forward, x, conditions)` decides how the model is evaluated, as tiling and guidance packs do."""
+
+    def wrap(apply_model, arguments):
+        return wrapper(lambda x, c: apply_model(x, arguments["timestep"], **c), arguments["input"], arguments["c"])
+
+    model.set_model_unet_function_wrapper(wrap)
+    return model
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """Weak references to the plans that are made."""
+    references, make_plan = [], planner.make_plan
+
+    def watched(call):
+        plan = make_plan(call)
+        references.append(weakref.ref(plan))
+        return plan
+
+    monkeypatch.setattr(planner, "make_plan", watched)
+    return references
+
+
+def test_a_plan_is_renewed_every_fourth_sparse_step(toy, made):
+    record = toy.run(toy.patch(dense_steps="0, 3", **ONE_LAYER), steps=8)
+    assert planned(record) == "100010"
+    assert len(made) == 2
+
+
+def test_each_layer_gets_its_own_plan_back(toy, monkeypatch):
+    orders, run = [], pipeline.run
+    monkeypatch.setattr(pipeline, "run", lambda call: orders.append(call.sparsity) or run(call))
+    toy.sample(toy.patch())
+    assert len(set(map(id, orders))) == LAYERS
+    assert orders[:LAYERS] == orders[LAYERS:]
+
+
+def test_conditions_that_run_apart_do_not_share(toy):
+    longer = [[torch.zeros(1, 64, 4096), {}]]  # too unlike the other to be batched with it
+    record = toy.run(toy.patch(**ONE_LAYER), conditioning=toy.conditioning + longer)
+    assert planned(record) == "1100"
+
+
+def test_context_windows_are_told_apart_by_their_frames(toy):
+    from comfy_extras.nodes_context_windows import ContextWindowsManualNode
+
+    windows = {"context_length": 2, "context_overlap": 1, "context_schedule": "standard_static", "context_stride": 1}
+    rest = {"closed_loop": False, "fuse_method": "pyramid", "dim": 2, "freenoise": False, "causal_window_fix": False}
+    model = ContextWindowsManualNode.execute(toy.patch(**ONE_LAYER), **windows, **rest)[0]
+    assert planned(toy.run(model)) == "1100"
+
+
+def test_a_window_that_has_moved_is_another_forward(comfyui):
+    from comfy.context_windows import IndexListContextWindow
+
+    def identity(step, frames):
+        window = IndexListContextWindow(frames, total_frames=9)
+        return store.identify({"uuids": ["a"], "cond_or_uncond": [0], "context_window": window}, 1 - step / 9, step)
+
+    store = plans.PlanStore()
+    assert identity(0, [0, 1]) == identity(1, [0, 1]) != identity(2, [1, 2])
+
+
+def test_tiles_of_one_condition_do_not_share(toy):
+    def in_two_tiles(forward, x, c):
+        return torch.cat([forward(tile, c) for tile in x.chunk(2, dim=3)], dim=3)
+
+    assert planned(toy.run(around_each_forward(toy.patch(**ONE_LAYER), in_two_tiles))) == "1100"
+
+
+def test_a_forward_that_names_no_condition_plans_afresh(toy):
+    def anonymous(forward, x, c):
+        return forward(x, c | {"transformer_options": c["transformer_options"] | {"uuids": None}})
+
+    assert planned(toy.run(around_each_forward(toy.patch(**ONE_LAYER), anonymous), steps=3)) == "111"
+
+
+def test_sla_makes_no_plans(toy, made):
+    assert planned(toy.run(toy.patch(method="sla", **ONE_LAYER))) == "00"
+    assert not made
+
+
+def test_cancelling_drops_the_plans_and_the_next_run_makes_its_own(toy, made):
+    from comfy.model_management import InterruptProcessingException
+
+    def cancel(*progress):
+        assert [plan() is not None for plan in made] == [True]
+        raise InterruptProcessingException
+
+    patched = toy.patch(**ONE_LAYER)
+    with pytest.raises(InterruptProcessingException) as cancelled:  # its traceback holds the run
+        toy.sample(patched, callback=cancel)
+    gc.collect()
+    assert cancelled.traceback and made[0]() is None
+    assert planned(toy.run(patched)) == "10"
+
+
+def test_where_plans_are_kept_changes_no_bit(toy, monkeypatch):
+    inputs = {"quality": "custom", "density": 0.3, "error_limit": 0, "block_size": "32x32"}
+    expected = toy.sample(toy.patch(**inputs))
+    moved, to = [], Plan.to
+    monkeypatch.setattr(Plan, "to", lambda plan, device: moved.append(str(device)) or to(plan, device))
+    monkeypatch.setattr(plans, "DEVICE_BUDGET", 0)
+    assert torch.equal(toy.sample(toy.patch(**inputs)), expected)
+    assert moved.count("cpu") >= LAYERS
+
+
+def test_a_14b_model_at_720p_keeps_every_plan_within_the_vram_budget(monkeypatch):
+    order = torch.empty(2, 40, 75_600, dtype=torch.int32, device="meta")  # both conditions in one batch
+    plan, in_host_memory = Plan(Sparsity(), order, order), Plan(Sparsity(), order, order)
+    monkeypatch.setattr(Plan, "to", lambda plan, device: in_host_memory)  # a meta tensor has nothing to copy
+    store = plans.PlanStore()
+    for step in range(9):
+        store.identify({}, 1 - step / 9, step)
+        missing = [layer for layer in range(40) if store.get(layer) is None]
+        assert len(missing) == (0 if step % plans.PLAN_LIFETIME else 40)
+        for layer in missing:
+            store.keep(layer, plan)
+        assert 200e6 < sum(plan.nbytes for layer in range(40) if store.get(layer) is plan) <= 512e6
+    for layer in range(40, 400):
+        store.keep(layer, plan)
+    assert 4e9 < sum(plan.nbytes for layer in range(400) if store.get(layer)) <= plans.TOTAL_BUDGET
