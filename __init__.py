@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 from .kernels.api import attention, block_sparse_attention, unsupported_reason
-from .kernels.sparsity import Sparsity
+from .kernels.sparsity import Plan, Sparsity
 
 if TYPE_CHECKING:
     from .nodes import WinnowExtension
 
-__all__ = ["Sparsity", "attention", "block_sparse_attention", "comfy_entrypoint", "unsupported_reason"]
+__all__ = ["Plan", "Sparsity", "attention", "block_sparse_attention", "comfy_entrypoint", "unsupported_reason"]
 
 
 def comfy_entrypoint() -> "WinnowExtension":

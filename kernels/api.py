@@ -8,7 +8,8 @@ from . import pipeline
 from .call import Call, Result, check_inputs
 from .fallback import run_in_pytorch
 from .patterns import read_pattern
-from .sparsity import BLOCK_SIZES, Sparsity, checked_block_size
+from .planner import make_plan
+from .sparsity import BLOCK_SIZES, Plan, Sparsity, checked_block_size
 from .support import dtype_refusal, refusal
 
 
@@ -21,7 +22,7 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     precision: str = "16-bit",
-    sparsity: Sparsity | None = None,
+    sparsity: Sparsity | Plan | None = None,
     return_lse: bool = False,
     strict: bool = False,
 ) -> Any:
@@ -58,6 +59,12 @@ def unsupported_reason(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str |
     """Why `attention` would run these arguments in PyTorch, or None if the kernels take them."""
     options.pop("strict", None)
     return _reason(Call(q, k, v, **options))
+
+
+def plan(q: Tensor, k: Tensor, v: Tensor, sparsity: Sparsity, mask: Tensor | None, scale: float | None) -> Plan:
+    """For `Sparsity.plan`. A call that will run dense in PyTorch needs no orders."""
+    call = Call(q, k, v, mask, scale=scale, sparsity=sparsity)
+    return make_plan(call) if _reason(call) is None else Plan(sparsity)
 
 
 def _reason(call: Call) -> str | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .precision import MODES, Mode
-from .sparsity import Sparsity
+from .sparsity import Plan, Sparsity
 
 
 class Pattern(NamedTuple):
@@ -17,10 +17,18 @@ class Pattern(NamedTuple):
     block_size: tuple[int, int]
 
 
+class Findings(NamedTuple):
+    """Of a sparse call. Each is float32 (batch, heads), on the device."""
+
+    density: Tensor  # the share of blocks computed
+    error: Tensor | None  # relative, on the audit's rows; None if there was no audit
+    raised: Tensor  # how many times the guard gave the head more blocks
+
+
 class Result(NamedTuple):
     out: Tensor  # (batch, heads, q_len, head_dim), over token-major memory
     lse: Tensor | None = None  # float32 (batch, heads, q_len), natural log
-    density: Tensor | None = None  # float32 (batch, heads): the share of blocks that a sparse call computed
+    findings: Findings | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,22 +42,29 @@ class Call:
     causal: bool = False
     scale: float | None = None
     precision: str = "16-bit"
-    sparsity: Sparsity | None = None
+    sparsity: Sparsity | Plan | None = None
     return_lse: bool = False
     pattern: Pattern | None = None
+    audit: bool = False  # measure the error even where the result does not depend on it
 
     def __post_init__(self) -> None:
         check_inputs(self.q, self.k, self.v)
         if self.precision not in MODES:
             raise ValueError(f"precision cannot be {self.precision!r}. Choose one of: {', '.join(MODES)}.")
-        if not (self.sparsity is None or isinstance(self.sparsity, Sparsity)):
+        if not (self.sparsity is None or isinstance(self.sparsity, Sparsity | Plan)):
             raise ValueError(f"sparsity cannot be {self.sparsity!r}. Give a Sparsity, such as Sparsity(density=0.1).")
+        if isinstance(self.sparsity, Plan):
+            _check_plan(self.sparsity, self.q, self.k)
         if self.mask is not None:
             _check_mask(self.mask, self.q, self.k)
 
     @property
     def mode(self) -> Mode:
         return MODES[self.precision]
+
+    @property
+    def request(self) -> Sparsity | None:
+        return self.sparsity.sparsity if isinstance(self.sparsity, Plan) else self.sparsity
 
     @property
     def softmax_scale(self) -> float:
@@ -60,7 +75,7 @@ class Call:
         """None for a dense call."""
         if self.pattern is not None:
             return self.pattern.block_size
-        return None if self.sparsity is None else self.sparsity.block_size
+        return None if self.request is None else self.request.block_size
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -79,6 +94,15 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}. Convert them to one floating-point type.")
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v are on {q.device}, {k.device} and {v.device}. Move them to one device.")
+
+
+def _check_plan(plan: Plan, q: Tensor, k: Tensor) -> None:
+    for name, order, x in (("q", plan.q_order, q), ("k", plan.k_order, k)):
+        if order is not None and order.shape != x.shape[:3]:
+            raise ValueError(
+                f"The plan is for a {name} of (batch, heads, tokens) = {tuple(order.shape)}, and this one is "
+                f"{tuple(x.shape[:3])}. Make a plan for each input, with Sparsity.plan."
+            )
 
 
 def _check_mask(mask: Tensor, q: Tensor, k: Tensor) -> None:

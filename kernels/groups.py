@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .operands import blocks_in
 
-SCRATCH_PER_Q = 1.3  # the budget, as a multiple of q's size
+SCRATCH_PER_Q = 1.4  # the budget, as a multiple of q's size
 SMALL_SCRATCH = 64 * 2**20  # bytes that are never worth the extra launches
 
 

@@ -11,6 +11,16 @@ SURVEY_ROWS = 512
 MAX_BALANCE = 16.0  # a channel may be quiet in the sample and loud in the rest
 TINY = 1e-30
 
+PLAN_ROWS, PLAN_DIMS = 1024, 16  # the sample that finds a head's main directions, and how many it keeps
+BASIS_ROUNDS, BASIS_FLOOR = 3, 1e-3  # of subspace iteration; a column cancelled to this share is rounding noise
+SHARE_ROWS = 64  # of a query block, at most, that estimate the key blocks' shares
+AUDIT_ROWS = 256  # a head, at least; fewer make the audit too noisy to guard with
+AUDIT_PARTS = 5  # the kernels attend the audit's rows in four stretches of keys, and the tail
+CORRECTION_GROUP = 8  # query blocks that share a correction
+# The tail's weights assume that channels vary independently, and overshoot where loud ones vary together. The audit
+# tries lowering its logits by one and by two TAIL_SHIFTs, where that cuts the error to SHIFT_MARGIN of what it was.
+TAIL_SHIFT, SHIFT_MARGIN = -2.5, 0.8
+
 
 class Survey(NamedTuple):
     """What a sample of rows says of each k/v head's channels. Both are float32 (batch, kv_heads, head_dim)."""
@@ -27,7 +37,7 @@ class Recipe(NamedTuple):
 
     block: int
     dtype: torch.dtype
-    order: Tensor | None = None  # int32 (batch, heads, tokens)
+    order: Tensor | None = None  # int32 (batch, heads, any), contiguous
     centre: Tensor | None = None
     gain: Tensor | None = None
     bias: Tensor | None = None  # (batch, heads, 1, padded tokens), in order: weights the moments; -inf zeroes a row
@@ -41,6 +51,7 @@ class Packed(NamedTuple):
 
     values: Tensor
     length: int  # tokens, without padding
+    dtype: torch.dtype  # the recipe's
     scale: Tensor | None = None  # (batch, heads, padded tokens or blocks): values * scale is what was packed
     mean: Tensor | None = None  # (batch, heads, blocks, head_dim)
     variance: Tensor | None = None
@@ -63,6 +74,25 @@ class Lookup(NamedTuple):
     counts: Tensor  # int32 (batch, heads, query blocks)
 
 
+class Ranking(NamedTuple):
+    """A query block keeps its `kept` highest key blocks, and any whose score is infinite.
+
+    A block's number takes the place of its score's last bits, so that there are no ties: the earlier block wins.
+    """
+
+    scores: Tensor  # float32 (batch, heads, query blocks, key blocks); only its rows may be padded
+    kept: int
+
+
+class Verdict(NamedTuple):
+    """What the audit found for each head. The first three are (batch, heads)."""
+
+    level: Tensor  # int32: the place in `guard_counts` of the first count that holds the limit, else the last
+    error: Tensor  # at that count, before the correction
+    tail_shift: Tensor  # to add to the tail's logits
+    correction: Tensor | None  # as in `Operands`; None without a tail
+
+
 class Operands(NamedTuple):
     """Everything that the main loop reads."""
 
@@ -75,7 +105,7 @@ class Operands(NamedTuple):
     lookup: Lookup | None = None  # None walks every block
     extra: Keys | None = None  # a second source in the same softmax, always walked whole
     q_order: Tensor | None = None  # row i is written to row q_order[i]
-    correction: Tensor | None = None  # (batch, heads, query blocks, head_dim), added to the output
+    correction: Tensor | None = None  # (batch, heads, groups, head_dim), added to the query blocks that skip keys
 
 
 def blocks_in(length: int, block: int) -> int:
@@ -85,3 +115,27 @@ def blocks_in(length: int, block: int) -> int:
 def padded_width(head_dim: int) -> int:
     """Tiles are a power of two wide, and an 8-bit product needs 32 channels."""
     return max(32, 1 << (head_dim - 1).bit_length())
+
+
+def is_aligned(x: Tensor) -> bool:
+    """Whether the kernels can read x in place: TMA needs aligned rows, and a tile's offsets are 32-bit."""
+    aligned = all(size == 1 or (step and step % 16 == 0) for size, step in zip(x.shape[:3], x.stride(), strict=False))
+    whole_rows = x.shape[3] == padded_width(x.shape[3]) and x.stride(3) == 1 and x.stride(2) < 2**23
+    return aligned and whole_rows and x.data_ptr() % 16 == 0
+
+
+def guard_counts(count: int, key_blocks: int) -> list[int]:
+    """The blocks kept at each of the guard's levels: half as many again, up to all."""
+    counts = [count]
+    while counts[-1] < key_blocks:
+        counts.append(min(key_blocks, (3 * counts[-1] + 1) // 2))
+    return counts
+
+
+def audit_rows_per_block(q_len: int, block: int) -> int:
+    return min(block, blocks_in(AUDIT_ROWS, blocks_in(q_len, block)))
+
+
+def index_mask(key_blocks: int) -> int:
+    """The bits of a score that `Ranking` gives to the block's number."""
+    return (1 << (key_blocks - 1).bit_length()) - 1

@@ -3,15 +3,19 @@
 Centring the keys and balancing the channels are from SageAttention (Zhang et al., 2024) and SmoothQuant.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .backend import Backend
-from .masks import in_key_order
+from .call import Call
+from .groups import Group, head_groups, scratch_budget
+from .masks import in_key_order, key_bias
 from .operands import LOG2_E, TINY, Keys, Operands, Recipe
 from .precision import FP8, LARGEST, Mode
+from .sparsity import Plan
 
 
 class Inputs(NamedTuple):
@@ -20,8 +24,11 @@ class Inputs(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    bias: Tensor | None  # (batch, kv_heads or 1, kv_len), as `KeyBias.values`
     scale: float
+    bias: Tensor | None = None  # (batch, kv_heads or 1, kv_len), as `KeyBias.values`
+    bias_offset: Tensor | None = None
+    q_order: Tensor | None = None
+    k_order: Tensor | None = None
 
 
 class Moments(NamedTuple):
@@ -30,6 +37,21 @@ class Moments(NamedTuple):
     q: int = 0
     k: int = 0
     v: int = 0
+
+
+def inputs_by_group(call: Call, scratch_per_kv_head: int, plan: Plan | None = None) -> Iterator[tuple[Group, Inputs]]:
+    q, k, v = call.q, call.k, call.v
+    bias = None if call.mask is None else key_bias(call.mask, q.shape[0], k.shape[2], call.causal)
+    unshared = bias is not None and bias.values.shape[1] > 1
+    for group in head_groups(q, k, scratch_budget(q) // scratch_per_kv_head, unshared=unshared):
+        inputs = Inputs(group.of_q(q), group.of_kv(k), group.of_kv(v), call.softmax_scale)
+        if bias is not None:
+            inputs = inputs._replace(bias=group.of_q(bias.values), bias_offset=group.of_q(bias.offset))
+        if plan is not None and plan.q_order is not None and plan.k_order is not None:
+            orders = group.of_q(plan.q_order), group.of_kv(plan.k_order)
+            q_order, k_order = (order.to(q.device, non_blocking=True).contiguous() for order in orders)
+            inputs = inputs._replace(q_order=q_order, k_order=k_order)
+        yield group, inputs
 
 
 def prepare(
@@ -44,10 +66,10 @@ def prepare(
     """With `for_lse`, `q.products` is each row's product with the centre that the keys lost, if they lost one."""
     q, k, v = inputs.q, inputs.k, inputs.v
     block_q, block_k = block_size
-    bias = None if inputs.bias is None else in_key_order(inputs.bias, k.shape[1], None, block_k)
-    q_recipe = Recipe(block_q, mode.qk or q.dtype, moments=moments.q)
-    k_recipe = Recipe(block_k, mode.qk or k.dtype, bias=bias, moments=moments.k)
-    v_recipe = Recipe(block_k, mode.pv or v.dtype, bias=bias, moments=moments.v)
+    bias = None if inputs.bias is None else in_key_order(inputs.bias, k.shape[1], inputs.k_order, block_k)
+    q_recipe = Recipe(block_q, mode.qk or q.dtype, inputs.q_order, moments=moments.q)
+    k_recipe = Recipe(block_k, mode.qk or k.dtype, inputs.k_order, bias=bias, moments=moments.k)
+    v_recipe = Recipe(block_k, mode.pv or v.dtype, inputs.k_order, bias=bias, moments=moments.v)
     if mode.qk is not None:
         # q.(k - centre) shifts a row's logits equally, which softmax ignores: all 8 bits go to what tells keys apart.
         centre, balance = backend.survey(q, k, inputs.bias)
@@ -60,4 +82,5 @@ def prepare(
         v_scale = backend.channel_peaks(v, inputs.bias).clamp_min(TINY) / LARGEST[FP8]
         v_recipe = v_recipe._replace(gain=v_scale.reciprocal())
     keys = Keys(backend.pack(k, k_recipe), backend.pack_values(v, v_recipe), bias)
-    return Operands(backend.pack(q, q_recipe), keys, inputs.scale * LOG2_E, block_size, v_scale=v_scale)
+    queries = backend.pack(q, q_recipe)
+    return Operands(queries, keys, inputs.scale * LOG2_E, block_size, v_scale=v_scale, q_order=inputs.q_order)

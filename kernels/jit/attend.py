@@ -6,13 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..ladder import Rung
-from ..operands import Operands, blocks_in
+from ..operands import CORRECTION_GROUP, Operands, blocks_in
 from .launch import launch_on_ladder
 from .rows import head_start, load_channels, load_rows, strides_of
 from .softmax import UNSET, add_tile, add_tile_at_reference, empty_state, finish, is_sound
-from .sources import is_transposed, load_tile, score_tile, source_arguments
+from .sources import column_bias, is_transposed, load_tile, place_in, score_tile, source_arguments
 
-LN_2 = tl.constexpr(0.6931471805599453)
+LN_2, GROUP = tl.constexpr(0.6931471805599453), tl.constexpr(CORRECTION_GROUP)
 
 
 def attend(operands: Operands, out: Tensor, return_lse: bool) -> Tensor | None:
@@ -30,6 +30,7 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> Tensor | None:
             heads, keys.k.values.shape[1], q_len,
             head_dim, q.values.shape[3], *operands.block_size, rung.tile_q, rung.tile_k,
             operands.causal, is_transposed(keys.v), fixed_reference, torch.finfo(out.dtype).max,
+            rung.stages // 2 + 1 if lookup else rung.stages,
         )  # fmt: skip
 
     launch_on_ladder(_attend, operands, arguments)
@@ -50,6 +51,7 @@ def _attend(
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
     CAUSAL: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr, LARGEST: tl.constexpr,
+    EXTRA_STAGES: tl.constexpr,  # the second source has no table to fetch, so fewer stages fill the same buffers
 ):  # fmt: skip
     # A head's programs run together, so its keys stay in L2; under CAUSAL the longest go first.
     tiles = tl.cdiv(q_len, TILE_Q)
@@ -57,8 +59,6 @@ def _attend(
     if CAUSAL:
         tile = tiles - 1 - tile
     batch, head = pair // heads, pair % heads
-    kv_head = head // (heads // kv_heads)
-    kv_pair = batch * kv_heads + kv_head
     q_block, q_blocks = tile * TILE_Q // BLOCK_Q, tl.cdiv(q_len, BLOCK_Q)
     block_index = pair.to(tl.int64) * q_blocks + q_block
     rows = tile * TILE_Q + tl.arange(0, TILE_Q)
@@ -67,10 +67,8 @@ def _attend(
     q_factor = tl.full([TILE_Q], scale, tl.float32)
     if QScale is not None:
         q_factor *= tl.load(QScale + pair.to(tl.int64) * q_blocks * BLOCK_Q + rows)
-        KScale += kv_pair * tl.cdiv(kv_len, BLOCK_K)
-    if Bias is not None:
-        Bias = head_start(Bias, bias_strides, batch, head // (heads // bias_heads))
-    source = (K, V, k_strides, v_strides, KScale, Bias, batch, kv_head, kv_len)
+    place = place_in(bias_strides, bias_heads, kv_len, pair, 0, heads, kv_heads, BLOCK_K)
+    source = K, V, k_strides, v_strides, KScale, Bias, place
 
     # Tiles before `inner` need no mask. A table ascends, so only its last block can reach past the keys' end.
     if Lut is not None:
@@ -86,27 +84,30 @@ def _attend(
 
     state = empty_state(TILE_Q, WIDTH)
     if inner > 0:  # a loop that might not run makes ptxas serialise Hopper's asynchronous products
-        state = _walk_quickly(q, q_factor, source, Lut, inner, BLOCK_K, TILE_K, FP8_PV, FIXED_REFERENCE)
+        if FIXED_REFERENCE:
+            state = state[0], state[1], _first_reference(q, q_factor, source, Lut, BLOCK_K, TILE_K)
+        state = _walk_quickly(state, q, q_factor, source, Lut, inner, BLOCK_K, TILE_K, FP8_PV, FIXED_REFERENCE, None)
+    if K2 is not None:
+        place = place_in(bias2_strides, extra_heads, extra_len, pair, q_block, heads, kv_heads, BLOCK_K)
+        extra = K2, V2, k2_strides, v2_strides, KScale2, Bias2, place
+        whole = extra_len // TILE_K
+        if whole > 0:
+            state = _walk_quickly(state, q, q_factor, extra, None, whole, BLOCK_K, TILE_K, FP8_PV, FIXED_REFERENCE, EXTRA_STAGES)
+
     sound = is_sound(state)  # if not, begin again with care
     state = tl.where(sound, state[0], 0.0), tl.where(sound, state[1], 0.0), tl.where(sound, state[2], UNSET)
     first = tl.where(sound, inner, 0)
     state = _walk_with_care(state, q, q_factor, source, Lut, first, total, rows, BLOCK_K, TILE_K, FP8_PV, CAUSAL)
-
     if K2 is not None:
-        if KScale2 is not None:
-            KScale2 += kv_pair * tl.cdiv(extra_len, BLOCK_K)
-        if Bias2 is not None:
-            Bias2 = head_start(Bias2, bias2_strides, batch, head // (heads // extra_heads))
-            Bias2 += q_block.to(tl.int64) * bias2_strides[2]
-        source = (K2, V2, k2_strides, v2_strides, KScale2, Bias2, batch, kv_head, extra_len)
-        total = tl.cdiv(extra_len, TILE_K)
-        state = _walk_with_care(state, q, q_factor, source, None, 0, total, rows, BLOCK_K, TILE_K, FP8_PV, False)
+        first, total = tl.where(sound, whole, 0), tl.cdiv(extra_len, TILE_K)
+        state = _walk_with_care(state, q, q_factor, extra, None, first, total, rows, BLOCK_K, TILE_K, FP8_PV, False)
 
     out, lse = finish(state)
     if VScale is not None:
-        out *= load_channels(VScale, kv_pair, HEAD_DIM, WIDTH)[None, :]
+        out *= load_channels(VScale, pair // (heads // kv_heads), HEAD_DIM, WIDTH)[None, :]
     if Correction is not None:
-        out += load_channels(Correction, block_index, HEAD_DIM, WIDTH)[None, :]
+        correction = load_channels(Correction, pair * tl.cdiv(q_blocks, GROUP) + q_block // GROUP, HEAD_DIM, WIDTH)
+        out += tl.where(count < tl.cdiv(kv_len, BLOCK_K), correction, 0.0)[None, :]
     real = rows < q_len
     if QOrder is not None:
         rows = tl.load(QOrder + pair.to(tl.int64) * q_len + rows, real, other=0)
@@ -134,7 +135,7 @@ def _quick_logits(q, q_factor, source, start, BLOCK_K: tl.constexpr, TILE_K: tl.
     products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, False)
     logits = products * factor[:, None]
     if source[5] is not None:
-        logits += tl.load(source[5] + start + tl.arange(0, TILE_K))[None, :]
+        logits += column_bias(source, start, TILE_K)[None, :]
         tile_max = tl.max(logits, 1)
     else:
         tile_max = tl.max(products, 1) * factor
@@ -142,21 +143,24 @@ def _quick_logits(q, q_factor, source, start, BLOCK_K: tl.constexpr, TILE_K: tl.
 
 
 @triton.jit
-def _walk_quickly(
-    q, q_factor, source, Lut, stop,
-    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr,
-):  # fmt: skip
-    """Whole tiles, with no mask. The caller checks the result with `is_sound`.
+def _first_reference(q, q_factor, source, Lut, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr):
+    """The first tile's maximum, as a reference for the whole row.
 
-    A fixed reference is the first tile's maximum. That is never above the row's, so no weight that matters vanishes,
-    and a sum overflows only where a later logit is some 80 nats higher.
+    It is never above the row's, so no weight that matters vanishes, and a sum overflows only where a later logit is
+    some 80 nats higher.
     """
-    acc, row_sum, reference = empty_state(q.shape[0], q.shape[1])
-    if FIXED_REFERENCE:
-        reference = _quick_logits(q, q_factor, source, _tile_start(Lut, 0, BLOCK_K, TILE_K), BLOCK_K, TILE_K)[1]
-        reference = tl.where(reference == float("-inf"), 0.0, reference)  # a guess, where padding hides that tile
-    state = acc, row_sum, reference
-    for entry in range(0, stop):
+    reference = _quick_logits(q, q_factor, source, _tile_start(Lut, 0, BLOCK_K, TILE_K), BLOCK_K, TILE_K)[1]
+    return tl.where(reference == float("-inf"), 0.0, reference)  # a guess, where padding hides that tile
+
+
+@triton.jit
+def _walk_quickly(
+    state, q, q_factor, source, Lut, stop,
+    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr,
+    STAGES: tl.constexpr,
+):  # fmt: skip
+    """Whole tiles, with no mask. The caller checks the result with `is_sound`."""
+    for entry in tl.range(0, stop, num_stages=STAGES):
         start = _tile_start(Lut, entry, BLOCK_K, TILE_K)
         logits, tile_max = _quick_logits(q, q_factor, source, start, BLOCK_K, TILE_K)
         v = load_tile(source[1], source[3], source, start, TILE_K, q.shape[1], FP8_PV, False)
@@ -179,8 +183,8 @@ def _walk_with_care(
         products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, True)
         logits = products * factor[:, None]
         if source[5] is not None:
-            logits += tl.load(source[5] + columns)[None, :]
-        visible = (columns < source[8])[None, :]
+            logits += column_bias(source, start, TILE_K)[None, :]
+        visible = (columns < source[6][2])[None, :]
         if CAUSAL:
             visible &= columns[None, :] <= rows[:, None]
         logits = tl.where(visible, logits, float("-inf"))

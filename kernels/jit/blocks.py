@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import Lookup, blocks_in
+from ..operands import Lookup, Ranking, Verdict, blocks_in, index_mask
+from .priorities import count_at, find_cutoff, load_priorities
 
-TILE, STEP, CHUNK = tl.constexpr(64), tl.constexpr(32), tl.constexpr(256)
+TILE, STEP, CHUNK = tl.constexpr(64), tl.constexpr(32), tl.constexpr(128)
 
 
 def block_products(a: Tensor, b: Tensor) -> Tensor:
@@ -19,9 +20,14 @@ def block_products(a: Tensor, b: Tensor) -> Tensor:
     return out
 
 
-def select(ranks: Tensor, thresholds: Tensor, width: int) -> Lookup:
-    lookup = Lookup(ranks.new_empty(*ranks.shape[:3], width), torch.empty_like(thresholds))
-    _select[(thresholds.numel(),)](ranks.contiguous(), thresholds, *lookup, ranks.shape[3], width, num_warps=1)
+def select(ranking: Ranking, verdict: Verdict | None, tail_bias: Tensor | None) -> Lookup:
+    scores, (q_blocks, key_blocks) = ranking.scores, ranking.scores.shape[2:]
+    lookup = Lookup(*(scores.new_empty(shape, dtype=torch.int32) for shape in (scores.shape, scores.shape[:3])))
+    _select[(lookup.counts.numel(),)](
+        scores, scores.stride(2), key_blocks, index_mask(key_blocks), ranking.kept, q_blocks,
+        verdict and verdict.level, verdict and verdict.tail_shift,
+        tail_bias, 0 if tail_bias is None else tail_bias.shape[3], *lookup, num_warps=1,
+    )  # fmt: skip
     return lookup
 
 
@@ -42,15 +48,22 @@ def _block_products(A, B, Out, sharing, rows, columns, HEAD_DIM: tl.constexpr):
     tl.store(Out + (pair * rows + row) * columns + column, acc, (row < rows) & (column < columns))
 
 
-@triton.jit(do_not_specialize=["key_blocks", "width"])
-def _select(Ranks, Thresholds, Blocks, Counts, key_blocks, width):
+@triton.jit(do_not_specialize=["pitch", "key_blocks", "index_mask", "count", "q_blocks", "tail_len"])
+def _select(Scores, pitch, key_blocks, index_mask, count, q_blocks, Levels, Shifts, TailBias, tail_len, Blocks, Counts):
     row = tl.program_id(0).to(tl.int64)
-    threshold = tl.load(Thresholds + row)
-    count = 0
+    Scores += row * pitch
+    if Levels is not None:
+        count = count_at(tl.load(Levels + row // q_blocks), count, key_blocks)
+    cutoff = find_cutoff(Scores, count, key_blocks, index_mask)
+    listed = 0
     for first in range(0, key_blocks, CHUNK):
         blocks = first + tl.arange(0, CHUNK)
         real = blocks < key_blocks
-        kept = real & (tl.load(Ranks + row * key_blocks + blocks, real, other=0) < threshold)
-        tl.store(Blocks + row * width + count + tl.cumsum(kept.to(tl.int32), 0) - 1, blocks, kept)
-        count += tl.sum(kept.to(tl.int32), 0)
-    tl.store(Counts + row, count)
+        kept = real & (load_priorities(Scores, blocks, key_blocks, index_mask) >= cutoff)
+        tl.store(Blocks + row * key_blocks + listed + tl.cumsum(kept.to(tl.int32), 0) - 1, blocks, kept)
+        listed += tl.sum(kept.to(tl.int32), 0)
+        if TailBias is not None:
+            places = TailBias + row * tail_len + blocks
+            bias = tl.load(places, real) + tl.load(Shifts + row // q_blocks)
+            tl.store(places, tl.where(kept, float("-inf"), bias), real)
+    tl.store(Counts + row, listed)

@@ -11,8 +11,8 @@ from ..operands import Operands
 Arguments = Callable[[Rung, bool], tuple[int, tuple]]  # given a rung and whether to use TMA: programs, arguments
 
 
-def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Arguments) -> Rung:
-    q, v = operands.q.values, operands.keys.v.values
+def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Arguments, most_rows: int = 128) -> Rung:
+    q, v, (block_q, block_k) = operands.q.values, operands.keys.v.values, operands.block_size
     tma = hardware_of(q.device).tma
 
     def start(rung: Rung, compile_only: bool) -> object:
@@ -31,7 +31,8 @@ def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Argumen
             return False
         return True
 
-    shape = Shape(operands.block_size, q.shape[3], q.element_size(), v.element_size(), operands.lookup is not None)
+    tile = min(block_q, most_rows), block_k
+    shape = Shape(tile, v.shape[3], q.element_size(), v.element_size(), operands.lookup is not None)
     parts = (operands.extra, operands.keys.bias)
     variant = (kernel.fn.__name__, q.dtype, v.dtype, operands.causal, *(part is None for part in parts))
     return climb(q.device, shape, variant, shared_bytes, launch)

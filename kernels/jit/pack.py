@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import TINY, Packed, Recipe, blocks_in, padded_width
+from ..operands import TINY, Packed, Recipe, blocks_in, is_aligned, padded_width
 from ..precision import FP8, LARGEST
 from .rows import head_start, load_channels, load_rows, store_channels, strides_of
 
+WARPS, REGS = 4, 128
 SMALLEST = tl.constexpr(TINY)
 # Triton's interpreter misreads these two types. With wider ones in their place it still runs every line.
 INTERPRETER_TYPES = {torch.bfloat16: torch.float32, FP8: torch.float16}
@@ -24,8 +25,13 @@ def pack_values(v: Tensor, recipe: Recipe) -> Packed:
     return _pack(v, recipe, transposed=recipe.dtype == FP8)
 
 
+def storage_type(dtype: torch.dtype, beside: Tensor) -> torch.dtype:
+    return INTERPRETER_TYPES.get(dtype, dtype) if beside.is_cpu else dtype
+
+
 def _pack(x: Tensor, recipe: Recipe, transposed: bool) -> Packed:
     batch, heads, length, head_dim = x.shape
+    length = length if recipe.order is None else recipe.order.shape[2]
     blocks, width = blocks_in(length, recipe.block), padded_width(head_dim)
     padded = blocks * recipe.block
 
@@ -34,7 +40,7 @@ def _pack(x: Tensor, recipe: Recipe, transposed: bool) -> Packed:
 
     values = None
     if not _readable_as_it_is(x, recipe):
-        dtype = INTERPRETER_TYPES.get(recipe.dtype, recipe.dtype) if x.is_cpu else recipe.dtype
+        dtype = storage_type(recipe.dtype, x)
         values = x.new_empty(batch, heads, *((width, padded) if transposed else (padded, width)), dtype=dtype)
     by_products = (
         floats(recipe.scale_by, padded if recipe.scale_by == "row" else blocks),
@@ -49,18 +55,14 @@ def _pack(x: Tensor, recipe: Recipe, transposed: bool) -> Packed:
             x, strides_of(x), recipe.order, recipe.centre, recipe.gain, recipe.bias, recipe.probe, values, *by_products,
             heads, heads // tables[0].shape[1] if tables else 1, length,
             head_dim, width, recipe.block, recipe.scale_by == "row", LARGEST.get(recipe.dtype), transposed,
-            num_warps=8 if recipe.block * width > 8192 else 4,
+            num_warps=WARPS * (2 if recipe.block * width > 8192 else 1), maxnreg=REGS,
         )  # fmt: skip
-    return Packed(x if values is None else values.mT if transposed else values, length, *by_products)
+    return Packed(x if values is None else values.mT if transposed else values, length, recipe.dtype, *by_products)
 
 
 def _readable_as_it_is(x: Tensor, recipe: Recipe) -> bool:
-    if x.dtype != recipe.dtype or any(change is not None for change in (recipe.order, recipe.centre, recipe.gain)):
-        return False
-    # Wide loads and TMA need aligned rows, and offsets within a tile are 32-bit.
-    aligned = all(size == 1 or (step and step % 16 == 0) for size, step in zip(x.shape[:3], x.stride(), strict=False))
-    whole_rows = x.shape[3] == padded_width(x.shape[3]) and x.stride(3) == 1 and x.stride(2) < 2**23
-    return aligned and whole_rows and x.data_ptr() % 16 == 0
+    unchanged = x.dtype == recipe.dtype and all(step is None for step in (recipe.order, recipe.centre, recipe.gain))
+    return unchanged and is_aligned(x)
 
 
 @triton.jit(do_not_specialize=["heads", "sharing", "length"], do_not_specialize_on_alignment=["Order"])

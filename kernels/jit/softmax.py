@@ -19,8 +19,8 @@ def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def add_tile(state, logits, tile_max, v, FP8_PV: tl.constexpr):
-    """Move the reference to the tile's maximum, and rescale what has been summed."""
+def add_tile(state, logits, tile_max, v, FP8_PV: tl.constexpr, hiding=None):
+    """Move the reference to the tile's maximum, and rescale what has been summed. `hiding` is +inf or 0 a row."""
     acc, row_sum, reference = state
     if FP8_PV:
         # FP8 spans 12 nats, too few for the keys behind a sink. So the reference also moves down to each tile's
@@ -30,7 +30,7 @@ def add_tile(state, logits, tile_max, v, FP8_PV: tl.constexpr):
     else:
         moved = tl.maximum(reference, tile_max)
     shrink = tl.exp2(reference - moved)
-    weights = tl.exp2(logits - moved[:, None])
+    weights = tl.exp2(logits - (moved if hiding is None else moved + hiding)[:, None])
     if FP8_PV:
         # Tensor cores keep about 14 bits of a running FP8 sum, which loses 39% of a mean over 32,760 keys:
         # sum each tile from zero.

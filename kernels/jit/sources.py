@@ -1,7 +1,7 @@
 """Reading a source of keys, tile by tile, through TMA or through pointers.
 
-In a kernel, a source is the tuple (K, V, k_strides, v_strides, KScale, Bias, batch, kv_head, length). KScale and Bias
-already point at the program's own row, and may be None.
+In a kernel, a source is the tuple (K, V, k_strides, v_strides, KScale, Bias, place). KScale and Bias may be None, and
+`place_in` gives the place.
 """
 
 import triton
@@ -16,8 +16,8 @@ def source_arguments(keys: Keys | None, tile_k: int, tma: bool) -> tuple:
     """K, V, k_strides, v_strides, KScale, Bias, bias_strides, bias heads and length, as the kernels list them."""
     if keys is None:
         return (None,) * 9
-    k, v = (_descriptor(x, tile_k) if tma else x.values for x in (keys.k, keys.v))
-    strides = (None if tma else strides_of(x.values) for x in (keys.k, keys.v))
+    k, v = (x and (_descriptor(x, tile_k) if tma else x.values) for x in (keys.k, keys.v))
+    strides = (None if tma or x is None else strides_of(x.values) for x in (keys.k, keys.v))
     bias = (None,) * 3 if keys.bias is None else (keys.bias, strides_of(keys.bias), keys.bias.shape[1])
     return k, v, *strides, keys.k.scale, *bias, keys.k.length
 
@@ -34,12 +34,23 @@ def _descriptor(x: Packed, tile_k: int) -> TensorDescriptor:
 
 
 @triton.jit
+def place_in(bias_strides, bias_heads, length, pair, q_block, heads, kv_heads, BLOCK_K: tl.constexpr):
+    """Batch, k/v head, length, and where one query block's scales and bias start. `pair` is batch * heads + head."""
+    batch, head = pair // heads, pair % heads
+    kv_head = head // (heads // kv_heads)
+    bias_start = tl.cast(q_block, tl.int64)
+    if bias_strides is not None:
+        bias_start = head_start(bias_start * bias_strides[2], bias_strides, batch, head // (heads // bias_heads))
+    return batch, kv_head, length, (batch * kv_heads + kv_head) * tl.cdiv(length, BLOCK_K), bias_start
+
+
+@triton.jit
 def load_tile(
     X, strides, source, start,
     TILE_K: tl.constexpr, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, AT_EDGE: tl.constexpr,
 ):  # fmt: skip
     """[TILE_K, WIDTH] from token `start`. With AT_EDGE, rows past the end read as zeros, whatever memory holds."""
-    batch, head, length = source[6], source[7], source[8]
+    batch, head, length, _, _ = source[6]
     if strides is None:
         if TRANSPOSED:
             tile = X.load([batch, head, 0, start]).reshape(WIDTH, TILE_K).T
@@ -63,11 +74,25 @@ def load_tile(
 def score_tile(q, q_factor, source, start, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, AT_EDGE: tl.constexpr):
     """Products [rows, TILE_K], and the factor [rows] that makes them logits in log2 units."""
     k = load_tile(source[0], source[2], source, start, TILE_K, q.shape[1], False, AT_EDGE)
-    factor = q_factor
-    if source[4] is not None:
-        factor = q_factor * tl.load(source[4] + start // BLOCK_K)
-    if q.dtype == tl.int8:
-        products = tl.dot(q, k.T, out_dtype=tl.int32).to(tl.float32)
+    return products_of(q, k), q_factor * key_scale(source, start, BLOCK_K)
+
+
+@triton.jit
+def products_of(a, b):
+    return tl.dot(a, b.T, out_dtype=tl.int32 if a.dtype == tl.int8 else tl.float32).to(tl.float32)
+
+
+@triton.jit
+def key_scale(source, start, BLOCK_K: tl.constexpr):
+    return 1.0 if source[4] is None else tl.load(source[4] + source[6][3] + start // BLOCK_K)
+
+
+@triton.jit
+def column_bias(source, start, TILE_K: tl.constexpr):
+    """The source's bias, which hides its padding too; without one, a bias that does only that."""
+    columns = start + tl.arange(0, TILE_K)
+    if source[5] is None:
+        bias = tl.where(columns < source[6][2], 0.0, float("-inf"))
     else:
-        products = tl.dot(q, k.T)
-    return products, factor
+        bias = tl.load(source[5] + source[6][4] + columns)
+    return bias

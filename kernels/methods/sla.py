@@ -6,16 +6,13 @@ from torch import Tensor
 from ..backend import Backend
 from ..operands import Operands
 from ..prepare import Moments
+from ..sparsity import Sparsity
 
 MOMENTS = Moments(q=1, k=1)
 
 
-def kept_count(density: float, key_blocks: int) -> int:
-    return max(1, int(density * key_blocks))
-
-
-def block_scores(backend: Backend, operands: Operands) -> Tensor:
-    """The mean query times the mean key, (batch, heads, query blocks, key blocks). A hidden block comes last."""
+def rank(backend: Backend, operands: Operands, sparsity: Sparsity) -> tuple[Operands, Tensor, int]:
+    """Scores are the mean query times the mean key. A hidden block comes last."""
     k = operands.keys.k
     scores = backend.block_products(operands.q.mean, k.mean)
     if operands.keys.bias is not None:
@@ -25,4 +22,4 @@ def block_scores(backend: Backend, operands: Operands) -> Tensor:
         sizes = torch.arange(k.length, 0, -block, device=scores.device).clamp_max(block)
         lift = (k.log_weight - sizes.log2()) / operands.scale
         scores.unflatten(1, (lift.shape[1], -1)).add_(lift[:, :, None, None])
-    return scores
+    return operands, scores, max(1, int(sparsity.density * scores.shape[3]))

@@ -1,8 +1,24 @@
 """Each operation of `jit` in plain PyTorch: the tests' specification, and the path on the CPU."""
 
 from .attend import attend
+from .audit import audit
+from .bisect import bisect
 from .blocks import block_products, select
+from .features import features
 from .pack import pack, pack_values
+from .shares import shares
 from .survey import channel_peaks, survey
 
-__all__ = ["attend", "block_products", "channel_peaks", "pack", "pack_values", "select", "survey"]
+__all__ = [
+    "attend",
+    "audit",
+    "bisect",
+    "block_products",
+    "channel_peaks",
+    "features",
+    "pack",
+    "pack_values",
+    "select",
+    "shares",
+    "survey",
+]

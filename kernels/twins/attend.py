@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..operands import TINY, Keys, Operands, blocks_in
+from ..operands import CORRECTION_GROUP, TINY, Keys, Operands, blocks_in
 from ..precision import FP8, FP8_HEADROOM
 from .layout import in_blocks, unpacked
 
@@ -17,7 +17,7 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> Tensor | None:
     """Write the output into `out`, (batch, heads, q_len, head_dim), and return the LSE of the keys as packed."""
     lse = out.new_empty(out.shape[:3], dtype=torch.float32)
     q = in_blocks(unpacked(operands.q), operands.block_size[0]) * operands.scale
-    sources = [_Source(keys, operands, out.shape[1]) for keys in (operands.keys, operands.extra) if keys is not None]
+    sources = [Source(keys, operands, out.shape[1]) for keys in (operands.keys, operands.extra) if keys is not None]
     step = max(1, CHUNK_SCORES // (operands.block_size[0] * operands.keys.k.length))
     for item, head, first in itertools.product(*map(range, out.shape[:2]), range(0, q.shape[2], step)):
         blocks = slice(first, min(first + step, q.shape[2]))
@@ -31,7 +31,7 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> Tensor | None:
     return lse if return_lse else None
 
 
-class _Source:
+class Source:
     """Keys in float32, with a bias for every query block that also hides the padding."""
 
     def __init__(self, keys: Keys, operands: Operands, heads: int) -> None:
@@ -47,7 +47,7 @@ class _Source:
 
 
 def _attend_blocks(
-    operands: Operands, q: Tensor, sources: list[_Source], where: tuple[int, int, slice]
+    operands: Operands, q: Tensor, sources: list[Source], where: tuple[int, int, slice]
 ) -> tuple[Tensor, Tensor]:
     """q is (blocks, block, head_dim), already scaled."""
     (block_q, block_k), (item, head, blocks) = operands.block_size, where
@@ -75,7 +75,10 @@ def _attend_blocks(
     if operands.v_scale is not None:
         out = out * operands.v_scale[item, head * operands.v_scale.shape[1] // operands.q.values.shape[1]]
     if operands.correction is not None:
-        out = out + operands.correction[where][:, None]
+        assert operands.lookup is not None
+        skips = operands.lookup.counts[where] < blocks_in(operands.keys.k.length, block_k)
+        correction = operands.correction[item, head].repeat_interleave(CORRECTION_GROUP, 0)[blocks]
+        out = out + correction.where(skips[:, None], 0)[:, None]
     return out, (row_max + row_sum.log2()) * math.log(2)
 
 

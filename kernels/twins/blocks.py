@@ -1,9 +1,11 @@
 """Work on tables of query blocks by key blocks."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from ..operands import Lookup
+from ..operands import Lookup, Ranking, Verdict, guard_counts, index_mask
 from .layout import for_heads
 
 
@@ -12,8 +14,19 @@ def block_products(a: Tensor, b: Tensor) -> Tensor:
     return a @ for_heads(b, a.shape[1]).mT
 
 
-def select(ranks: Tensor, thresholds: Tensor, width: int) -> Lookup:
-    """Keep the blocks that rank below their row's threshold. No row keeps more than `width`."""
-    kept = ranks < thresholds[..., None]
+def select(ranking: Ranking, verdict: Verdict | None, tail_bias: Tensor | None) -> Lookup:
+    """The table at each head's level. In `tail_bias`, hide the kept blocks and shift the others."""
+    key_blocks = ranking.scores.shape[3]
+    counts = torch.tensor(guard_counts(ranking.kept, key_blocks) if verdict else [ranking.kept])
+    kept = kept_blocks(ranking.scores, counts[verdict.level.cpu()][..., None, None] if verdict else counts)
+    if tail_bias is not None and verdict is not None:
+        tail_bias[..., :key_blocks].add_(verdict.tail_shift[..., None, None]).masked_fill_(kept, -math.inf)
     kept_first = kept.to(torch.uint8).argsort(dim=3, descending=True, stable=True)
-    return Lookup(kept_first[..., :width].int(), kept.sum(3, dtype=torch.int32))
+    return Lookup(kept_first.int(), kept.sum(3, dtype=torch.int32))
+
+
+def kept_blocks(scores: Tensor, count: Tensor | int) -> Tensor:
+    bits = scores.contiguous().view(torch.int32)
+    ordered = bits ^ (bits >> 31 & 0x7FFFFFFF)  # integers in the order of the floats
+    best_first = (ordered | index_mask(scores.shape[-1])).argsort(dim=-1, descending=True, stable=True)
+    return (best_first.argsort(-1) < torch.as_tensor(count, device=scores.device)) | (scores == math.inf)

@@ -11,8 +11,8 @@ from .layout import for_heads, in_blocks, take_rows
 
 
 def pack(x: Tensor, recipe: Recipe) -> Packed:
-    heads, length = x.shape[1:3]
     x = (x if recipe.order is None else take_rows(x, recipe.order)).float()
+    heads, length = x.shape[1:3]
     products = None if recipe.probe is None else (x * for_heads(recipe.probe, heads)[:, :, None]).sum(3)
     if recipe.centre is not None:
         x = x - for_heads(recipe.centre, heads)[:, :, None]
@@ -36,7 +36,7 @@ def pack(x: Tensor, recipe: Recipe) -> Packed:
         scale = peak.clamp_min(TINY) / LARGEST[recipe.dtype]
         x, scale = x / scale, scale.flatten(2)
     values = (x.round() if recipe.dtype == torch.int8 else x).to(recipe.dtype).flatten(2, 3)
-    return Packed(values, length, scale, mean, variance, log_weight, products)
+    return Packed(values, length, recipe.dtype, scale, mean, variance, log_weight, products)
 
 
 pack_values = pack  # only the kernels lay v out differently

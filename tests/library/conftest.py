@@ -38,6 +38,13 @@ def kernels(monkeypatch, poisoned):
 
 
 @pytest.fixture
+def full_speed(request):
+    """The kernels on a GPU, else the twins."""
+    if GPU:
+        request.getfixturevalue("kernels")
+
+
+@pytest.fixture
 def jit(monkeypatch, poisoned):
     """The kernels' operations, to call one by one."""
     if not GPU:

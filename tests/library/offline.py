@@ -61,7 +61,7 @@ def hardware(arch):
 
 def run_case(precision, dim, dtype="bfloat16", sparsity=None, tokens=4000):
     x = torch.empty(1, tokens, 4, dim, dtype=getattr(torch, dtype), device="meta").transpose(1, 2)
-    pipeline.run(Call(x, x, x, precision=precision, sparsity=sparsity and Sparsity(**sparsity)))
+    pipeline.run(Call(x, x, x, precision=precision, sparsity=None if sparsity is None else Sparsity(**sparsity)))
 
 
 def main(arch, cases):

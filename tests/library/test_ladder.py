@@ -12,7 +12,7 @@ from numerics import DEVICE, DTYPES, PRECISIONS, TOLERANCE, error, exact, qkv
 
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels import ladder
-from winnow_attention.kernels.sparsity import BLOCK_SIZES
+from winnow_attention.kernels.sparsity import BLOCK_SIZES, METHODS
 
 triton = pytest.importorskip("triton")
 
@@ -100,13 +100,15 @@ each_architecture = pytest.mark.parametrize("arch", [86, 89, 90, 120])
 def test_the_default_block_and_the_largest_case_compile_to_fit_geforce(arch):
     default, largest = ({"method": "sla", "block_size": size} for size in ((128, 64), (128, 128)))
     sizes = [{"dim": 128, "sparsity": default}, {"dim": 256, "sparsity": largest}]
-    check_that_cases_compile_and_fit(arch, [{"precision": p, **size} for p in PRECISIONS for size in sizes])
+    cases = [{"precision": p, **size} for p in PRECISIONS for size in sizes]
+    clustered = [{"precision": "int8", "dim": 128, "sparsity": {}}] if arch != 89 else []  # sm_86's code, in int8
+    check_that_cases_compile_and_fit(arch, cases + clustered)
 
 
 @pytest.mark.exhaustive
 @each_architecture
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_every_block_size_and_head_dim_compiles_to_fit_geforce(arch, dim):
-    patterns = [None, *({"method": "sla", "block_size": size} for size in BLOCK_SIZES)]
+    patterns = [None, *({"method": method, "block_size": size} for method in METHODS for size in BLOCK_SIZES)]
     cases = [{"precision": p, "dim": dim, "sparsity": sparsity} for p in PRECISIONS for sparsity in patterns]
     check_that_cases_compile_and_fit(arch, [*cases, {"precision": "16-bit", "dim": dim, "dtype": "float16"}])

@@ -9,7 +9,7 @@ from numerics import DEVICE, GPU, PRECISIONS, TOLERANCE, error, exact, exact_log
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels import twins
 from winnow_attention.kernels.masks import in_key_order
-from winnow_attention.kernels.operands import Recipe
+from winnow_attention.kernels.operands import Ranking, Recipe
 
 
 def hiding_bias(length):
@@ -46,13 +46,16 @@ def test_block_products_agree(jit):
     torch.testing.assert_close(jit.block_products(a, b), twins.block_products(a, b), rtol=1e-4, atol=1e-4)
 
 
-def test_selection_agrees(jit):
-    ranks = gaussian(1, 2, 3, 600, dtype=torch.float32).argsort(3).int()
-    thresholds = torch.tensor([[[0, 1, 300], [17, 256, 257]]], dtype=torch.int32, device=DEVICE)
-    ours, due = jit.select(ranks, thresholds, 300), twins.select(ranks, thresholds, 300)
-    used = torch.arange(300, device=DEVICE) < thresholds[..., None]
-    assert torch.equal(ours.counts, thresholds) and torch.equal(due.counts, thresholds)
+@pytest.mark.parametrize("count", [1, 17, 300, 600])
+def test_selection_agrees_ties_and_infinities_included(jit, count):
+    scores = gaussian(1, 1, 4, 600, dtype=torch.float32)
+    scores[..., 1, :] = scores[..., 1, :].round()
+    scores[..., 2, 5], scores[..., 2, 9], scores[..., 3, :] = math.inf, -math.inf, math.inf
+    ours, due = (backend.select(Ranking(scores, count), None, None) for backend in (jit, twins))
+    assert ours.counts.tolist() == due.counts.tolist() == [[[count, count, count, 600]]]
+    used = torch.arange(600, device=DEVICE) < due.counts[..., None]
     assert torch.equal(ours.blocks[used], due.blocks[used])
+    assert torch.equal(due.blocks[0, 0, 0, :count].long(), scores[0, 0, 0].topk(count).indices.sort().values)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -1,0 +1,95 @@
+"""Halves every group of tokens along its main direction, one launch a level.
+
+A split needs the median and no sort: a histogram finds it, and a running count moves each token to its side.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..operands import PLAN_DIMS, TINY, blocks_in
+from .rows import spread_rows
+
+DIMS, SMALLEST, BINS = tl.constexpr(PLAN_DIMS), tl.constexpr(TINY), tl.constexpr(128)
+LARGE, SMALL = (512, 8), (128, 2)  # tokens at a time, and warps
+
+
+def bisect(features: Tensor, order: Tensor, first: int, block: int) -> Tensor:
+    batch, heads, length = order.shape
+    source, target = (order.clone(memory_format=torch.contiguous_format) for _ in range(2))
+    bins = order.new_empty(order.shape, dtype=torch.uint8)
+    for level in range((max(1, blocks_in(length - first, block)) - 1).bit_length()):
+        tile, warps = LARGE if (length - first) >> level > 2 * LARGE[0] else SMALL
+        _split[(batch * heads << level,)](
+            features, source, target, bins, length, first, block, level, tile, num_warps=warps, num_stages=1
+        )
+        source, target = target, source
+    return source
+
+
+@triton.jit(do_not_specialize=["length", "first", "block", "level"])
+def _split(Features, Source, Target, Bins, length, first, block, level, TILE: tl.constexpr):
+    head_start = (tl.program_id(0) >> level).to(tl.int64) * length
+    start, size = first, length - first
+    for depth in range(level):  # the program's low bits are the way down to its group
+        left = tl.cdiv(size, block) // 2 * block
+        goes_right = tl.program_id(0) >> (level - 1 - depth) & 1
+        start, size = start + goes_right * left, tl.where(goes_right == 1, size - left, left)
+    left = tl.cdiv(size, block) // 2 * block
+    Features += head_start * DIMS
+    Source, Target, Bins = Source + head_start + start, Target + head_start + start, Bins + head_start + start
+    slots = tl.arange(0, TILE)
+
+    y = _features_at(Features, Source, spread_rows(slots, TILE, size))
+    mean = tl.sum(y, 0) / TILE
+    y -= mean[None, :]
+    direction = _main_direction(y)
+    spread = tl.maximum(tl.sum(tl.abs(tl.sum(y * direction[None, :], 1)), 0) / TILE, SMALLEST)
+
+    counts = tl.zeros([BINS], tl.int32)
+    for offset in range(0, size, TILE):
+        real = offset + slots < size
+        y = _features_at(Features, Source, tl.minimum(offset + slots, size - 1)) - mean[None, :]
+        along = tl.sum(y * direction[None, :], 1)
+        place = (along / (tl.abs(along) + spread) + 1) * (
+            BINS // 2
+        )  # bins are finest near the mean, and reach any value
+        bins = tl.where(real & (place >= 0) & (place < BINS), place, BINS - 1).to(tl.int32)
+        tl.store(Bins + offset + slots, bins.to(tl.uint8), real)
+        counts += tl.histogram(bins, BINS)
+    wholly_left = tl.cumsum(counts, 0) < left
+    cut = tl.sum(wholly_left.to(tl.int32), 0)
+    ties_left = left - tl.sum(tl.where(wholly_left, counts, 0), 0)
+
+    tl.debug_barrier()
+    lower_seen, ties_seen = 0, 0
+    for offset in range(0, size, TILE):
+        real = offset + slots < size
+        bins = tl.load(Bins + offset + slots, real, other=BINS).to(tl.int32)
+        kinds = tl.where(bins < cut, 1, tl.where(bins == cut, 1 << 16, 0))  # two counts in one sum
+        before, all_of_them = tl.cumsum(kinds, 0) - kinds, tl.sum(kinds, 0)
+        ties_before = ties_seen + (before >> 16)
+        left_before = lower_seen + (before & 0xFFFF) + tl.minimum(ties_before, ties_left)
+        to_left = (bins < cut) | ((bins == cut) & (ties_before < ties_left))
+        places = tl.where(to_left, left_before, left + offset + slots - left_before)
+        tl.store(Target + places, tl.load(Source + offset + slots, real), real)
+        lower_seen, ties_seen = lower_seen + (all_of_them & 0xFFFF), ties_seen + (all_of_them >> 16)
+
+
+@triton.jit
+def _features_at(Features, Source, slots):
+    tokens = tl.load(Source + slots)
+    return tl.load(Features + tokens[:, None] * DIMS + tl.arange(0, DIMS)[None, :]).to(tl.float32)
+
+
+@triton.jit
+def _main_direction(y):
+    dims = tl.arange(0, DIMS)
+    on_diagonal = dims[:, None] == dims[None, :]
+    power = tl.dot(y.T, y)
+    for _ in tl.static_range(3):
+        power /= tl.maximum(tl.max(tl.max(tl.abs(power), 1), 0), SMALLEST)
+        power = tl.dot(power, power)
+    strongest = tl.argmax(tl.sum(tl.where(on_diagonal & (power > 0), power, 0.0), 1), 0)
+    return tl.sum(tl.where(dims[:, None] == strongest, power, 0.0), 0)

@@ -1,0 +1,52 @@
+"""Selection and the pooled tail, on tokens that `planner` has ordered so that each block holds similar ones."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..backend import Backend
+from ..operands import LOG2_E, Keys, Operands, Recipe, blocks_in
+from ..precision import LARGEST
+from ..prepare import Moments
+from ..spans import clipped, total
+from ..sparsity import Sparsity
+
+MOMENTS = Moments(q=2, k=2, v=1)
+
+
+def rank(backend: Backend, operands: Operands, sparsity: Sparsity) -> tuple[Operands, Tensor, int]:
+    """Scores are each key block's estimated share of the query block's softmax."""
+    tail = _pooled_keys(backend, operands)
+    shares = backend.shares(operands._replace(keys=tail))
+    kv_len, block = operands.keys.k.length, operands.block_size[1]
+    key_blocks = blocks_in(kv_len, block)
+    shares[..., : leading_blocks(sparsity, kv_len)] = math.inf
+    return operands._replace(extra=tail), shares[..., :key_blocks], max(1, round(sparsity.density * key_blocks))
+
+
+def leading_blocks(sparsity: Sparsity, kv_len: int) -> int:
+    """The key blocks that are always kept: the protected keys', then one of the keys that draw the most softmax."""
+    return blocks_in(total(clipped(sparsity.protected, kv_len)), sparsity.block_size[1]) + 1
+
+
+def _pooled_keys(backend: Backend, operands: Operands) -> Keys:
+    """Each key block as one key: log sum exp(q.k) is about log n + q.mean(k) + var(q.k) / 2, and at most log n more."""
+    q, (k, v, _), block = operands.q, operands.keys, operands.block_size[1]
+    assert q.mean is not None and q.variance is not None and k.log_weight is not None
+    key_blocks = k.log_weight.shape[2]
+    padded = blocks_in(key_blocks, block) * block
+
+    q_power = torch.addcmul(q.variance, q.mean, q.mean).mul_(operands.scale**2 / LOG2_E / 2)
+    lift = backend.block_products(q_power, k.variance).clamp_max_(math.log2(block))
+    bias = lift.new_full((*lift.shape[:3], padded), -math.inf)
+    by_kv_head = (k.log_weight.shape[1], -1)
+    torch.add(
+        lift.unflatten(1, by_kv_head),
+        k.log_weight[:, :, None, None],
+        out=bias.unflatten(1, by_kv_head)[..., :key_blocks],
+    )
+
+    means = backend.pack(k.mean, Recipe(block, k.dtype, scale_by="block" if k.dtype in LARGEST else None))
+    values = backend.pack_values(v.mean, Recipe(block, v.dtype))
+    return Keys(means._replace(length=padded), values._replace(length=padded), bias)  # the bias hides the padding

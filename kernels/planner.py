@@ -1,0 +1,116 @@
+"""Orders a call's tokens for the clustered method. All of it runs on the device, and no head depends on another."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import scratch
+from .backend import Backend, backend_for, on_device
+from .call import Call
+from .guard import audit
+from .masks import in_key_order
+from .methods.clustered import leading_blocks
+from .operands import LOG2_E, PLAN_ROWS, Keys, Operands, Recipe, blocks_in
+from .precision import MODES
+from .prepare import Inputs, inputs_by_group
+from .ranking import rank
+from .spans import clipped, total
+from .sparsity import Plan, Sparsity
+from .twins.layout import for_heads, spread_rows, take_rows
+
+PROBES, PROBE_BLOCK = 256, (64, 128)  # the queries that find the heavy keys
+TRIAL_BLOCKS = 64  # the query blocks on which an order is tried
+NATURAL_MARGIN = 0.7  # the natural order must audit this much better to be kept
+PROTECTED, HEAVY, OTHER = range(3)
+
+
+def make_plan(call: Call) -> Plan:
+    sparsity = call.request
+    assert sparsity is not None
+    if not sparsity.needs_plan:
+        return Plan(sparsity)
+    backend = backend_for(call)
+    q_order, k_order, q_natural, k_natural = (
+        x.new_empty(x.shape[:3], dtype=torch.int32) for x in (call.q, call.k, call.q, call.k)
+    )
+    with on_device(call.q.device):
+        # Ordering is many short launches on little memory, so it takes larger groups than the trials.
+        for group, inputs in inputs_by_group(call, scratch.for_ordering(call)):
+            places = group.of_q(q_order), group.of_kv(k_order), group.of_q(q_natural), group.of_kv(k_natural)
+            for place, order in zip(places, _both_orders(backend, inputs, sparsity), strict=True):
+                place.copy_(order)
+        for group, inputs in inputs_by_group(call, scratch.for_attending(call, MODES["int8"])):
+            clustered, natural = (
+                (group.of_q(q_order), group.of_kv(k_order)),
+                (group.of_q(q_natural), group.of_kv(k_natural)),
+            )
+            errors = [_squared_error(backend, inputs, sparsity, *orders) for orders in (natural, clustered)]
+            better = (errors[0] < NATURAL_MARGIN**2 * errors[1])[..., None]
+            for kept, other in zip(clustered, natural, strict=True):
+                torch.where(for_heads(better, kept.shape[1]), other, kept, out=kept)
+    return Plan(sparsity, q_order, k_order)
+
+
+def _both_orders(backend: Backend, inputs: Inputs, sparsity: Sparsity) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Queries and keys clustered, then both in their natural order but for the protected tokens and heavy keys."""
+    q, k, (block_q, block_k) = inputs.q, inputs.k, sparsity.block_size
+    (_, heads, q_len, _), (_, kv_heads, kv_len, _) = q.shape, k.shape
+    q_rows = spread_rows(PLAN_ROWS, q_len, q.device)
+    q_sample = mixed_sample = q[:, :, q_rows]
+    if heads > kv_heads:  # the heads that share these keys take turns
+        serial = torch.arange(PLAN_ROWS, device=q.device)
+        mixed_sample = q_sample.unflatten(1, (kv_heads, -1))[:, :, serial // 4 % (heads // kv_heads), serial]
+
+    first_q = blocks_in(total(clipped(sparsity.protected, q_len)), block_q) * block_q
+    first_k = leading_blocks(sparsity, kv_len) * block_k
+    mass = _softmax_mass(backend, inputs, mixed_sample[:, :, :: PLAN_ROWS // PROBES])
+    for start, stop in sparsity.protected:
+        mass[..., start:stop] = math.inf
+    heaviest = mass.argsort(dim=2, descending=True, stable=True)[..., :first_k]
+    k_natural = _in_place(torch.full_like(mass, OTHER, dtype=torch.uint8).scatter_(2, heaviest, HEAVY), sparsity)
+    if q_len == kv_len:  # queries follow the keys, so that a token and its own key share a block
+        q_natural = for_heads(k_natural, heads)
+    else:
+        q_natural = _in_place(q.new_full(q.shape[:3], OTHER, dtype=torch.uint8), sparsity)
+    if first_k >= kv_len:
+        return q_natural, k_natural, q_natural, k_natural
+
+    k_sample = take_rows(k, k_natural[:, :, first_k + spread_rows(PLAN_ROWS, kv_len - first_k, k.device)])
+    q_order = backend.bisect(backend.features(q, q_sample, for_heads(k_sample, heads)), q_natural, first_q, block_q)
+    k_order = backend.bisect(backend.features(k, k_sample, mixed_sample), k_natural, first_k, block_k)
+    return q_order, k_order, q_natural, k_natural
+
+
+def _softmax_mass(backend: Backend, inputs: Inputs, probes: Tensor) -> Tensor:
+    """What each key draws of the probes' softmax. A few that draw much (sinks) would vanish in a block's mean."""
+    k, (block_q, block_k) = inputs.k, PROBE_BLOCK
+    bias = None if inputs.bias is None else in_key_order(inputs.bias, k.shape[1], None, block_k)
+    queries, keys = backend.pack(probes, Recipe(block_q, k.dtype)), backend.pack(k, Recipe(block_k, k.dtype))
+    shares = backend.shares(Operands(queries, Keys(keys, keys, bias), inputs.scale * LOG2_E, PROBE_BLOCK))
+    return _sum_in_order(shares[..., : k.shape[2]]).nan_to_num_(0.0, 0.0)
+
+
+def _in_place(kinds: Tensor, sparsity: Sparsity) -> Tensor:
+    """The tokens by kind, and within a kind in their natural order."""
+    for start, stop in sparsity.protected:
+        kinds[..., start:stop] = PROTECTED
+    return kinds.argsort(dim=2, stable=True).int()
+
+
+def _squared_error(backend: Backend, inputs: Inputs, sparsity: Sparsity, q_order: Tensor, k_order: Tensor) -> Tensor:
+    """Of each k/v head under these orders, by the audit of some of its query blocks. No main loop runs."""
+    block = sparsity.block_size[0]
+    first, whole = blocks_in(total(clipped(sparsity.protected, q_order.shape[2])), block), q_order.shape[2] // block
+    if first < whole:
+        blocks = q_order[:, :, : whole * block].unflatten(2, (whole, block))
+        q_order = blocks[:, :, first :: blocks_in(whole - first, TRIAL_BLOCKS)].flatten(2)
+    inputs = inputs._replace(q_order=q_order.contiguous(), k_order=k_order.contiguous())
+    error = audit(backend, inputs, *rank(backend, inputs, MODES["int8"], sparsity), limit=0.0).error
+    return _sum_in_order(error.square().unflatten(1, (k_order.shape[1], -1)))
+
+
+def _sum_in_order(x: Tensor) -> Tensor:
+    """Over axis 2. `Tensor.sum` picks its order of adding by the whole shape, which would tie heads together."""
+    first, *rest = x.unbind(2)
+    return sum(rest, first)

@@ -1,0 +1,181 @@
+"""The clustered method's machinery: plans, the guard, protection, and inputs without structure."""
+
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numerics import DEVICE, GPU, PRECISIONS, TOLERANCE, error, exact, exact_logits, gaussian, qkv
+
+from winnow_attention import Plan, Sparsity, attention
+from winnow_attention.kernels import groups, pipeline, twins
+from winnow_attention.kernels.call import Call
+from winnow_attention.kernels.sparsity import BLOCK_SIZES
+
+
+def clumped(q_len, kv_len=None, *, sharpness=0.6, **options):
+    """Each token is near one of six centres, in no order."""
+    q, k, v = qkv(q_len, kv_len, **options)
+    centres = gaussian(6, q.shape[3], seed=9, dtype=q.dtype, device=q.device)
+    q, k, v = (centres[torch.arange(x.shape[2]) ** 2 % 11 % 6] + 0.3 * x for x in (q, k, v))
+    return sharpness * q, k, v
+
+
+def shuffled(q, k, sparsity):
+    """A plan that costs nothing to make."""
+    return Plan(sparsity, *(gaussian(*x.shape[:3], seed=7, dtype=torch.float32).argsort(2).int() for x in (q, k)))
+
+
+def run(q, k, v, sparsity, **options):
+    return pipeline.run(Call(q, k, v, sparsity=sparsity, **options))
+
+
+@pytest.mark.parametrize(
+    ("precision", "block_size"), [*((p, BLOCK_SIZES[0]) for p in PRECISIONS), *(("int8", b) for b in BLOCK_SIZES[1:])]
+)
+def test_the_tail_the_guard_and_the_correction_agree_with_their_twins(request, precision, block_size):
+    q, k, v = qkv(*((1100, 1500) if GPU else (140, 500)), kv_heads=1, dim=128 if GPU else 48)
+    q[:, 0] /= 4  # one head holds the limit, and the other is raised
+    k, v = k + 1, v + (1.6 / math.sqrt(v.shape[2]))
+    plan = shuffled(q, k, Sparsity(density=0.2, error_limit=0.45, block_size=block_size))
+    options = {"precision": precision, "return_lse": True}
+    due = run(q.cpu(), k.cpu(), v.cpu(), Plan(plan.sparsity, plan.q_order.cpu(), plan.k_order.cpu()), **options)
+    request.getfixturevalue("kernels")
+    found = run(q, k, v, plan, **options)
+    assert due.findings.raised[0, 0] == 0 < due.findings.raised[0, 1]
+    assert torch.equal(found.findings.raised.cpu(), due.findings.raised)
+    torch.testing.assert_close(found.findings.density.cpu(), due.findings.density)
+    torch.testing.assert_close(found.findings.error.cpu(), due.findings.error, rtol=0.1, atol=0)
+    # A near tie between two blocks may fall either way, so compare the typical row.
+    for ours, theirs in ((found.out, due.out), (found.lse[..., None], due.lse[..., None])):
+        gaps = (ours.cpu().float() - theirs.float()).norm(dim=3) / theirs.float().norm(dim=3)
+        assert gaps.median() < TOLERANCE[precision]
+
+
+@settings(max_examples=10 if GPU else 3)
+@given(q_len=st.integers(1, 200), kv_len=st.integers(1, 260), seed=st.integers(0, 99))
+def test_with_every_block_kept_any_plan_gives_dense_attention(kernels, q_len, kv_len, seed):
+    q, k, v = qkv(q_len, kv_len, kv_heads=1, seed=seed, dim=128 if GPU else 32)
+    mask = gaussian(kv_len, seed=seed)
+    out, lse = attention(q, k, v, mask=mask, precision="int8", sparsity=Sparsity(density=1), return_lse=True)
+    assert error(out, exact(q, k, v, mask=mask)) < TOLERANCE["int8"]
+    assert (lse - exact_logits(q, k, mask=mask).logsumexp(3)).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("fill", [None, 0.0, math.nan])
+def test_bisecting_permutes_and_finds_the_clumps(jit, fill):
+    length = 40_000 if GPU else 1300
+    features = gaussian(1, 1, length, 16, dtype=torch.float32)
+    features[..., 3] += 9 * (torch.arange(length, device=DEVICE) % 4)
+    order = torch.arange(length, dtype=torch.int32, device=DEVICE).flip(0)[None, None]
+    stored = features if fill is None else torch.full_like(features, fill)
+    found = jit.bisect(stored.bfloat16() if GPU else stored, order, 64, 128)
+    assert torch.equal(found[..., :64], order[..., :64]) and torch.equal(found.sort().values, order.flip(2))
+    if fill is None:
+        ours, due = (
+            sum(block.var(0).sum() for block in features[0, 0, x[0, 0, 64:]].split(128))
+            for x in (found, twins.bisect(features, order, 64, 128))
+        )
+        assert ours < 1.1 * due
+
+
+def test_features_keep_the_same_distances_as_their_twins(jit):
+    x, other = (gaussian(1, 1, 1024, 48, seed=seed) * 0.85 ** torch.arange(48, device=DEVICE).half() for seed in (0, 1))
+    ours, due = (backend.features(x + 1, x + 1, other)[0, 0, :200].float() for backend in (jit, twins))
+    assert error(torch.cdist(ours, ours), torch.cdist(due, due)) < 0.02
+
+
+def test_a_plan_finds_structure_that_the_natural_order_hides_and_can_be_kept(kernels):
+    q, k, v = clumped(4000 if GPU else 600, heads=1)
+    sparsity = Sparsity(density=0.4, error_limit=0, block_size=(64, 64))
+    plan = sparsity.plan(q, k, v)
+    out = attention(q, k, v, sparsity=plan)
+    unordered = attention(q, k, v, sparsity=shuffled(q, k, sparsity))
+    assert error(out, exact(q, k, v)) < 0.5 * error(unordered, exact(q, k, v))
+    assert torch.equal(attention(q, k, v, sparsity=plan.to("cpu")), out)
+    with pytest.raises(ValueError, match="The plan is for a q of"):
+        attention(q[:, :, 1:], k, v, sparsity=plan)
+
+
+WITHOUT_STRUCTURE = {
+    "gaussian": lambda x: x,
+    "all equal": torch.ones_like,
+    "all zero": torch.zeros_like,
+    "one huge outlier": lambda x: x.index_fill(2, torch.tensor([333], device=DEVICE), 60_000),
+}
+
+
+@pytest.mark.parametrize("kind", WITHOUT_STRUCTURE)
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_inputs_without_structure_give_a_finite_result_and_audit(full_speed, kind, precision):
+    q, k, v = map(WITHOUT_STRUCTURE[kind], qkv(2000, dim=128))
+    result = run(q, k, v, Sparsity(), precision=precision)
+    assert result.out.isfinite().all() and result.findings.error.isfinite().all()
+    if kind != "one huge outlier":
+        assert error(result.out, exact(q, k, v)) < 0.25
+        assert (result.findings.density > 0.8).all() == (kind == "gaussian")
+
+
+@pytest.mark.parametrize("method", ["clustered", "sla"])
+def test_protected_queries_are_dense_and_protected_keys_are_kept(full_speed, method):
+    q, k, v = qkv(2000, dim=128)
+    spans = [(1500, 1530), (3, 70)]
+    k[:, :, 1510] = 0
+    q[..., 0], k[..., 0], k[:, :, 1510, 0], k[:, :, 1511, 0] = 8, 0, 20, -20  # a sink that its block's mean hides
+    out, due = attention(q, k, v, sparsity=Sparsity(method, 0.05, 0, protected=spans)), exact(q, k, v)
+    assert error(out, due) < 0.02
+    q, k, v = qkv(2000, dim=128)
+    out, due = attention(q, k, v, sparsity=Sparsity(method, 0.05, 0, protected=spans)), exact(q, k, v)
+    assert error(out, due) > 0.3
+    for start, stop in spans:
+        assert error(out[:, :, start:stop], due[:, :, start:stop]) < TOLERANCE["16-bit"]
+
+
+def test_hidden_keys_join_no_mean(full_speed):
+    q, k, v = clumped(2000, dim=128)
+    visible = torch.arange(2000, device=DEVICE) % 3 > 0
+    v[:, :, ~visible] = 1000
+    out = attention(q, k, v, mask=visible, precision="int8", sparsity=Sparsity(density=0.3, error_limit=0))
+    assert error(out, exact(q, k, v, mask=visible)) < 0.1
+
+
+@pytest.mark.gpu
+def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels, monkeypatch):
+    q, k, v = clumped(5000, batch=2, heads=3, dim=128, sharpness=0.2)
+    options = {"precision": "auto", "sparsity": Sparsity(error_limit=0.05)}
+    together = attention(q, k, v, **options)
+    assert torch.equal(attention(q[1:, 2:], k[1:, 2:], v[1:, 2:], **options), together[1:, 2:])
+    monkeypatch.setattr(groups, "SMALL_SCRATCH", 0)
+    monkeypatch.setattr(groups, "SCRATCH_PER_Q", 0)
+    assert torch.equal(attention(q, k, v, **options), together)
+
+
+@pytest.mark.gpu
+def test_nothing_waits_for_the_gpu(kernels):
+    q, k, v = clumped(5000, dim=128)
+    sparsity = Sparsity(protected=[(5, 99)])
+    attention(q, k, v, precision="auto", sparsity=sparsity)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = attention(q, k, v, precision="auto", sparsity=sparsity.plan(q, k, v).to("cpu"))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(out, attention(q, k, v, precision="auto", sparsity=sparsity))
+
+
+def seeded_call():
+    return attention(*clumped(3000, dim=128), precision="auto", sparsity=Sparsity())
+
+
+def test_a_new_process_gives_the_same_bits(full_speed, tmp_path):
+    here = Path(__file__).parent
+    script = (
+        "import runpy, sys, torch; sys.path[:0] = sys.argv[2:]; runpy.run_path(sys.argv[2] + '/conftest.py');"
+        "import test_clustered; torch.save(test_clustered.seeded_call(), sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "out.pt", here.parent, here], check=True)
+    assert torch.equal(torch.load(tmp_path / "out.pt"), seeded_call())
