@@ -132,8 +132,8 @@ def guard_counts(count: int, key_blocks: int) -> list[int]:
     return counts
 
 
-def audit_rows_per_block(q_len: int, block: int) -> int:
-    return min(block, blocks_in(AUDIT_ROWS, blocks_in(q_len, block)))
+def audit_rows_per_block(q_len: int, block: int, rows: int = AUDIT_ROWS) -> int:
+    return min(block, blocks_in(rows, blocks_in(q_len, block)))
 
 
 def index_mask(key_blocks: int) -> int:

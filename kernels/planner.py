@@ -20,7 +20,7 @@ from .sparsity import Plan, Sparsity
 from .twins.layout import for_heads, spread_rows, take_rows
 
 PROBES, PROBE_BLOCK = 256, (64, 128)  # the queries that find the heavy keys
-TRIAL_BLOCKS = 64  # the query blocks on which an order is tried
+TRIAL_BLOCKS, TRIAL_ROWS = 64, 128  # an order is tried on so many query blocks, by an audit of so many rows
 NATURAL_MARGIN = 0.7  # the natural order must audit this much better to be kept
 PROTECTED, HEAVY, OTHER = range(3)
 
@@ -77,8 +77,10 @@ def _both_orders(backend: Backend, inputs: Inputs, sparsity: Sparsity) -> tuple[
         return q_natural, k_natural, q_natural, k_natural
 
     k_sample = take_rows(k, k_natural[:, :, first_k + spread_rows(PLAN_ROWS, kv_len - first_k, k.device)])
-    q_order = backend.bisect(backend.features(q, q_sample, for_heads(k_sample, heads)), q_natural, first_q, block_q)
-    k_order = backend.bisect(backend.features(k, k_sample, mixed_sample), k_natural, first_k, block_k)
+    samples, others = torch.cat([q_sample, k_sample], 1), torch.cat([for_heads(k_sample, heads), mixed_sample], 1)
+    centres, bases = (x.split([heads, kv_heads], 1) for x in backend.main_directions(samples, others))
+    q_order = backend.bisect(backend.project(q, centres[0], bases[0]), q_natural, first_q, block_q)
+    k_order = backend.bisect(backend.project(k, centres[1], bases[1]), k_natural, first_k, block_k)
     return q_order, k_order, q_natural, k_natural
 
 
@@ -106,7 +108,7 @@ def _squared_error(backend: Backend, inputs: Inputs, sparsity: Sparsity, q_order
         blocks = q_order[:, :, : whole * block].unflatten(2, (whole, block))
         q_order = blocks[:, :, first :: blocks_in(whole - first, TRIAL_BLOCKS)].flatten(2)
     inputs = inputs._replace(q_order=q_order.contiguous(), k_order=k_order.contiguous())
-    error = audit(backend, inputs, *rank(backend, inputs, MODES["int8"], sparsity), limit=0.0).error
+    error = audit(backend, inputs, *rank(backend, inputs, MODES["int8"], sparsity), 0.0, TRIAL_ROWS).error
     return _sum_in_order(error.square().unflatten(1, (k_order.shape[1], -1)))
 
 

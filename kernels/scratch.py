@@ -25,7 +25,7 @@ def for_attending(call: Call, mode: Mode) -> int:
 def for_ordering(call: Call) -> int:
     (_, heads, q_len, head_dim), (_, kv_heads, kv_len, _) = call.q.shape, call.k.shape
     sharing = heads // kv_heads
-    return 64 * (sharing * q_len + kv_len) + 8 * sharing * PLAN_ROWS * head_dim + _aligned_copy(call)
+    return 64 * (sharing * q_len + kv_len) + 16 * sharing * PLAN_ROWS * head_dim + _aligned_copy(call)
 
 
 def _aligned_copy(call: Call) -> int:

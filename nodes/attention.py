@@ -63,7 +63,7 @@ def _widgets() -> list[io.Input]:
         _advanced(
             io.Float,
             "start_percent",
-            "Attention is dense before this point of the denoising, while the composition forms.",
+            "Attention is dense before this point of the denoising. Try 0.2 if the composition changes.",
             **fraction,
         ),
         _advanced(io.Float, "end_percent", "Attention is dense after this point of the denoising.", **fraction),

@@ -20,7 +20,7 @@ class Inputs:
     method: str = METHODS[0]
     density: float = 0.1
     error_limit: float = 0.2
-    start_percent: float = 0.2
+    start_percent: float = 0.0
     end_percent: float = 1.0
     dense_steps: str = ""
     dense_layers: str = ""

@@ -10,7 +10,7 @@ from ..operands import CORRECTION_GROUP, Operands, blocks_in
 from .launch import launch_on_ladder
 from .rows import head_start, load_channels, load_rows, strides_of
 from .softmax import UNSET, add_tile, add_tile_at_reference, empty_state, finish, is_sound
-from .sources import column_bias, is_transposed, load_tile, place_in, score_tile, source_arguments
+from .sources import column_bias, is_transposed, load_tile, place_in, score_tile, source_arguments, tile_logits
 
 LN_2, GROUP = tl.constexpr(0.6931471805599453), tl.constexpr(CORRECTION_GROUP)
 
@@ -92,7 +92,9 @@ def _attend(
         extra = K2, V2, k2_strides, v2_strides, KScale2, Bias2, place
         whole = extra_len // TILE_K
         if whole > 0:
-            state = _walk_quickly(state, q, q_factor, extra, None, whole, BLOCK_K, TILE_K, FP8_PV, FIXED_REFERENCE, EXTRA_STAGES)
+            state = _walk_quickly(
+                state, q, q_factor, extra, None, whole, BLOCK_K, TILE_K, FP8_PV, FIXED_REFERENCE, EXTRA_STAGES
+            )
 
     sound = is_sound(state)  # if not, begin again with care
     state = tl.where(sound, state[0], 0.0), tl.where(sound, state[1], 0.0), tl.where(sound, state[2], UNSET)
@@ -130,26 +132,13 @@ def _tile_start(Lut, entry, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr):
 
 
 @triton.jit
-def _quick_logits(q, q_factor, source, start, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr):
-    """Logits and their row maximum. The scaling is left for the compiler to fuse with the reference's subtraction."""
-    products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, False)
-    logits = products * factor[:, None]
-    if source[5] is not None:
-        logits += column_bias(source, start, TILE_K)[None, :]
-        tile_max = tl.max(logits, 1)
-    else:
-        tile_max = tl.max(products, 1) * factor
-    return logits, tile_max
-
-
-@triton.jit
 def _first_reference(q, q_factor, source, Lut, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr):
     """The first tile's maximum, as a reference for the whole row.
 
     It is never above the row's, so no weight that matters vanishes, and a sum overflows only where a later logit is
     some 80 nats higher.
     """
-    reference = _quick_logits(q, q_factor, source, _tile_start(Lut, 0, BLOCK_K, TILE_K), BLOCK_K, TILE_K)[1]
+    reference = tile_logits(q, q_factor, source, _tile_start(Lut, 0, BLOCK_K, TILE_K), BLOCK_K, TILE_K, False)[1]
     return tl.where(reference == float("-inf"), 0.0, reference)  # a guess, where padding hides that tile
 
 
@@ -162,7 +151,7 @@ def _walk_quickly(
     """Whole tiles, with no mask. The caller checks the result with `is_sound`."""
     for entry in tl.range(0, stop, num_stages=STAGES):
         start = _tile_start(Lut, entry, BLOCK_K, TILE_K)
-        logits, tile_max = _quick_logits(q, q_factor, source, start, BLOCK_K, TILE_K)
+        logits, tile_max = tile_logits(q, q_factor, source, start, BLOCK_K, TILE_K, False)
         v = load_tile(source[1], source[3], source, start, TILE_K, q.shape[1], FP8_PV, False)
         if FIXED_REFERENCE:
             state = add_tile_at_reference(state, logits, v)

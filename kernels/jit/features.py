@@ -11,23 +11,41 @@ from .rows import head_start, load_rows, strides_of
 
 SAMPLE, DIMS, ROUNDS = tl.constexpr(PLAN_ROWS), tl.constexpr(PLAN_DIMS), tl.constexpr(BASIS_ROUNDS)
 FLOOR, SMALLEST = tl.constexpr(BASIS_FLOOR), tl.constexpr(TINY)
-TILE_SIZE, STEPS = 8192, tl.constexpr(4)  # elements in a tile; tiles that one program projects
+STEPS = tl.constexpr(4)  # tiles that one program projects
 
 
-def features(x: Tensor, sample: Tensor, other: Tensor) -> Tensor:
-    batch, heads, length, head_dim = x.shape
+def main_directions(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    batch, heads, _, head_dim = sample.shape
     width = padded_width(head_dim)
-    tile = min(128, TILE_SIZE // width)
-    centres = x.new_empty(batch * heads, width, dtype=torch.float32)
-    bases = x.new_empty(batch * heads, width, PLAN_DIMS, dtype=torch.float32)
-    out = x.new_empty(batch, heads, length, PLAN_DIMS, dtype=storage_type(torch.bfloat16, x))
+    centres = sample.new_empty(batch, heads, width, dtype=torch.float32)
+    bases = sample.new_empty(batch, heads, width, PLAN_DIMS, dtype=torch.float32)
     _basis[(batch * heads,)](
-        sample.contiguous(), other.contiguous(), centres, bases, head_dim, width, tile, num_warps=8, num_stages=2
+        sample.contiguous(),
+        other.contiguous(),
+        centres,
+        bases,
+        head_dim,
+        width,
+        _tile(width),
+        num_warps=8,
+        num_stages=2,
     )
-    _project[(batch * heads * blocks_in(length, tile * STEPS.value),)](
-        x, strides_of(x), centres, bases, out, heads, length, head_dim, width, tile, num_stages=2
-    )
+    return centres, bases
+
+
+def project(x: Tensor, centre: Tensor, basis: Tensor) -> Tensor:
+    (batch, heads, length, head_dim), width = x.shape, centre.shape[2]
+    out = x.new_empty(batch, heads, length, PLAN_DIMS, dtype=storage_type(torch.bfloat16, x))
+    _project[(batch * heads * blocks_in(length, _tile(width) * STEPS.value),)](
+        x, strides_of(x), centre.contiguous(), basis.contiguous(), out, heads, length, head_dim, width, _tile(width),
+        num_stages=2,
+    )  # fmt: skip
     return out
+
+
+def _tile(width: int) -> int:
+    """Rows at a time: at most 32 KB in float32, which fits any GPU's shared memory."""
+    return min(64, 8192 // width)
 
 
 @triton.jit

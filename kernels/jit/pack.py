@@ -9,7 +9,6 @@ from ..operands import TINY, Packed, Recipe, blocks_in, is_aligned, padded_width
 from ..precision import FP8, LARGEST
 from .rows import head_start, load_channels, load_rows, store_channels, strides_of
 
-WARPS, REGS = 4, 128
 SMALLEST = tl.constexpr(TINY)
 # Triton's interpreter misreads these two types. With wider ones in their place it still runs every line.
 INTERPRETER_TYPES = {torch.bfloat16: torch.float32, FP8: torch.float16}
@@ -55,7 +54,7 @@ def _pack(x: Tensor, recipe: Recipe, transposed: bool) -> Packed:
             x, strides_of(x), recipe.order, recipe.centre, recipe.gain, recipe.bias, recipe.probe, values, *by_products,
             heads, heads // tables[0].shape[1] if tables else 1, length,
             head_dim, width, recipe.block, recipe.scale_by == "row", LARGEST.get(recipe.dtype), transposed,
-            num_warps=WARPS * (2 if recipe.block * width > 8192 else 1), maxnreg=REGS,
+            num_warps=max(1, recipe.block * width // 4096),  # few, as sums across warps cost more than the reading
         )  # fmt: skip
     return Packed(x if values is None else values.mT if transposed else values, length, recipe.dtype, *by_products)
 

@@ -11,13 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..ladder import Rung
-from ..operands import AUDIT_PARTS, Operands, Ranking, audit_rows_per_block, blocks_in, index_mask
+from ..operands import AUDIT_PARTS, Operands, Ranking, blocks_in, index_mask
 from .judge import needs_more
 from .launch import launch_on_ladder
 from .priorities import count_at, find_cutoff, load_priorities
 from .rows import head_start, load_channels, load_rows, strides_of
 from .softmax import add_tile, empty_state, finish
-from .sources import column_bias, is_transposed, load_tile, place_in, score_tile, source_arguments
+from .sources import is_transposed, load_tile, place_in, score_tile, source_arguments, tile_logits
 
 PARTS = tl.constexpr(AUDIT_PARTS)
 MOST_ROWS = 64
@@ -60,7 +60,7 @@ def attend_sample(operands: Operands, ranking: Ranking | None, sheets: Sheets, p
             q.values, strides_of(q.values), q.scale, operands.scale, operands.q_order if ranking is None else None,
             *source_arguments(keys, rung.tile_k, tma), *source_arguments(operands.extra, rung.tile_k, tma),
             *chosen, operands.v_scale, *sheets, limit, passes.start, len(passes), all_passes,
-            audit_rows_per_block(q.length, operands.block_size[0]), heads, keys.k.values.shape[1], q.length,
+            rows // blocks_in(q.length, operands.block_size[0]), heads, keys.k.values.shape[1], q.length,
             q_dim, width if operands.v_scale is None else operands.v_scale.shape[2], width, *operands.block_size,
             rung.tile_q, rung.tile_k, is_transposed(keys.v),
         )  # fmt: skip
@@ -125,6 +125,7 @@ def _attend_sample(
     if QOrder is not None:
         places = tl.load(QOrder + pair.to(tl.int64) * q_len + places)
     q = load_rows(head_start(Q, q_strides, pair // heads, pair % heads), q_strides, places, places >= 0, Q_DIM, WIDTH)
+    cutoffs = q_block
     if Scores is not None:
         Scores += (pair.to(tl.int64) * q_blocks + q_block) * pitch
         cutoffs = tl.load(Cutoffs + job * q_blocks + q_block)
@@ -133,17 +134,12 @@ def _attend_sample(
     if part < PARTS - 1:
         place = place_in(bias_strides, bias_heads, kv_len, pair, 0, heads, kv_heads, BLOCK_K)
         source = K, V, k_strides, v_strides, KScale, Bias, place
-        stretch = tl.cdiv(kv_len, TILE_K * (PARTS - 1)) * TILE_K
-        for start in range(part * stretch, tl.minimum(kv_len, (part + 1) * stretch), TILE_K):
-            products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, True)
-            logits = products * factor[:, None] + column_bias(source, start, TILE_K)[None, :]
-            tile_max, hiding = tl.max(logits, 1), None
-            if Scores is not None:
-                block = tl.full([TILE_Q], start // BLOCK_K, tl.int32)
-                hiding = tl.where(load_priorities(Scores, block, key_blocks, index_mask) >= cutoffs, 0.0, float("inf"))
-                tile_max -= hiding
-            v = load_tile(V, v_strides, source, start, TILE_K, WIDTH, FP8_PV, True)
-            state = add_tile(state, logits, tile_max, v, FP8_PV, hiding)
+        choice = Scores, cutoffs, key_blocks, index_mask
+        whole = kv_len // TILE_K
+        for tile_k in range(part * whole // (PARTS - 1), (part + 1) * whole // (PARTS - 1)):
+            state = _add_kept(state, q, q_factor, source, choice, tile_k * TILE_K, BLOCK_K, TILE_K, FP8_PV, False)
+        if (part == 0) & (whole * TILE_K < kv_len):
+            state = _add_kept(state, q, q_factor, source, choice, whole * TILE_K, BLOCK_K, TILE_K, FP8_PV, True)
     elif K2 is not None:
         place = place_in(None, None, tail_len, pair, 0, heads, kv_heads, BLOCK_K)
         tail = K2, V2, k2_strides, v2_strides, KScale2, None, place
@@ -164,3 +160,21 @@ def _attend_sample(
     places = ((pair.to(tl.int64) * all_passes + this_pass) * PARTS + part) * rows + serial
     tl.store(Lses + places, lse, serial < rows)
     tl.store(Outs + places[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], out, (serial < rows)[:, None])
+
+
+@triton.jit
+def _add_kept(
+    state, q, q_factor, source, choice, start,
+    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr, AT_EDGE: tl.constexpr,
+):  # fmt: skip
+    """Adds a tile to the rows that keep its block."""
+    logits, tile_max = tile_logits(q, q_factor, source, start, BLOCK_K, TILE_K, AT_EDGE)
+    hiding = None
+    if choice[0] is not None:
+        priorities = load_priorities(
+            choice[0], tl.full(tile_max.shape, start // BLOCK_K, tl.int32), choice[2], choice[3]
+        )
+        hiding = tl.where(priorities >= choice[1], 0.0, float("inf"))
+        tile_max -= hiding
+    v = load_tile(source[1], source[3], source, start, TILE_K, q.shape[1], FP8_PV, AT_EDGE)
+    return add_tile(state, logits, tile_max, v, FP8_PV, hiding)

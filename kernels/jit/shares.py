@@ -10,7 +10,7 @@ from ..operands import SHARE_ROWS, Operands, blocks_in
 from .launch import launch_on_ladder
 from .rows import head_start, load_rows, strides_of
 from .softmax import UNSET
-from .sources import column_bias, key_scale, load_tile, place_in, products_of, source_arguments
+from .sources import column_bias, key_scale, load_tile, place_in, products_of, source_arguments, tile_logits
 
 
 def shares(operands: Operands) -> Tensor:
@@ -49,10 +49,8 @@ def _shares(
 
     row_sum, reference = tl.zeros([ROWS], tl.float32), tl.full([ROWS], UNSET, tl.float32)
     for start in range(0, padded, TILE_K):
-        k = load_tile(K, k_strides, source, start, TILE_K, WIDTH, False, True)
-        factor = q_factor * key_scale(source, start, BLOCK_K)
-        logits = products_of(q, k) * factor[:, None] + column_bias(source, start, TILE_K)[None, :]
-        moved = tl.maximum(reference, tl.max(logits, 1))
+        logits, tile_max = tile_logits(q, q_factor, source, start, BLOCK_K, TILE_K, True)
+        moved = tl.maximum(reference, tile_max)
         row_sum = row_sum * tl.exp2(reference - moved) + tl.sum(tl.exp2(logits - moved[:, None]), 1)
         reference = moved
     lse = tl.where((rows < q_len) & (row_sum > 0), reference + tl.log2(row_sum), float("inf"))
@@ -61,6 +59,6 @@ def _shares(
     for start in range(0, padded, TILE_K):
         k = load_tile(K, k_strides, source, start, TILE_K, WIDTH, False, True)
         factor = q_factor * key_scale(source, start, BLOCK_K)
-        logits = products_of(k, q) * factor[None, :] - lse[None, :] + column_bias(source, start, TILE_K)[:, None]
+        sums = tl.sum(tl.exp2(products_of(k, q) * factor[None, :] - lse[None, :]), 1)
         places = Out + tl.program_id(0).to(tl.int64) * padded + start + tl.arange(0, TILE_K)
-        tl.store(places, tl.sum(tl.exp2(tl.minimum(logits, 0.0)), 1))
+        tl.store(places, tl.minimum(sums, 1e30) * tl.exp2(column_bias(source, start, TILE_K)))

@@ -78,6 +78,18 @@ def score_tile(q, q_factor, source, start, BLOCK_K: tl.constexpr, TILE_K: tl.con
 
 
 @triton.jit
+def tile_logits(q, q_factor, source, start, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, AT_EDGE: tl.constexpr):
+    """Logits and their row maximum. The scaling is left for the compiler to fuse with the reference's subtraction."""
+    products, factor = score_tile(q, q_factor, source, start, BLOCK_K, TILE_K, AT_EDGE)
+    if AT_EDGE or source[5] is not None:
+        logits = products * factor[:, None] + column_bias(source, start, TILE_K)[None, :]
+        tile_max = tl.max(logits, 1)
+    else:
+        logits, tile_max = products * factor[:, None], tl.max(products, 1) * factor
+    return logits, tile_max
+
+
+@triton.jit
 def products_of(a, b):
     return tl.dot(a, b.T, out_dtype=tl.int32 if a.dtype == tl.int8 else tl.float32).to(tl.float32)
 

@@ -4,7 +4,7 @@ from .attend import attend
 from .audit import audit
 from .bisect import bisect
 from .blocks import block_products, select
-from .features import features
+from .features import main_directions, project
 from .pack import pack, pack_values
 from .shares import shares
 from .survey import channel_peaks, survey
@@ -15,9 +15,10 @@ __all__ = [
     "bisect",
     "block_products",
     "channel_peaks",
-    "features",
+    "main_directions",
     "pack",
     "pack_values",
+    "project",
     "select",
     "shares",
     "survey",

@@ -16,7 +16,6 @@ from ..operands import (
     Operands,
     Ranking,
     Verdict,
-    audit_rows_per_block,
     blocks_in,
     guard_counts,
 )
@@ -32,10 +31,9 @@ class _Part(NamedTuple):
     lse: Tensor  # (rows, 1), natural log
 
 
-def audit(exact: Operands, operands: Operands, ranking: Ranking, limit: float) -> Verdict:
-    """Compare sparse `operands` with dense `exact` on a sample of rows. A `limit` of 0 keeps the ranking's count."""
+def audit(exact: Operands, operands: Operands, ranking: Ranking, limit: float, per_block: int) -> Verdict:
+    """Compare sparse `operands` with dense `exact` on `per_block` rows of each block. A `limit` of 0 raises none."""
     (batch, heads, _, head_dim), block = exact.q.values.shape, operands.block_size[0]
-    per_block = audit_rows_per_block(operands.q.length, block)
     slots = _sample(operands.q.length, block, per_block).to(ranking.scores.device)
     rows = slots.expand(batch, heads, -1) if exact.q_order is None else exact.q_order[:, :, slots]
     exact_q, q = take_rows(exact.q.values, rows).float() * exact.scale, unpacked(operands.q)[:, :, slots] * exact.scale

@@ -6,11 +6,11 @@ from torch import Tensor
 from ..operands import BASIS_FLOOR, BASIS_ROUNDS, PLAN_DIMS, PLAN_ROWS, TINY
 
 
-def features(x: Tensor, sample: Tensor, other: Tensor) -> Tensor:
-    """(batch, heads, tokens, PLAN_DIMS), from (batch, heads, PLAN_ROWS, head_dim) samples of x and of the other side.
+def main_directions(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """A centre and a basis for `project`, from (batch, heads, PLAN_ROWS, head_dim) samples of the two sides.
 
     With C and O their covariances, subspace iteration finds the leading eigenvectors Z of C O, orthonormal under O.
-    The features are x O Z.
+    The basis is O Z.
     """
     centre, peak = _centre_and_peak(sample)
     other_centre, other_peak = _centre_and_peak(other)
@@ -19,7 +19,12 @@ def features(x: Tensor, sample: Tensor, other: Tensor) -> Tensor:
     for _ in range(BASIS_ROUNDS):
         basis = _orthonormal(z, other.mT @ (other @ z) / PLAN_ROWS)
         z = sample.mT @ (sample @ basis) / PLAN_ROWS
-    return (x - centre) / peak @ basis
+    return centre, basis / peak
+
+
+def project(x: Tensor, centre: Tensor, basis: Tensor) -> Tensor:
+    """(batch, heads, tokens, PLAN_DIMS)."""
+    return (x - centre) @ basis
 
 
 def _centre_and_peak(sample: Tensor) -> tuple[Tensor, Tensor]:

@@ -85,7 +85,9 @@ def test_bisecting_permutes_and_finds_the_clumps(jit, fill):
 
 def test_features_keep_the_same_distances_as_their_twins(jit):
     x, other = (gaussian(1, 1, 1024, 48, seed=seed) * 0.85 ** torch.arange(48, device=DEVICE).half() for seed in (0, 1))
-    ours, due = (backend.features(x + 1, x + 1, other)[0, 0, :200].float() for backend in (jit, twins))
+    ours, due = (
+        backend.project(x + 1, *backend.main_directions(x + 1, other))[0, 0, :200].float() for backend in (jit, twins)
+    )
     assert error(torch.cdist(ours, ours), torch.cdist(due, due)) < 0.02
 
 

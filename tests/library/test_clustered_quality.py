@@ -75,7 +75,7 @@ def test_the_audit_tells_the_true_error_and_the_guard_holds_it(full_speed, metho
     close = ((audited / errors - 1).abs() < 0.25).float().mean()
     print(f"true {errors.mean():.4f}, audited {audited.mean():.4f}, close {close:.2f}, worst {errors.max():.3f}")
     assert len(errors) >= 100 and findings.raised.any()
-    assert audited.mean() == pytest.approx(float(errors.mean()), rel=0.1)
+    assert float(audited.mean()) == pytest.approx(float(errors.mean()), rel=0.1)
     assert close >= 0.8
     assert (errors > 1.3 * 0.2).float().mean() <= 0.01 and errors.max() < 1.5 * 0.2
 
