@@ -76,7 +76,10 @@ def _both_orders(backend: Backend, inputs: Inputs, sparsity: Sparsity) -> tuple[
     if first_k >= kv_len:
         return q_natural, k_natural, q_natural, k_natural
 
-    k_sample = take_rows(k, k_natural[:, :, first_k + spread_rows(PLAN_ROWS, kv_len - first_k, k.device)])
+    k_rows = k_natural[:, :, first_k + spread_rows(PLAN_ROWS, kv_len - first_k, k.device)]
+    k_sample = take_rows(k, k_rows)
+    if inputs.bias is not None:
+        k_sample.masked_fill_(take_rows(inputs.bias.expand(k.shape[:3])[..., None], k_rows) == -math.inf, 0)
     samples, others = torch.cat([q_sample, k_sample], 1), torch.cat([for_heads(k_sample, heads), mixed_sample], 1)
     centres, bases = (x.split([heads, kv_heads], 1) for x in backend.main_directions(samples, others))
     q_order = backend.bisect(backend.project(q, centres[0], bases[0]), q_natural, first_q, block_q)

@@ -68,4 +68,4 @@ class RunRecord:
                 density, error, raised = part.tolist()
                 entry.heads, entry.raised_heads = len(raised), sum(times > 0 for times in raised)
                 entry.density, entry.error = sum(density) / entry.heads, sum(error) / entry.heads
-                entry.worst_error = max(error)
+                entry.worst_error = float(part[1].max())  # which, unlike max(), keeps a NaN

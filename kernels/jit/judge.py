@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from ..operands import AUDIT_PARTS, SHIFT_MARGIN, TAIL_SHIFT, TINY
+from ..operands import AUDIT_CEILING, AUDIT_PARTS, SHIFT_MARGIN, TAIL_SHIFT, TINY
 from .rows import store_channels
 from .softmax import UNSET
 
-PARTS, ROWS = tl.constexpr(AUDIT_PARTS), tl.constexpr(16)
+PARTS, ROWS, CEILING = tl.constexpr(AUDIT_PARTS), tl.constexpr(16), tl.constexpr(AUDIT_CEILING)
 SHIFT, MARGIN, SMALLEST = tl.constexpr(TAIL_SHIFT), tl.constexpr(SHIFT_MARGIN), tl.constexpr(TINY)
 
 
@@ -35,7 +35,7 @@ def conclude(
     pair, group = (tl.program_id(0) // groups).to(tl.int64), tl.program_id(0) % groups
     this_pass = 1
     error, shift = _error(Norms, pair * all_passes + 1, rows)
-    while (error > limit) & (this_pass + 1 < all_passes):
+    while ((error > limit) | (error != error)) & (this_pass + 1 < all_passes):
         this_pass += 1
         error, shift = _error(Norms, pair * all_passes + this_pass, rows)
     if group == 0:
@@ -64,7 +64,8 @@ def needs_more(Norms, pair, this_pass, all_passes, rows, limit):
     """Whether a pass must run for this head. It errs towards yes, as another kernel's rounding may differ."""
     needed = this_pass <= 1
     if this_pass > 1:
-        needed = _error(Norms, pair * all_passes + 1, rows)[0] > 0.999 * limit
+        error = _error(Norms, pair * all_passes + 1, rows)[0]
+        needed = (error > 0.999 * limit) | (error != error)
     return needed
 
 
@@ -118,4 +119,5 @@ def _residual(sample, shift):
 
 @triton.jit
 def _squared_norm(x):
+    x = tl.minimum(tl.abs(x), CEILING, tl.PropagateNan.ALL)
     return tl.sum(tl.sum(x * x, 1), 0)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..ladder import Rung
-from ..operands import AUDIT_PARTS, Operands, Ranking, blocks_in, index_mask
+from ..operands import AUDIT_PARTS, AUDIT_STEP, Operands, Ranking, blocks_in, index_mask
 from .judge import needs_more
 from .launch import launch_on_ladder
 from .priorities import count_at, find_cutoff, load_priorities
@@ -19,7 +19,7 @@ from .rows import head_start, load_channels, load_rows, strides_of
 from .softmax import add_tile, empty_state, finish
 from .sources import is_transposed, load_tile, place_in, score_tile, source_arguments, tile_logits
 
-PARTS = tl.constexpr(AUDIT_PARTS)
+PARTS, STEP = tl.constexpr(AUDIT_PARTS), tl.constexpr(AUDIT_STEP)
 MOST_ROWS = 64
 
 
@@ -118,7 +118,7 @@ def _attend_sample(
 
     serial = tl.minimum(tile * TILE_Q + tl.arange(0, TILE_Q), rows - 1)
     q_block = serial // per_block
-    places = q_block * BLOCK_Q + serial * 37 % tl.minimum(q_len - q_block * BLOCK_Q, BLOCK_Q)
+    places = q_block * BLOCK_Q + serial * STEP % tl.minimum(q_len - q_block * BLOCK_Q, BLOCK_Q)
     q_factor = tl.full([TILE_Q], scale, tl.float32)
     if QScale is not None:
         q_factor *= tl.load(QScale + pair.to(tl.int64) * q_blocks * BLOCK_Q + places)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ..operands import (
+    AUDIT_CEILING,
+    AUDIT_STEP,
     CORRECTION_GROUP,
     LOG2_E,
     SHIFT_MARGIN,
@@ -50,8 +52,8 @@ def audit(exact: Operands, operands: Operands, ranking: Ranking, limit: float, p
             parts = [_attend(q[where], keys, where, slots // block, kept, operands.block_size[1])]
             parts += [_attend(q[where], tail, where, slots // block, ~kept)] if tail else []
             residuals[where], shift[where] = _residual(truth, [p._replace(out=p.out * v_scale[where]) for p in parts])
-            level[where], error[where] = place, residuals[where].norm() / truth.norm().clamp_min(TINY**0.5)
-            if not 0 < limit < error[where]:
+            level[where], error[where] = place, _norm(residuals[where]) / _norm(truth).clamp_min(TINY**0.5)
+            if not limit or error[where] <= limit:
                 break
     return Verdict(level, error, shift, _correction(residuals, CORRECTION_GROUP * per_block) if tail else None)
 
@@ -60,7 +62,7 @@ def _sample(q_len: int, block: int, per_block: int) -> Tensor:
     """Middle rows would flatter the audit, so the place in the block varies."""
     serial = torch.arange(blocks_in(q_len, block) * per_block)
     first = serial // per_block * block
-    return first + serial * 37 % (q_len - first).clamp_max(block)
+    return first + serial * AUDIT_STEP % (q_len - first).clamp_max(block)
 
 
 def _attend(
@@ -91,8 +93,12 @@ def _residual(truth: Tensor, parts: list[_Part]) -> tuple[Tensor, float]:
 
     best = at(0.0)
     for lower in (at(TAIL_SHIFT), at(2 * TAIL_SHIFT)):
-        best = lower if lower[0].norm() < SHIFT_MARGIN * best[0].norm() else best
+        best = lower if _norm(lower[0]) < SHIFT_MARGIN * _norm(best[0]) else best
     return best
+
+
+def _norm(x: Tensor) -> Tensor:
+    return x.clamp(-AUDIT_CEILING, AUDIT_CEILING).norm()
 
 
 def _correction(residuals: Tensor, group_rows: int) -> Tensor:

@@ -181,3 +181,19 @@ def test_a_new_process_gives_the_same_bits(full_speed, tmp_path):
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "out.pt", here.parent, here], check=True)
     assert torch.equal(torch.load(tmp_path / "out.pt"), seeded_call())
+
+
+def test_values_whose_squares_overflow_leave_the_guard_working(full_speed):
+    q, k, v = qkv(2000, dim=128, dtype=torch.bfloat16)
+    v[:, :, 333, 5] = 1e30
+    result = run(q, k, v, Sparsity())
+    assert result.findings.error.isfinite().all() and error(result.out, exact(q, k, v)) < 0.3
+
+
+def test_a_head_that_cannot_be_audited_runs_dense(kernels):
+    q, k, v = qkv(60, 200, heads=1, dim=128 if GPU else 32)
+    visible = torch.arange(200, device=DEVICE) != 99
+    due = exact(q, k, v, mask=visible)
+    v[:, :, 99] = math.nan
+    plan = shuffled(q, k, Sparsity(density=0.5))
+    assert error(attention(q, k, v, mask=visible, precision="int8", sparsity=plan), due) < TOLERANCE["int8"]
