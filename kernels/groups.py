@@ -7,9 +7,6 @@ from torch import Tensor
 
 from .operands import blocks_in
 
-SCRATCH_PER_Q = 1.4  # the budget, as a multiple of q's size
-SMALL_SCRATCH = 64 * 2**20  # bytes that are never worth the extra launches
-
 
 class Group(NamedTuple):
     batch: slice
@@ -22,10 +19,6 @@ class Group(NamedTuple):
 
     def of_kv(self, x: Tensor) -> Tensor:
         return x[self.batch, self.kv_heads]
-
-
-def scratch_budget(q: Tensor) -> int:
-    return max(SMALL_SCRATCH, int(SCRATCH_PER_Q * q.numel() * q.element_size()))
 
 
 def head_groups(q: Tensor, k: Tensor, fitting: int, *, unshared: bool = False) -> Iterator[Group]:

@@ -36,7 +36,7 @@ def run(call: Call) -> Result:
     )
     backend = backend_for(call)
     with on_device(q.device):
-        for group, inputs in inputs_by_group(call, scratch.for_attending(call, call.mode), plan):
+        for group, inputs in inputs_by_group(call, scratch.for_attending(call), plan):
             _run_group(backend, call, group, inputs, result)
     return result
 

@@ -40,7 +40,8 @@ def make_plan(call: Call) -> Plan:
             places = group.of_q(q_order), group.of_kv(k_order), group.of_q(q_natural), group.of_kv(k_natural)
             for place, order in zip(places, _both_orders(backend, inputs, sparsity), strict=True):
                 place.copy_(order)
-        for group, inputs in inputs_by_group(call, scratch.for_attending(call, MODES["int8"])):
+        trial_len = min(call.q.shape[2], TRIAL_BLOCKS * sparsity.block_size[0])
+        for group, inputs in inputs_by_group(call, scratch.for_trials(call, trial_len)):
             clustered, natural = (
                 (group.of_q(q_order), group.of_kv(k_order)),
                 (group.of_q(q_natural), group.of_kv(k_natural)),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .backend import Backend
 from .call import Call
-from .groups import Group, head_groups, scratch_budget
+from .groups import Group, head_groups
 from .masks import in_key_order, key_bias
 from .operands import LOG2_E, TINY, Keys, Operands, Recipe
 from .precision import FP8, LARGEST, Mode
@@ -39,11 +39,11 @@ class Moments(NamedTuple):
     v: int = 0
 
 
-def inputs_by_group(call: Call, scratch_per_kv_head: int, plan: Plan | None = None) -> Iterator[tuple[Group, Inputs]]:
+def inputs_by_group(call: Call, fitting: int, plan: Plan | None = None) -> Iterator[tuple[Group, Inputs]]:
     q, k, v = call.q, call.k, call.v
     bias = None if call.mask is None else key_bias(call.mask, q.shape[0], k.shape[2], call.causal)
     unshared = bias is not None and bias.values.shape[1] > 1
-    for group in head_groups(q, k, scratch_budget(q) // scratch_per_kv_head, unshared=unshared):
+    for group in head_groups(q, k, fitting, unshared=unshared):
         inputs = Inputs(group.of_q(q), group.of_kv(k), group.of_kv(v), call.softmax_scale)
         if bias is not None:
             inputs = inputs._replace(bias=group.of_q(bias.values), bias_offset=group.of_q(bias.offset))

@@ -1,12 +1,36 @@
-"""Upper estimates of the scratch memory that one k/v head needs, in bytes."""
+"""How many k/v heads fit the budget for scratch memory at once. It depends on shapes, never on free memory."""
 
 from .call import Call
 from .operands import AUDIT_PARTS, PLAN_ROWS, audit_rows_per_block, blocks_in, guard_counts, is_aligned, padded_width
-from .precision import Mode
+from .precision import MODES, Mode
+
+SCRATCH_PER_Q = 1.4  # the budget, as a multiple of q's size
+SMALL_SCRATCH = 64 * 2**20  # bytes that are never worth the extra launches
 
 
-def for_attending(call: Call, mode: Mode) -> int:
+def for_attending(call: Call) -> int:
+    return _budget(call) // _attending_bytes(call, call.mode, call.q.shape[2], guarded=True)
+
+
+def for_trials(call: Call, q_len: int) -> int:
+    """Planning may also use the room that the output will take."""
+    return _budget(call, outputs=1) // _attending_bytes(call, MODES["int8"], q_len, guarded=False)
+
+
+def for_ordering(call: Call) -> int:
     (_, heads, q_len, head_dim), (_, kv_heads, kv_len, _) = call.q.shape, call.k.shape
+    sharing = heads // kv_heads
+    needed = 64 * (sharing * q_len + kv_len) + 16 * sharing * PLAN_ROWS * head_dim + _aligned_copy(call)
+    return _budget(call, outputs=1) // needed
+
+
+def _budget(call: Call, outputs: int = 0) -> int:
+    return max(SMALL_SCRATCH, int((SCRATCH_PER_Q + outputs) * call.q.numel() * call.q.element_size()))
+
+
+def _attending_bytes(call: Call, mode: Mode, q_len: int, guarded: bool) -> int:
+    """An upper estimate for one k/v head."""
+    (_, heads, _, head_dim), (_, kv_heads, kv_len, _) = call.q.shape, call.k.shape
     sharing, width = heads // kv_heads, padded_width(head_dim)
     qk_bytes, v_bytes = (dtype.itemsize if dtype else 2 for dtype in (mode.qk, mode.pv))
     packed = (width * qk_bytes + 4) * (sharing * q_len + kv_len) + width * v_bytes * kv_len
@@ -17,15 +41,9 @@ def for_attending(call: Call, mode: Mode) -> int:
     if call.request is None:
         return packed + tables
     moments = 4 * width * (2 * sharing * q_blocks + 4 * key_blocks)
-    passes = 1 + len(guard_counts(max(1, int(call.request.density * key_blocks)), key_blocks))
+    passes = 1 + (len(guard_counts(max(1, int(call.request.density * key_blocks)), key_blocks)) if guarded else 1)
     audit = 2 * width * AUDIT_PARTS * passes * sharing * q_blocks * audit_rows_per_block(q_len, call.block_size[0])
     return packed + tables + moments + audit + 2 * _aligned_copy(call)
-
-
-def for_ordering(call: Call) -> int:
-    (_, heads, q_len, head_dim), (_, kv_heads, kv_len, _) = call.q.shape, call.k.shape
-    sharing = heads // kv_heads
-    return 64 * (sharing * q_len + kv_len) + 16 * sharing * PLAN_ROWS * head_dim + _aligned_copy(call)
 
 
 def _aligned_copy(call: Call) -> int:

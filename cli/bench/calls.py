@@ -15,7 +15,7 @@ from .stopwatch import Stopwatch
 
 SAMPLED_QUERIES = 512  # for each head; the error is taken on these
 # A short call is repeated within one timing, so that its launches overlap the GPU's work as they do in a model.
-TIMING_MILLISECONDS, MAX_REPEATS = 20, 100
+TIMING_MILLISECONDS, MAX_REPEATS = 150, 100
 
 
 def measure_calls(contenders: Sequence[Contender], qkv: Sequence[Tensor], rounds: int) -> list[CallRow]:

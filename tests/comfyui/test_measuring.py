@@ -1,7 +1,5 @@
 """The figures in a run's record and log line, and that taking them leaves the render alone."""
 
-import time
-
 import pytest
 import torch
 
@@ -17,10 +15,30 @@ pytestmark = pytest.mark.usefixtures("comfyui")
 FEW_BLOCKS = {"quality": "custom", "density": 0.2, "block_size": "32x32"}
 
 
-def with_slow_override(model, seconds, calls):
+class Clock:
+    """Time passes only when a test says so, and by a microsecond a reading."""
+
+    now = 0.0
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def read(self):
+        self.sleep(1e-6)
+        return self.now
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr("winnow_attention.patches.stopwatch.Stopwatch._now", clock.read)
+    return clock
+
+
+def with_slow_override(model, clock, calls):
     def override(backend, q, k, *args, **kwargs):
         calls.append(q.shape[1])
-        time.sleep(seconds * (q.shape == k.shape))
+        clock.sleep(0.05 * (q.shape == k.shape))
         return backend(q, k, *args, **kwargs)
 
     clone = model.clone()
@@ -50,9 +68,9 @@ def test_the_guard_trades_density_for_error_and_the_record_shows_it(toy, method)
     assert sum(entry.error for entry in free) > sum(entry.error for entry in guarded)
 
 
-def test_a_slow_first_call_counts_as_warming_up(toy, monkeypatch, winnow_log):
+def test_a_slow_first_call_counts_as_warming_up(toy, clock, monkeypatch, winnow_log):
     run, delays = pipeline.run, iter([1.0])
-    monkeypatch.setattr(pipeline, "run", lambda call: time.sleep(next(delays, 0)) or run(call))
+    monkeypatch.setattr(pipeline, "run", lambda call: clock.sleep(next(delays, 0)) or run(call))
     record = toy.run(toy.patch(method="sla"), steps=1)
     assert record.warm_up_seconds > 0.7
     assert all(0 < entry.seconds < 0.7 and entry.dense_seconds > 0 for entry in record.on(Path.SPARSE))
@@ -60,22 +78,22 @@ def test_a_slow_first_call_counts_as_warming_up(toy, monkeypatch, winnow_log):
     assert {entry.seconds for entry in record.on(Path.HANDED_ON)} == {None}
 
 
-def test_long_handed_on_calls_measure_the_override_that_winnow_replaced(toy, monkeypatch, winnow_log):
+def test_long_handed_on_calls_measure_the_override_that_winnow_replaced(toy, clock, monkeypatch, winnow_log):
     monkeypatch.setattr("winnow_attention.patches.run.TIMED_TOKENS", 100)
-    record = toy.run(toy.patch(with_slow_override(toy.model, 0.05, []), dense_steps="0"))
+    record = toy.run(toy.patch(with_slow_override(toy.model, clock, []), dense_steps="0"))
     assert [entry.dense_seconds > 0.04 for entry in record.on(Path.SPARSE)] == [True] * LAYERS
     assert "without Winnow" in winnow_log()[0]
 
 
 def test_an_override_never_sees_the_probe_and_the_line_says_so(toy, winnow_log):
     calls = []
-    toy.sample(toy.patch(with_slow_override(toy.model, 0, calls)), steps=1)
+    toy.sample(toy.patch(with_slow_override(toy.model, Clock(), calls)), steps=1)
     assert len(calls) == LAYERS  # the cross-attention
     assert "with neither Winnow nor the other override" in winnow_log()[0]
 
 
 @pytest.mark.parametrize("skip_reshape", [False, True])
-def test_a_probe_runs_a_slice_and_scales_its_time(tensor_options, monkeypatch, skip_reshape):
+def test_a_probe_runs_a_slice_and_scales_its_time(tensor_options, clock, monkeypatch, skip_reshape):
     from comfy.ldm.modules.attention import attention_pytorch
 
     from winnow_attention.patches import probe
@@ -86,11 +104,11 @@ def test_a_probe_runs_a_slice_and_scales_its_time(tensor_options, monkeypatch, s
 
     def backend(*args, **kwargs):
         shapes.append(attention_pytorch(*args, **kwargs).shape)
-        time.sleep(0.02)
+        clock.sleep(0.02)
 
     probed = probe.probe(backend, HostCall(x, x, x, 2, mask, skip_reshape=skip_reshape))
     assert set(shapes) == {(1, 128, 128)}
-    assert probed.seconds() > 8 * 0.015
+    assert probed.seconds() == pytest.approx(8 * 0.02, rel=0.01)
     assert probe.can_probe(attention_pytorch) and not probe.can_probe(backend)
 
 
@@ -139,3 +157,12 @@ def test_only_a_slower_pass_is_called_slower_with_the_cure_for_its_cause(call, c
 
     assert judged(0.5) is None and judged(1.05) is None
     assert "slower than the attention it replaced" in judged(1.5) and cure in judged(1.5)
+
+
+def test_a_stopwatch_reads_the_devices_own_time(tensor_options):
+    from winnow_attention.patches.stopwatch import Stopwatch
+
+    watch = Stopwatch(torch.device(tensor_options["device"]))
+    torch.ones(300, 300, **tensor_options).sum()
+    watch.stop()
+    assert watch.seconds() > 0

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numerics import DEVICE, GPU, PRECISIONS, TOLERANCE, error, exact, exact_logits, gaussian, qkv
 
 from winnow_attention import Plan, Sparsity, attention
-from winnow_attention.kernels import groups, pipeline, twins
+from winnow_attention.kernels import pipeline, scratch, twins
 from winnow_attention.kernels.call import Call
 from winnow_attention.kernels.sparsity import BLOCK_SIZES
 
@@ -151,8 +151,8 @@ def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels
     options = {"precision": "auto", "sparsity": Sparsity(error_limit=0.05)}
     together = attention(q, k, v, **options)
     assert torch.equal(attention(q[1:, 2:], k[1:, 2:], v[1:, 2:], **options), together[1:, 2:])
-    monkeypatch.setattr(groups, "SMALL_SCRATCH", 0)
-    monkeypatch.setattr(groups, "SCRATCH_PER_Q", 0)
+    monkeypatch.setattr(scratch, "SMALL_SCRATCH", 0)
+    monkeypatch.setattr(scratch, "SCRATCH_PER_Q", 0)
     assert torch.equal(attention(q, k, v, **options), together)
 
 

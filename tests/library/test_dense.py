@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numerics import DEVICE, DTYPES, GPU, PRECISIONS, TOLERANCE, error, exact, exact_logits, gaussian, qkv
 
 from winnow_attention import attention
-from winnow_attention.kernels import groups, ladder
+from winnow_attention.kernels import ladder, scratch
 
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
 
@@ -107,8 +107,8 @@ def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels
     q, k, v = qkv(150, batch=2, heads=3)
     together = attention(q, k, v, precision=precision)
     assert torch.equal(attention(q[1:, 2:], k[1:, 2:], v[1:, 2:], precision=precision), together[1:, 2:])
-    monkeypatch.setattr(groups, "SMALL_SCRATCH", 0)
-    monkeypatch.setattr(groups, "SCRATCH_PER_Q", 0)
+    monkeypatch.setattr(scratch, "SMALL_SCRATCH", 0)
+    monkeypatch.setattr(scratch, "SCRATCH_PER_Q", 0)
     kernels.clear()
     assert torch.equal(attention(q, k, v, precision=precision), together)
     assert len(kernels) == 6
