@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
     gain: Tensor | None = None
     bias: Tensor | None = None  # (batch, heads, 1, padded tokens), in order: weights the moments; -inf zeroes a row
     scale_by: Literal["row", "block"] | None = None  # what shares a quantiser's scale
-    moments: int = 0  # of each block: 1 takes the mean, 2 the variance too
+    moments: tuple[int, ...] = ()  # of each block: 1 is the mean, 2 the mean square
     probe: Tensor | None = None  # (batch, kv_heads, head_dim): also take each row's dot product with this
 
 
@@ -56,7 +56,7 @@ class Packed(NamedTuple):
     dtype: torch.dtype  # the recipe's
     scale: Tensor | None = None  # (batch, heads, padded tokens or blocks): values * scale is what was packed
     mean: Tensor | None = None  # (batch, heads, blocks, head_dim)
-    variance: Tensor | None = None
+    power: Tensor | None = None  # the mean square
     log_weight: Tensor | None = None  # (batch, heads, blocks): log2 of the block's visible rows, weighted by bias
     products: Tensor | None = None  # (batch, heads, padded tokens), with the recipe's probe
 
@@ -134,8 +134,8 @@ def guard_counts(count: int, key_blocks: int) -> list[int]:
     return counts
 
 
-def audit_rows_per_block(q_len: int, block: int, rows: int = AUDIT_ROWS) -> int:
-    return min(block, blocks_in(rows, blocks_in(q_len, block)))
+def audit_rows_per_block(q_len: int, block: int) -> int:
+    return min(block, blocks_in(AUDIT_ROWS, blocks_in(q_len, block)))
 
 
 def index_mask(key_blocks: int) -> int:

@@ -1,6 +1,7 @@
 """Orders a call's tokens for the clustered method. All of it runs on the device, and no head depends on another."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,7 +9,6 @@ from torch import Tensor
 from . import scratch
 from .backend import Backend, backend_for, on_device
 from .call import Call
-from .guard import audit
 from .masks import in_key_order
 from .methods.clustered import leading_blocks
 from .operands import LOG2_E, PLAN_ROWS, Keys, Operands, Recipe, blocks_in
@@ -20,7 +20,8 @@ from .sparsity import Plan, Sparsity
 from .twins.layout import for_heads, spread_rows, take_rows
 
 PROBES, PROBE_BLOCK = 256, (64, 128)  # the queries that find the heavy keys
-TRIAL_BLOCKS, TRIAL_ROWS = 64, 128  # an order is tried on so many query blocks, by an audit of so many rows
+TRIAL_BLOCKS, TRIAL_KEY_STEP = 64, 2  # an order is tried on so many query blocks, and one key in so many
+MANY_KEYS = 8192  # fewer are all tried
 NATURAL_MARGIN = 0.7  # the natural order must audit this much better to be kept
 PROTECTED, HEAVY, OTHER = range(3)
 
@@ -105,14 +106,20 @@ def _in_place(kinds: Tensor, sparsity: Sparsity) -> Tensor:
 
 
 def _squared_error(backend: Backend, inputs: Inputs, sparsity: Sparsity, q_order: Tensor, k_order: Tensor) -> Tensor:
-    """Of each k/v head under these orders, by the audit of some of its query blocks. No main loop runs."""
+    """Of each k/v head under these orders, by an audit of part of its attention. No main loop runs."""
     block = sparsity.block_size[0]
     first, whole = blocks_in(total(clipped(sparsity.protected, q_order.shape[2])), block), q_order.shape[2] // block
     if first < whole:
         blocks = q_order[:, :, : whole * block].unflatten(2, (whole, block))
         q_order = blocks[:, :, first :: blocks_in(whole - first, TRIAL_BLOCKS)].flatten(2)
-    inputs = inputs._replace(q_order=q_order.contiguous(), k_order=k_order.contiguous())
-    error = audit(backend, inputs, *rank(backend, inputs, MODES["int8"], sparsity), 0.0, TRIAL_ROWS).error
+    first = leading_blocks(sparsity, k_order.shape[2]) * sparsity.block_size[1]
+    step = TRIAL_KEY_STEP if k_order.shape[2] >= MANY_KEYS else 1
+    k_order = torch.cat([k_order[:, :, :first], k_order[:, :, first::step]], 2)
+    inputs = inputs._replace(q_order=q_order.contiguous(), k_order=k_order)
+    in_front = ((0, total(clipped(sparsity.protected, inputs.k.shape[2]))),)
+    operands, ranking = rank(backend, inputs, MODES["int8"], replace(sparsity, protected=in_front))
+    dense = operands._replace(extra=None, q_order=None)
+    error = backend.audit(dense, operands, ranking, 0.0).error
     return _sum_in_order(error.square().unflatten(1, (k_order.shape[1], -1)))
 
 

@@ -32,11 +32,11 @@ class Inputs(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """How many moments of each block a method wants, as in `Recipe.moments`."""
+    """The moments of each block that a method wants, as in `Recipe.moments`."""
 
-    q: int = 0
-    k: int = 0
-    v: int = 0
+    q: tuple[int, ...] = ()
+    k: tuple[int, ...] = ()
+    v: tuple[int, ...] = ()
 
 
 def inputs_by_group(call: Call, fitting: int, plan: Plan | None = None) -> Iterator[tuple[Group, Inputs]]:

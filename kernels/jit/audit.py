@@ -8,6 +8,7 @@ from ..operands import (
     Operands,
     Ranking,
     Verdict,
+    audit_rows_per_block,
     blocks_in,
     guard_counts,
     padded_width,
@@ -17,9 +18,10 @@ from .pack import storage_type
 from .sample import Sheets, attend_sample
 
 
-def audit(exact: Operands, operands: Operands, ranking: Ranking, limit: float, per_block: int) -> Verdict:
+def audit(exact: Operands, operands: Operands, ranking: Ranking, limit: float) -> Verdict:
     scores, head_dim, has_tail = ranking.scores, exact.q.values.shape[3], operands.extra is not None
     batch, heads, q_blocks, key_blocks = scores.shape
+    per_block = audit_rows_per_block(operands.q.length, operands.block_size[0])
     pairs, rows, width = batch * heads, q_blocks * per_block, padded_width(head_dim)
     tiles, groups = blocks_in(rows, ROWS.value), blocks_in(q_blocks, CORRECTION_GROUP)
     all_passes = 1 + (len(guard_counts(ranking.kept, key_blocks)) if limit else 1)

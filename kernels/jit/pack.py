@@ -43,8 +43,8 @@ def _pack(x: Tensor, recipe: Recipe, transposed: bool) -> Packed:
         values = x.new_empty(batch, heads, *((width, padded) if transposed else (padded, width)), dtype=dtype)
     by_products = (
         floats(recipe.scale_by, padded if recipe.scale_by == "row" else blocks),
-        floats(recipe.moments, blocks, head_dim),
-        floats(recipe.moments > 1, blocks, head_dim),
+        floats(1 in recipe.moments, blocks, head_dim),
+        floats(2 in recipe.moments, blocks, head_dim),
         floats(recipe.moments, blocks),
         floats(recipe.probe is not None, padded),
     )
@@ -66,7 +66,7 @@ def _readable_as_it_is(x: Tensor, recipe: Recipe) -> bool:
 
 @triton.jit(do_not_specialize=["heads", "sharing", "length"], do_not_specialize_on_alignment=["Order"])
 def _pack_block(
-    X, strides, Order, Centre, Gain, Bias, Probe, Values, Scale, Mean, Variance, LogWeight, Products,
+    X, strides, Order, Centre, Gain, Bias, Probe, Values, Scale, Mean, Power, LogWeight, Products,
     heads, sharing, length,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     SCALE_BY_ROW: tl.constexpr, LARGEST: tl.constexpr, TRANSPOSED: tl.constexpr,
@@ -86,7 +86,7 @@ def _pack_block(
         held = slots // 16 * 16 + slots // 2 % 2 * 8 + slots // 4 % 4 * 2 + slots % 2
     rows = block * BLOCK + held
     real = rows < length
-    bias = tl.where(real, 0.0, float("-inf"))
+    bias = None
     if Bias is not None:
         bias = tl.load(Bias + index * BLOCK + held)
         real &= bias > float("-inf")
@@ -101,8 +101,8 @@ def _pack_block(
         x = tl.where(real[:, None], x - load_channels(Centre, pair // sharing, HEAD_DIM, WIDTH)[None, :], 0.0)
     if Gain is not None:
         x *= load_channels(Gain, pair // sharing, HEAD_DIM, WIDTH)[None, :]
-    if Mean is not None:
-        _pool(x, bias, Mean, Variance, LogWeight, index, HEAD_DIM)
+    if LogWeight is not None:
+        _pool(x, bias, tl.minimum(BLOCK, length - block * BLOCK), Mean, Power, LogWeight, index, HEAD_DIM)
     if Scale is not None:
         # Magnitudes order as their bits do, with NaN highest: a model's NaN reaches the scale, and is not rounded away.
         peaks = tl.max(tl.maximum(tl.abs(x), SMALLEST, tl.PropagateNan.ALL).to(tl.int32, bitcast=True), 1)
@@ -124,16 +124,19 @@ def _pack_block(
 
 
 @triton.jit
-def _pool(x, bias, Mean, Variance, LogWeight, index, HEAD_DIM: tl.constexpr):  # [BLOCK, WIDTH], [BLOCK]
-    highest = tl.maximum(tl.max(bias, 0), -1e30)
-    weights = tl.exp2(bias - highest)
-    total = tl.sum(weights, 0)
+def _pool(x, bias, size, Mean, Power, LogWeight, index, HEAD_DIM: tl.constexpr):
+    """x is [BLOCK, WIDTH], and zero past its `size` rows."""
+    weighted, highest, total = x, 0.0, size.to(tl.float32)
+    if bias is not None:
+        highest = tl.maximum(tl.max(bias, 0), -1e30)
+        weights = tl.exp2(bias - highest)
+        weighted, total = x * weights[:, None], tl.sum(weights, 0)
     tl.store(LogWeight + index, highest + tl.log2(total))
-    weights = (weights / tl.maximum(total, 1.0))[:, None]
-    mean = tl.sum(x * weights, 0)
-    store_channels(Mean, index, mean, HEAD_DIM)
-    if Variance is not None:
-        store_channels(Variance, index, tl.sum((x - mean[None, :]) * (x - mean[None, :]) * weights, 0), HEAD_DIM)
+    share = 1 / tl.maximum(total, 1.0)
+    if Mean is not None:
+        store_channels(Mean, index, tl.sum(weighted, 0) * share, HEAD_DIM)
+    if Power is not None:
+        store_channels(Power, index, tl.sum(weighted * x, 0) * share, HEAD_DIM)
 
 
 @triton.jit

@@ -26,16 +26,18 @@ def count_at(level, count, key_blocks):
 
 @triton.jit
 def find_cutoff(Scores, count, key_blocks, index_mask):
-    """The highest integer that `count` of the row's priorities reach."""
+    """An integer that exactly `count` of the row's priorities reach, or else only the infinite scores."""
     held = load_priorities(Scores, tl.arange(0, CHUNK), key_blocks, index_mask)
     cutoff, bit = tl.full([], LOWEST, tl.int32), tl.full([], LOWEST, tl.int32)
-    for _ in range(32):
+    reached = -1
+    while (bit != 0) & (reached != count):
         trial = cutoff ^ bit
         reach = (held >= trial).to(tl.int32)
         for first in range(CHUNK, key_blocks, CHUNK):
             reach += (load_priorities(Scores, first + tl.arange(0, CHUNK), key_blocks, index_mask) >= trial).to(
                 tl.int32
             )
-        cutoff = tl.where(tl.sum(reach, 0) >= count, trial, cutoff)
+        reached = tl.sum(reach, 0)
+        cutoff = tl.where(reached >= count, trial, cutoff)
         bit = bit >> 1 & ~bit
     return cutoff

@@ -169,7 +169,8 @@ def _add_kept(
 ):  # fmt: skip
     """Adds a tile to the rows that keep its block."""
     logits, tile_max = tile_logits(q, q_factor, source, start, BLOCK_K, TILE_K, AT_EDGE)
-    hiding = None
+    # A fused multiply-add may put a huge logit far above its own rounded maximum.
+    tile_max, hiding = tl.maximum(tile_max * (1 + 2**-22), tile_max * (1 - 2**-22)), None
     if choice[0] is not None:
         priorities = load_priorities(
             choice[0], tl.full(tile_max.shape, start // BLOCK_K, tl.int32), choice[2], choice[3]

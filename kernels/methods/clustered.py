@@ -12,7 +12,7 @@ from ..prepare import Moments
 from ..spans import clipped, total
 from ..sparsity import Sparsity
 
-MOMENTS = Moments(q=2, k=2, v=1)
+MOMENTS = Moments(q=(2,), k=(1, 2), v=(1,))
 
 
 def rank(backend: Backend, operands: Operands, sparsity: Sparsity) -> tuple[Operands, Tensor, int]:
@@ -33,12 +33,12 @@ def leading_blocks(sparsity: Sparsity, kv_len: int) -> int:
 def _pooled_keys(backend: Backend, operands: Operands) -> Keys:
     """Each key block as one key: log sum exp(q.k) is about log n + q.mean(k) + var(q.k) / 2, and at most log n more."""
     q, (k, v, _), block = operands.q, operands.keys, operands.block_size[1]
-    assert q.mean is not None and q.variance is not None and k.log_weight is not None
+    assert k.mean is not None and k.power is not None and k.log_weight is not None
     key_blocks = k.log_weight.shape[2]
     padded = blocks_in(key_blocks, block) * block
 
-    q_power = torch.addcmul(q.variance, q.mean, q.mean).mul_(operands.scale**2 / LOG2_E / 2)
-    lift = backend.block_products(q_power, k.variance).clamp_max_(math.log2(block))
+    variance = torch.addcmul(k.power, k.mean, k.mean, value=-1).mul_(operands.scale**2 / LOG2_E / 2)
+    lift = backend.block_products(q.power, variance).clamp_(0, math.log2(block))
     bias = lift.new_full((*lift.shape[:3], padded), -math.inf)
     by_kv_head = (k.log_weight.shape[1], -1)
     torch.add(

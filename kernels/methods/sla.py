@@ -8,7 +8,7 @@ from ..operands import Operands
 from ..prepare import Moments
 from ..sparsity import Sparsity
 
-MOMENTS = Moments(q=1, k=1)
+MOMENTS = Moments(q=(1,), k=(1,))
 
 
 def rank(backend: Backend, operands: Operands, sparsity: Sparsity) -> tuple[Operands, Tensor, int]:

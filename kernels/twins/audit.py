@@ -18,6 +18,7 @@ from ..operands import (
     Operands,
     Ranking,
     Verdict,
+    audit_rows_per_block,
     blocks_in,
     guard_counts,
 )
@@ -33,12 +34,14 @@ class _Part(NamedTuple):
     lse: Tensor  # (rows, 1), natural log
 
 
-def audit(exact: Operands, operands: Operands, ranking: Ranking, limit: float, per_block: int) -> Verdict:
-    """Compare sparse `operands` with dense `exact` on `per_block` rows of each block. A `limit` of 0 raises none."""
+def audit(exact: Operands, operands: Operands, ranking: Ranking, limit: float) -> Verdict:
+    """Compare sparse `operands` with dense `exact` on a sample of rows. A `limit` of 0 raises none."""
     (batch, heads, _, head_dim), block = exact.q.values.shape, operands.block_size[0]
+    per_block = audit_rows_per_block(operands.q.length, block)
     slots = _sample(operands.q.length, block, per_block).to(ranking.scores.device)
     rows = slots.expand(batch, heads, -1) if exact.q_order is None else exact.q_order[:, :, slots]
-    exact_q, q = take_rows(exact.q.values, rows).float() * exact.scale, unpacked(operands.q)[:, :, slots] * exact.scale
+    exact_q = exact.q.values if exact.q.scale is None else unpacked(exact.q)
+    exact_q, q = take_rows(exact_q, rows).float() * exact.scale, unpacked(operands.q)[:, :, slots] * exact.scale
     all_keys, keys = Source(exact.keys, exact, heads), Source(operands.keys, operands, heads)
     tail = operands.extra and Source(operands.extra, operands, heads)
     v_scale = q.new_ones(batch, heads, 1) if operands.v_scale is None else for_heads(operands.v_scale, heads)

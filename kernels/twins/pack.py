@@ -22,13 +22,11 @@ def pack(x: Tensor, recipe: Recipe) -> Packed:
     bias = in_blocks(bias, recipe.block).where(in_blocks(torch.ones_like(bias), recipe.block) > 0, -math.inf)
     x = in_blocks(x, recipe.block).where(bias > -math.inf, 0)  # (batch, heads, blocks, block, head_dim)
 
-    mean = variance = log_weight = None
+    mean = power = log_weight = None
     if recipe.moments:
         weights = (bias * math.log(2)).softmax(3).nan_to_num()
         log_weight = (bias[..., 0] * math.log(2)).logsumexp(3) / math.log(2)
-        mean = (weights * x).sum(3)
-        if recipe.moments > 1:
-            variance = (weights * (x - mean[:, :, :, None]).square()).sum(3)
+        mean, power = ((weights * x**moment).sum(3) if moment in recipe.moments else None for moment in (1, 2))
 
     scale = None
     if recipe.scale_by is not None:
@@ -36,7 +34,7 @@ def pack(x: Tensor, recipe: Recipe) -> Packed:
         scale = peak.clamp_min(TINY) / LARGEST[recipe.dtype]
         x, scale = x / scale, scale.flatten(2)
     values = (x.round() if recipe.dtype == torch.int8 else x).to(recipe.dtype).flatten(2, 3)
-    return Packed(values, length, recipe.dtype, scale, mean, variance, log_weight, products)
+    return Packed(values, length, recipe.dtype, scale, mean, power, log_weight, products)
 
 
 pack_values = pack  # only the kernels lay v out differently

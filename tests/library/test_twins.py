@@ -31,11 +31,11 @@ def test_packing_agrees(jit, scale_by):
     order = gaussian(1, 2, 300, seed=1, dtype=torch.float32).argsort(2).int()
     centre, gain, probe = (gaussian(1, 1, 80, seed=seed, dtype=torch.float32) for seed in (2, 3, 4))
     bias = in_key_order(hiding_bias(300), 2, None, 64) if scale_by == "block" else None
-    recipe = Recipe(64, torch.int8, order, centre, gain, bias, scale_by, 2, probe if bias is None else None)
+    recipe = Recipe(64, torch.int8, order, centre, gain, bias, scale_by, (1, 2), probe if bias is None else None)
     ours, due = jit.pack(x, recipe), twins.pack(x, recipe)
     assert (ours.values[..., :80].int() - due.values.int()).abs().float().mean() < 1e-3
     assert not ours.values[..., 80:].any()
-    for name in ("scale", "mean", "variance", "log_weight"):
+    for name in ("scale", "mean", "power", "log_weight"):
         torch.testing.assert_close(getattr(ours, name), getattr(due, name), rtol=1e-4, atol=1e-5, msg=name)
     if bias is None:
         torch.testing.assert_close(ours.products[:, :, :300], due.products, rtol=1e-4, atol=1e-4)
