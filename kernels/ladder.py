@@ -3,13 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from .support import capability
 
 GEFORCE_SHARED = 101_376  # bytes of shared memory for a block on sm_86, 89 and 120
+
+Work = Literal["attend", "sample", "shares"]  # the main loop, the audit's rows, the key blocks' shares
 
 
 class Rung(NamedTuple):
@@ -34,6 +36,8 @@ class Shape(NamedTuple):
     qk_bytes: int
     pv_bytes: int
     lookup: bool  # reading a table doubles the stages that fetch one tile ahead
+    work: Work = "attend"
+    tail: bool = False  # a second source of keys
 
 
 class NoRungFits(RuntimeError):
@@ -57,6 +61,8 @@ _pretended: Hardware | None = None
 def rungs(hardware: Hardware, shape: Shape) -> list[Rung]:
     best = _hopper_rungs(shape) if hardware.warpgroups else _geforce_rungs(shape)
     block_q, block_k = shape.block_size
+    if shape.work == "sample":  # its rows come from many blocks, so its tiles need not fit one
+        block_q = min(block_q, 64) if hardware.warpgroups else 128
     cut = (r._replace(tile_q=min(r.tile_q, block_q), tile_k=min(r.tile_k, block_k)) for r in (*best, *LAST_RESORTS))
     return list(dict.fromkeys(cut))
 
@@ -68,14 +74,19 @@ def _hopper_rungs(shape: Shape) -> list[Rung]:
     if shape.pv_bytes == 1:
         return [Rung(64, 128, 4, 3) if shape.block_size[1] == 128 else Rung(64, 64, 4, 3, registers=168)]
     if shape.qk_bytes == 2 and shape.width == 128:
-        return [Rung(128, 64, 8, 2, registers=128) if shape.block_size[0] == 128 else Rung(64, 64, 4, 3)]
+        whole = shape.work == "attend" and shape.block_size[0] == 128
+        return [Rung(128, 64, 8, 2, registers=128) if whole else Rung(64, 64, 4, 3)]
     return [Rung(128, 64, 4, 5 if shape.lookup else 3), Rung(128, 64, 4, 2)]
 
 
 def _geforce_rungs(shape: Shape) -> list[Rung]:
-    """The 8-bit rungs are timed on the GeForce proxy, where wider tiles spill registers."""
+    """All but the 16-bit main loop's are timed on the GeForce proxy, where wider tiles spill registers."""
     if shape.width > 128:
         return [Rung(64, 32, 4, 2)]
+    if shape.work == "shares":
+        return [Rung(64, 64, 4, 3)]
+    if shape.work == "sample":  # a tile with fewer rows than channels passes its weights through shared memory
+        return [Rung(128, 32, 4, 3) if shape.qk_bytes == 1 and not shape.tail else Rung(128, 64, 8, 3)]
     if shape.qk_bytes == 1:
         return [Rung(128, 64, 4, 2) if shape.width < 128 else Rung(128, 32, 4, 5 if shape.lookup else 3)]
     return [Rung(*shape.block_size, warps, stages) for warps, stages in GEFORCE_RUNGS[shape.block_size]]

@@ -22,7 +22,7 @@ from .twins.layout import for_heads, spread_rows, take_rows
 PROBES, PROBE_BLOCK = 256, (64, 128)  # the queries that find the heavy keys
 TRIAL_BLOCKS, TRIAL_KEY_STEP = 64, 2  # an order is tried on so many query blocks, and one key in so many
 MANY_KEYS = 8192  # fewer are all tried
-NATURAL_MARGIN = 0.7  # the natural order must audit this much better to be kept
+NATURAL_MARGIN = 0.35  # the natural order needs this share of the error: a narrow win in one call loses in the clip
 PROTECTED, HEAVY, OTHER = range(3)
 
 

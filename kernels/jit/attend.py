@@ -33,7 +33,7 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> Tensor | None:
             rung.stages // 2 + 1 if lookup else rung.stages,
         )  # fmt: skip
 
-    launch_on_ladder(_attend, operands, arguments)
+    launch_on_ladder(_attend, operands, arguments, "attend")
     return lse
 
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from ..ladder import Rung, Shape, climb, hardware_of
+from ..ladder import Rung, Shape, Work, climb, hardware_of
 from ..operands import Operands
 
 Arguments = Callable[[Rung, bool], tuple[int, tuple]]  # given a rung and whether to use TMA: programs, arguments
 
 
-def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Arguments, most_rows: int = 128) -> Rung:
-    q, v, (block_q, block_k) = operands.q.values, operands.keys.v.values, operands.block_size
+def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Arguments, work: Work) -> Rung:
+    q, v = operands.q.values, operands.keys.v.values
     tma = hardware_of(q.device).tma
 
     def start(rung: Rung, compile_only: bool) -> object:
@@ -31,8 +31,6 @@ def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Argumen
             return False
         return True
 
-    tile = min(block_q, most_rows), block_k
-    shape = Shape(tile, v.shape[3], q.element_size(), v.element_size(), operands.lookup is not None)
-    parts = (operands.extra, operands.keys.bias)
-    variant = (kernel.fn.__name__, q.dtype, v.dtype, operands.causal, *(part is None for part in parts))
-    return climb(q.device, shape, variant, shared_bytes, launch)
+    lookup, tail, bias = (part is not None for part in (operands.lookup, operands.extra, operands.keys.bias))
+    shape = Shape(operands.block_size, v.shape[3], q.element_size(), v.element_size(), lookup, work, tail)
+    return climb(q.device, shape, (q.dtype, v.dtype, operands.causal, bias), shared_bytes, launch)

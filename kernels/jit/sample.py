@@ -20,7 +20,6 @@ from .softmax import add_tile, empty_state, finish
 from .sources import is_transposed, load_tile, place_in, score_tile, source_arguments, tile_logits
 
 PARTS, STEP = tl.constexpr(AUDIT_PARTS), tl.constexpr(AUDIT_STEP)
-MOST_ROWS = 64
 
 
 class Sheets(NamedTuple):
@@ -65,7 +64,7 @@ def attend_sample(operands: Operands, ranking: Ranking | None, sheets: Sheets, p
             rung.tile_q, rung.tile_k, is_transposed(keys.v),
         )  # fmt: skip
 
-    launch_on_ladder(_attend_sample, operands, arguments, most_rows=MOST_ROWS)
+    launch_on_ladder(_attend_sample, operands, arguments, "sample")
 
 
 @triton.jit(

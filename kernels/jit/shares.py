@@ -26,7 +26,7 @@ def shares(operands: Operands) -> Tensor:
             width, block_q, block_k, rows, rung.tile_k,
         )  # fmt: skip
 
-    launch_on_ladder(_shares, operands, arguments, most_rows=rows)
+    launch_on_ladder(_shares, operands, arguments, "shares")
     return out
 
 
