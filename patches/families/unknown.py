@@ -1,0 +1,10 @@
+"""A model that no family claims: self-attention is told by its lengths, and nothing is known of its tokens."""
+
+from .tokens import CROSS_ATTENTION, Evaluation, Reader, Tokens
+
+
+def read(evaluation: Evaluation) -> Reader:
+    context = evaluation.context
+    text_len = context.shape[-2] if context is not None and context.ndim > 1 else None
+    # Equal lengths alone do not make it self-attention: a small picture can have as many tokens as the prompt.
+    return lambda q_len, kv_len: Tokens() if q_len == kv_len != text_len else CROSS_ATTENTION
