@@ -2,15 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from . import pipeline
-from .call import Call, Result, check_inputs
-from .fallback import run_in_pytorch
+from . import ops
+from .call import Call, check_inputs, wants_gradients
 from .patterns import read_pattern
-from .planner import make_plan
+from .serve import in_pytorch, serve, serve_plan, why_unsupported
 from .sparsity import BLOCK_SIZES, Plan, Sparsity, checked_block_size
-from .support import dtype_refusal, refusal
 
 
 def attention(
@@ -30,7 +29,13 @@ def attention(
 
     A call that the kernels cannot take runs dense in PyTorch, or with `strict` raises ValueError with the reason.
     """
-    result = _run(Call(q, k, v, mask, causal, scale, precision, sparsity, return_lse), strict)
+    call = Call(q, k, v, mask, causal, scale, precision, sparsity, return_lse)
+    if not torch.compiler.is_compiling():
+        result = serve(call, strict)
+    elif wants_gradients(q, k, v, mask):
+        result = in_pytorch(call, "the kernels compute no gradients", strict)
+    else:
+        result = ops.traced_attention(call, strict)
     return (result.out, result.lse) if return_lse else result.out
 
 
@@ -51,30 +56,19 @@ def block_sparse_attention(
     each row are used. A query block with none gives zeros.
     """
     check_inputs(q, k, v)
+    if torch.compiler.is_compiling() and not wants_gradients(q, k, v):
+        return ops.block_sparse(q, k, v, lut, counts, [*block_size], scale, precision)
     pattern = read_pattern(q, k, lut, counts, checked_block_size(block_size))
-    return _run(Call(q, k, v, scale=scale, precision=precision, pattern=pattern), strict=False).out
+    return serve(Call(q, k, v, scale=scale, precision=precision, pattern=pattern), strict=False).out
 
 
 def unsupported_reason(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str | None:
     """Why `attention` would run these arguments in PyTorch, or None if the kernels take them."""
     options.pop("strict", None)
-    return _reason(Call(q, k, v, **options))
+    return why_unsupported(Call(q, k, v, **options))
 
 
 def plan(q: Tensor, k: Tensor, v: Tensor, sparsity: Sparsity, mask: Tensor | None, scale: float | None) -> Plan:
-    """For `Sparsity.plan`. A call that will run dense in PyTorch needs no orders."""
+    """For `Sparsity.plan`."""
     call = Call(q, k, v, mask, scale=scale, sparsity=sparsity)
-    return make_plan(call) if _reason(call) is None else Plan(sparsity)
-
-
-def _reason(call: Call) -> str | None:
-    return refusal(call) or dtype_refusal(call.q.dtype)
-
-
-def _run(call: Call, strict: bool) -> Result:
-    reason = _reason(call)
-    if reason is None:
-        return pipeline.run(call)
-    if strict:
-        raise ValueError(f"Winnow's kernels cannot run this call: {reason}. Without strict=True it runs in PyTorch.")
-    return run_in_pytorch(call)
+    return ops.traced_plan(call) if torch.compiler.is_compiling() else serve_plan(call)

@@ -1,5 +1,7 @@
 """One request for attention, checked for sense. Whether the kernels can take it is `support`'s question."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .precision import MODES, Mode
+from .spans import clipped, total
 from .sparsity import Plan, Sparsity
 
 
@@ -46,6 +49,8 @@ class Call:
     return_lse: bool = False
     pattern: Pattern | None = None
     audit: bool = False  # measure the error even where the result does not depend on it
+    scratch_share: float = 1.0  # of the usual budget: less runs fewer heads at a time
+    cancelled: Callable[[], bool] | None = None  # asked before each operation
 
     def __post_init__(self) -> None:
         check_inputs(self.q, self.k, self.v)
@@ -55,6 +60,8 @@ class Call:
             raise ValueError(f"sparsity cannot be {self.sparsity!r}. Give a Sparsity, such as Sparsity(density=0.1).")
         if isinstance(self.sparsity, Plan):
             _check_plan(self.sparsity, self.q, self.k)
+        if self.request is not None and self.request.method == "window":
+            _check_grid(self.request, self.q.shape[2], self.k.shape[2])
         if self.mask is not None:
             _check_mask(self.mask, self.q, self.k)
 
@@ -94,6 +101,23 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}. Convert them to one floating-point type.")
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v are on {q.device}, {k.device} and {v.device}. Move them to one device.")
+
+
+def wants_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _check_grid(sparsity: Sparsity, q_len: int, kv_len: int) -> None:
+    if q_len != kv_len:
+        raise ValueError(
+            f"window is for self-attention, but there are {q_len} queries and {kv_len} keys. Use clustered."
+        )
+    grid = sparsity.grid
+    if grid is not None and math.prod(grid) not in (q_len, q_len - total(clipped(sparsity.protected, q_len))):
+        raise ValueError(
+            f"grid {grid} has {math.prod(grid)} tokens and the call has {q_len}. Give the grid of all the tokens, or "
+            "list those outside it in protected."
+        )
 
 
 def _check_plan(plan: Plan, q: Tensor, k: Tensor) -> None:

@@ -3,14 +3,14 @@
 import math
 
 from .backend import Backend
-from .methods import clustered, sla
+from .methods import clustered, sla, window
 from .operands import Operands, Ranking, blocks_in
 from .precision import Mode
 from .prepare import Inputs, prepare
 from .spans import Spans, clipped, total, touched_blocks
 from .sparsity import Sparsity
 
-METHODS = {"clustered": clustered, "sla": sla}
+METHODS = {"clustered": clustered, "sla": sla, "window": window}
 
 
 def rank(

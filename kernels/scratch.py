@@ -1,4 +1,4 @@
-"""How many k/v heads fit the budget for scratch memory at once. It depends on shapes, never on free memory."""
+"""How many k/v heads fit the budget for scratch memory at once. It goes by shapes, and never asks what is free."""
 
 from .call import Call
 from .operands import AUDIT_PARTS, PLAN_ROWS, audit_rows_per_block, blocks_in, guard_counts, is_aligned, padded_width
@@ -25,7 +25,8 @@ def for_ordering(call: Call) -> int:
 
 
 def _budget(call: Call, outputs: int = 0) -> int:
-    return max(SMALL_SCRATCH, int((SCRATCH_PER_Q + outputs) * call.q.numel() * call.q.element_size()))
+    usual = max(SMALL_SCRATCH, (SCRATCH_PER_Q + outputs) * call.q.numel() * call.q.element_size())
+    return int(call.scratch_share * usual)
 
 
 def _attending_bytes(call: Call, mode: Mode, q_len: int, guarded: bool) -> int:

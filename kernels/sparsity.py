@@ -1,14 +1,14 @@
 """What a caller asks of sparse attention, and the token orders that can be kept between calls."""
 
 from dataclasses import dataclass, replace
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
 from .spans import Spans, checked_spans
 
-METHODS = ("clustered", "sla")
+METHODS = ("clustered", "sla", "window")
 BLOCK_SIZES = ((128, 64), (128, 128), (64, 128), (64, 64), (32, 32))  # queries, keys
 PRESETS = {"balanced": (0.1, 0.2), "draft": (0.06, 0.3), "high": (0.2, 0.08)}  # density, error_limit
 
@@ -19,6 +19,7 @@ class Sparsity:
 
     A head whose audited error is over `error_limit` gets more blocks; 0 turns that guard off. The queries of the
     `protected` (start, stop) token spans attend densely, and their keys are always kept, on top of `density`.
+    `grid` is for `window`: the (frames, rows, columns) of all the tokens, or of those that are not protected.
     """
 
     method: str = METHODS[0]
@@ -37,6 +38,7 @@ class Sparsity:
             raise ValueError(f"error_limit is {self.error_limit!r}. Give a relative error such as 0.2, or 0 for none.")
         object.__setattr__(self, "block_size", checked_block_size(self.block_size))
         object.__setattr__(self, "protected", checked_spans(self.protected))
+        object.__setattr__(self, "grid", None if self.grid is None else _checked_grid(self.grid))
 
     @property
     def limit(self) -> float:
@@ -86,3 +88,9 @@ def checked_block_size(block_size: object) -> tuple[int, int]:
         if block_size in (known, list(known)):
             return known
     raise ValueError(f"block_size cannot be {block_size!r}. Choose one of: {', '.join(map(str, BLOCK_SIZES))}.")
+
+
+def _checked_grid(grid: object) -> tuple[int, ...]:
+    if isinstance(grid, tuple | list) and len(grid) == 3 and all(isinstance(n, Integral) and int(n) > 0 for n in grid):
+        return tuple(map(int, grid))
+    raise ValueError(f"grid cannot be {grid!r}. Give (frames, rows, columns) in tokens, such as (21, 30, 52).")

@@ -24,6 +24,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def no_remembered_failures():
+    yield
+    importlib.import_module("winnow_attention.kernels.recovery").forget()
+
+
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow, exhaustive tests")
 

@@ -24,14 +24,14 @@ def poisoned(monkeypatch):
 def kernels(monkeypatch, poisoned):
     """The rungs on which the main loop was launched. The test fails if there are none, or if anything else ran."""
     pytest.importorskip("triton")
-    from winnow_attention.kernels import api, twins
+    from winnow_attention.kernels import serve, twins
     from winnow_attention.kernels.jit import launch
 
     launched, climb = [], launch.climb
     if not GPU:
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(launch, "climb", lambda *args: launched.append(climb(*args)))
-    monkeypatch.setattr(api, "run_in_pytorch", lambda call: pytest.fail("the call ran in PyTorch"))
+    monkeypatch.setattr(serve, "run_in_pytorch", lambda call: pytest.fail("the call ran in PyTorch"))
     monkeypatch.setattr(twins, "attend", lambda *args: pytest.fail("the call ran on the twins"))
     yield launched
     assert launched, "the main loop never ran"
