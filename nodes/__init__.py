@@ -4,9 +4,10 @@ from comfy_api.latest import ComfyExtension, io
 
 from .attention import WinnowAttention
 from .demo import WinnowDemoDecode, WinnowDemoModel
+from .emphasis import WinnowEmphasis
 from .report import WinnowReport
 
 
 class WinnowExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [WinnowAttention, WinnowReport, WinnowDemoModel, WinnowDemoDecode]
+        return [WinnowAttention, WinnowReport, WinnowEmphasis, WinnowDemoModel, WinnowDemoDecode]

@@ -8,7 +8,7 @@ from comfy_api.latest import io
 from ..kernels.sparsity import METHODS
 from ..patches.index_list import IndexList
 from ..patches.install import patch_model
-from ..patches.settings import BLOCK_SIZE_NAMES, PRECISIONS, QUALITIES, Inputs, Settings
+from ..patches.settings import BLOCK_SIZE_NAMES, PRECISIONS, PROTECTED_KINDS, QUALITIES, Inputs, Settings
 
 
 def _basic(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
@@ -41,7 +41,7 @@ def _widgets() -> list[io.Input]:
             io.Combo,
             "method",
             "How blocks are chosen. clustered sorts similar tokens together and estimates what it skips: it is much "
-            "closer to dense. sla is for LoRAs that were distilled with it.",
+            "closer to dense. sla is for LoRAs that were distilled with it. window keeps what is near in the clip.",
             options=list(METHODS),
         ),
         _advanced(
@@ -83,6 +83,13 @@ def _widgets() -> list[io.Input]:
             "block_size",
             "Queries x keys in a block. Smaller blocks choose more finely, and run slower.",
             options=list(BLOCK_SIZE_NAMES),
+        ),
+        _advanced(
+            io.Combo,
+            "protect",
+            "Tokens that are never skipped, on top of the density. all is text, audio and references. With a long "
+            "reference clip, text and audio is faster.",
+            options=list(PROTECTED_KINDS),
         ),
     ]
 

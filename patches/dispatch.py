@@ -1,8 +1,6 @@
 """Runs a routed call on the kernels, or finds out why it must be handed on after all."""
 
 import functools
-import logging
-import traceback
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -10,7 +8,9 @@ import comfy.model_management
 from torch import Tensor
 
 from ..kernels import pipeline, planner
+from ..kernels.backend import Cancelled
 from ..kernels.call import Call
+from ..kernels.recovery import OUT_OF_MEMORY, KernelFailure, Recovery
 from ..kernels.sparsity import Sparsity
 from ..kernels.support import has_fp8, refusal, uses_triton
 from .allocation import unrecorded
@@ -19,16 +19,15 @@ from .host_call import HostCall
 from .plans import PlanStore
 from .record import Entry, Path, RunRecord
 
-logger = logging.getLogger("winnow")
-
 
 class Dispatcher:
-    """Lives for one run. A kind of call that was refused or has failed is not tried again in it."""
+    """Lives for one run. A kind of call that was refused or has failed is not looked at again in it."""
 
     def __init__(self, record: RunRecord, plans: PlanStore) -> None:
         self._record, self._plans = record, plans
         self._declined: dict[tuple[object, ...], str] = {}
         self._has_fp8 = functools.cache(has_fp8)
+        self._recovery = Recovery(make_room=plans.leave_device)
 
     def attend(
         self, host: HostCall, precision: str, sparsity: Sparsity | None, entry: Entry, place: Hashable | None
@@ -43,35 +42,36 @@ class Dispatcher:
             return None
         try:
             out = self._run(host, precision, sparsity, entry, place)
-        except comfy.model_management.InterruptProcessingException:  # an Exception in older hosts
-            raise
-        except Exception as error:
-            # As text: a log handler may keep its records, and one that held the exception would hold its tensors.
-            logger.debug("Winnow's kernels failed:\n%s", traceback.format_exc())
-            _release_frames(error)
-            if comfy.model_management.is_oom(error):
-                # If the host's attention does not fit either, its error reaches ComfyUI.
-                entry.reason = "out of memory"
-                self._record.note("Memory ran out, so this seed may not repeat exactly.")
-                return None
-            self._record.note("Start ComfyUI with --verbose to see the failure's traceback.")
-            out, entry.reason = None, f"failed with {type(error).__name__}: {str(error)[:300]}"
-        if entry.reason is not None:
+        except Cancelled:
+            out, entry.reason = None, "cancelled"
+        except KernelFailure as failure:
+            out, entry.reason = None, str(failure)
+        if out is not None:
+            return out
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        if entry.reason == OUT_OF_MEMORY:  # if the host's attention does not fit either, its error reaches ComfyUI
+            self._record.note("Memory ran out, so this seed may not repeat exactly.")
+        elif entry.reason not in (None, "cancelled"):
             self._declined[kind] = entry.reason
-        return out
+        return None
 
     def _run(
         self, host: HostCall, precision: str, sparsity: Sparsity | None, entry: Entry, place: Hashable | None
     ) -> Tensor | None:
         lacks_fp8 = precision == "fp8" and not self._has_fp8(host.q.device)
-        call = host.to_kernel_call("int8" if lacks_fp8 else precision, sparsity)
+        try:
+            call = host.to_kernel_call(
+                "int8" if lacks_fp8 else precision, sparsity, comfy.model_management.processing_interrupted
+            )
+        except (ValueError, RuntimeError, IndexError, AttributeError) as error:
+            entry.reason = f"Winnow cannot read this call: {error}"
+            return None
         entry.reason = refusal(call)
         if entry.reason is not None:
             return None
         if sparsity is not None and sparsity.needs_plan:
             call = self._with_plan(call, entry, place)
-        result = pipeline.run(call)
-        out = host.to_host_output(result.out)
+        result = self._recovery.attempt(pipeline.run, call)
         entry.triton = uses_triton(call)
         entry.path, entry.precision = Path.DENSE if sparsity is None else Path.SPARSE, call.precision
         if (found := result.findings) is not None and found.error is not None:
@@ -79,28 +79,15 @@ class Dispatcher:
                 self._record.defer_findings(entry, found.density, found.error, found.raised)
         if lacks_fp8:
             self._record.note("FP8 needs an RTX 40 or newer (compute capability 8.9), so int8 ran in its place.")
-        return out
+        return host.to_host_output(result.out)
 
     def _with_plan(self, call: Call, entry: Entry, place: Hashable | None) -> Call:
-        key = place, call.q.shape, call.k.shape, call.q.device
+        key = place, call.q.shape, call.k.shape, call.q.device, call.request
         plan = self._plans.get(key)
         if plan is None:
             entry.planned = True
             with unrecorded():
-                plan = planner.make_plan(call)
+                plan = self._recovery.attempt(planner.make_plan, call)
                 if place is not None:
                     self._plans.keep(key, plan)
         return replace(call, sparsity=plan)
-
-
-def _release_frames(error: BaseException | None) -> None:
-    """Free the failed call's scratch now, before the host's attention needs the memory.
-
-    A traceback holds each frame's tensors, and an exception outlives its `except` block if a retry loop or a cache has
-    kept it. The exceptions that led to this one hold frames too.
-    """
-    if error is not None and error.__traceback__ is not None:
-        traceback.clear_frames(error.__traceback__)
-        error.__traceback__ = None
-        _release_frames(error.__cause__)
-        _release_frames(error.__context__)

@@ -1,12 +1,17 @@
 """ComfyUI's attention arguments, and their translation to and from the kernels' layout."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels.call import Call
-from ..kernels.sparsity import Plan, Sparsity
+from ..kernels.sparsity import Sparsity
+
+Backend = Callable[..., Tensor]  # one of the host's attention functions
+Override = Callable[..., Tensor]  # takes a backend, then the backend's arguments
 
 
 class HostCall:
@@ -29,12 +34,13 @@ class HostCall:
     ) -> None:
         self.q, self.k, self.v, self.heads, self.mask = q, k, v, heads, mask
         self.skip_reshape, self.skip_output_reshape = skip_reshape, skip_output_reshape
-        self.keywords = kwargs
+        self.attn_precision, self.keywords = attn_precision, kwargs
         self.scale: float | None = kwargs.get("scale")
         self.needs_float32 = attn_precision == torch.float32
         self.may_quantize = kwargs.get("low_precision_attention", True) is not False
-        token_axis = 2 if skip_reshape else 1
-        self.q_len, self.kv_len = q.shape[token_axis], k.shape[token_axis]
+        shape, token_axis = q.shape, 2 if skip_reshape else 1
+        self.q_len, self.kv_len = shape[token_axis], k.shape[token_axis]
+        self.head_dim = shape[-1] if skip_reshape else shape[-1] // heads
 
     def signature(self) -> tuple[object, ...]:
         """What calls have in common when the kernels would accept or refuse them alike."""
@@ -42,17 +48,25 @@ class HostCall:
         mask_kind = None if mask is None else (mask.shape, mask.dtype)
         return q.shape, k.shape, v.shape, self.heads, q.dtype, k.dtype, v.dtype, q.device, q.requires_grad, mask_kind
 
-    def to_kernel_call(self, precision: str, sparsity: Sparsity | Plan | None) -> Call:
-        q, k, v, mask = self.q, self.k, self.v, self.mask
+    def biased(self, key_bias: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments of this call with `key_bias`, (kv_len,), added to its logits."""
+        mask, bias = self._full_mask(), key_bias.to(self.q.dtype)[None, None, None]
+        if mask is not None:
+            bias = bias.where(mask, -math.inf) if mask.dtype == torch.bool else (mask + bias).to(mask.dtype)
+        layout = {"skip_reshape": self.skip_reshape, "skip_output_reshape": self.skip_output_reshape}
+        keywords = self.keywords | layout | {"mask": bias, "attn_precision": self.attn_precision}
+        return (self.q, self.k, self.v, self.heads), keywords
+
+    def to_kernel_call(self, precision: str, sparsity: Sparsity | None, cancelled: Callable[[], bool]) -> Call:
+        q, k, v = self.q, self.k, self.v
         if not self.skip_reshape:
-            head_dim = q.shape[-1] // self.heads
             # Splitting by head_dim lets k and v have fewer heads; flattening first takes SD3's 4-D v.
-            q, k, v = (x.flatten(2).unflatten(2, (-1, head_dim)).transpose(1, 2) for x in (q, k, v))
-        if mask is not None and mask.ndim == 2:  # (q_len, kv_len)
-            mask = mask[None, None]
-        elif mask is not None and mask.ndim == 3:  # (batch, q_len or 1, kv_len)
-            mask = mask[:, None]
-        return Call(q, k, v, mask=mask, scale=self.scale, precision=precision, sparsity=sparsity, audit=True)
+            q, k, v = (x.flatten(2).unflatten(2, (-1, self.head_dim)).transpose(1, 2) for x in (q, k, v))
+        return Call(q, k, v, self._full_mask(), False, self.scale, precision, sparsity, audit=True, cancelled=cancelled)
+
+    def _full_mask(self) -> Tensor | None:
+        """With axes that broadcast to (batch, heads, q_len, kv_len). The host's 3-D masks lack the heads."""
+        return self.mask[:, None] if self.mask is not None and self.mask.ndim == 3 else self.mask
 
     def to_host_output(self, out: Tensor) -> Tensor:
         """From (batch, heads, tokens, head_dim) over token-major memory, so merging the heads copies nothing."""

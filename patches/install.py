@@ -7,17 +7,18 @@ when a pass starts, on that pass's own copy of the options; no state outlives th
 import logging
 from typing import Any
 
-import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, copy_nested_dicts
 from torch import Tensor
 
+from .compiled import COMPILE_KEY, override_for, with_own_graphs
+from .emphasis import Emphasis
 from .harmless import harmless
 from .history import file_pass
-from .layers import Layers
+from .host_call import Backend, Override
 from .record import RunRecord
 from .report import PassReport
-from .run import Backend, Override, Run, hand_on
+from .run import Run, hand_on
 from .schedule import Schedule
 from .settings import Settings
 from .summary import summarize, warnings
@@ -40,8 +41,12 @@ def patch_model(model: ModelPatcher, settings: Settings) -> ModelPatcher:
     return clone
 
 
+def emphasise(model: ModelPatcher, emphasis: Emphasis) -> ModelPatcher:
+    return patch_model(model, Settings.from_emphasis(emphasis)) if any(emphasis) else model.clone()
+
+
 def last_record(model: ModelPatcher) -> RunRecord | None:
-    """The record of the latest sampling pass through this model's WinnowAttention node, if there was one."""
+    """The record of the latest sampling pass through this model's Winnow nodes, if there was one."""
     wrappers = model.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY)
     return wrappers[0].last_record if wrappers else None
 
@@ -69,11 +74,12 @@ class SamplingWrapper:
         # Asked for now, not when the node ran: a shift node may come after ours.
         percent_to_sigma = patcher.get_model_object("model_sampling").percent_to_sigma
         schedule = Schedule(self.settings, sigmas.tolist(), percent_to_sigma)
-        run = Run(self.settings, schedule, Layers(patcher.model.diffusion_model), _without_standby(options.get(SLOT)))
-        # A compiled model would freeze one step's routing into its graph.
-        options[SLOT] = torch.compiler.disable(run.attention)
+        run = Run(self.settings, schedule, patcher.model.diffusion_model, _without_standby(options.get(SLOT)))
+        options[SLOT] = override_for(run.attention, original)
         options[RUNNING_KEY] = True
         add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, run.apply_model, options)
+        if COMPILE_KEY in original and run.record.family is not None:
+            add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, with_own_graphs, options)
         guider.model_options = original | {"transformer_options": options}
         try:
             return executor(noise, latent_image, sampler, sigmas, *args, **kwargs)

@@ -31,6 +31,7 @@ class PlanStore:
         self._now, self._step = -1, -1
         self._sigma: float | None = None
         self._seen: Counter[Hashable] = Counter()
+        self._device_is_full = False
 
     def identify(self, options: Mapping[str, Any], sigma: float, step: int) -> Hashable | None:
         """Begin a forward that may be sparse. Returns what its like at other steps shares with it, if that is known."""
@@ -56,9 +57,16 @@ class PlanStore:
         with self._lock:
             if self.total_bytes + plan.nbytes > TOTAL_BUDGET:
                 return
-            on_device = self.device_bytes + plan.nbytes <= DEVICE_BUDGET
+            on_device = not self._device_is_full and self.device_bytes + plan.nbytes <= DEVICE_BUDGET
             self._kept[key] = Kept(plan if on_device else plan.to(torch.device("cpu")), self._now, on_device)
             self._count(self._kept[key], +1)
+
+    def leave_device(self) -> None:
+        """Memory has run out: from now on, every plan waits in host memory."""
+        with self._lock:
+            self._device_is_full, self.device_bytes = True, 0
+            for key, kept in self._kept.items():
+                self._kept[key] = Kept(kept.plan.to(torch.device("cpu")), kept.born, on_device=False)
 
     def clear(self) -> None:
         with self._lock:

@@ -6,6 +6,9 @@ from enum import Enum
 import torch
 from torch import Tensor
 
+from ..kernels.spans import Spans
+from .families.tokens import Span, Tokens
+
 
 class Path(Enum):
     SPARSE = "sparse"
@@ -26,6 +29,9 @@ class Entry:
     precision: str | None = None  # None when handed on
     triton: bool = False  # on a kernel path, False means that the torch twins ran it
     planned: bool = False  # it made new token orders
+    known: Tokens | None = None  # for a call of the main attention
+    protected: Spans = ()  # of a sparse call
+    emphasised: tuple[Span, ...] = ()
 
     # The rest is filled in when the run ends. A head is counted once for each item of the batch.
     density: float | None = None  # of a sparse call: the mean over heads
@@ -42,6 +48,9 @@ class RunRecord:
     steps: int = 0
     entries: list[Entry] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the user should know or change, each said once
+    family: str | None = None
+    for_speed: bool = True  # False under WinnowEmphasis alone
+    override: str | None = None  # another node's, if Winnow kept calls from it
     warm_up_seconds: float = 0.0  # what the first calls of the kernels took beyond the later ones
     estimate_skips_override: bool = False  # a dense estimate is of the host's backend, under another pack's override
     _unread: list[tuple[Entry, Tensor]] = field(default_factory=list, repr=False)

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
+from .families.tokens import Tokens
+from .gains import CPU, int8_gains
 from .host_call import HostCall
 from .layers import Layer
-from .record import Path
+from .record import Entry, Path
 from .settings import Settings
 
 AUTO_PRECISION = "int8"
-AUTO_MIN_DENSE_TOKENS = 8192
 
 
 class Route(NamedTuple):
@@ -17,16 +18,29 @@ class Route(NamedTuple):
     reason: str | None = None  # why it is handed on
 
 
-def why_dense(settings: Settings, call: HostCall, is_self: bool, layer: Layer, at_this_step: str | None) -> str | None:
-    """Why the call may not be sparse, or None. `at_this_step` is the schedule's answer."""
+def _hand_on(reason: str) -> Route:
+    return Route(Path.HANDED_ON, reason=reason)
+
+
+NEEDS_FLOAT32 = _hand_on("the model asks for float32 scores")
+FORBIDS_8_BIT = _hand_on("the model forbids 8-bit attention here")
+ON_CPU = _hand_on("dense calls gain nothing on the CPU")
+IN_16_BIT = _hand_on("16-bit leaves dense calls to ComfyUI")
+OTHER_BACKEND = _hand_on("auto leaves dense calls to your own attention backend")
+NO_GAIN = _hand_on("8 bits gain nothing at this size on this GPU")
+NO_EMPHASIS = _hand_on("nothing to emphasise")
+
+
+def why_dense(settings: Settings, call: HostCall, found: Tokens | str, layer: Layer, at_step: str | None) -> str | None:
+    """Why the call may not be sparse, or None. `found` is the family's answer, and `at_step` the schedule's."""
     if settings.sparsity is None:
         return "sparsity is off"
-    if not is_self:
-        return "cross-attention"
-    if call.q_len < settings.min_tokens:
-        return f"{call.q_len} tokens, under min_tokens"
-    if at_this_step is not None:
-        return at_this_step
+    if isinstance(found, str):
+        return found
+    if (tokens := min(call.q_len, call.kv_len)) < settings.min_tokens:
+        return f"{tokens} tokens, under min_tokens"
+    if at_step is not None:
+        return at_step
     if layer.depth is None and settings.dense_layers.counts_from_end:
         return "counting the layers for dense_layers"
     if settings.dense_layers.includes(layer.number, layer.depth or 0):
@@ -34,40 +48,33 @@ def why_dense(settings: Settings, call: HostCall, is_self: bool, layer: Layer, a
     return None
 
 
-def route(settings: Settings, call: HostCall, *, sparse: bool, on_cpu: bool, other_backend: bool) -> Route:
+def route(settings: Settings, call: HostCall, entry: Entry, gpu: str, other_backend: bool) -> Route:
+    """`gpu` is one of the architectures in `gains`."""
     if call.needs_float32:
-        return _hand_on("the model asks for float32 scores")
-    if sparse:
+        return NEEDS_FLOAT32
+    if entry.why_dense is None:
         return Route(Path.SPARSE, _resolve(settings.precisions[0]) if call.may_quantize else "16-bit")
-    if not call.may_quantize:
-        return _hand_on("the model forbids 8-bit attention here")
-    if on_cpu:
-        return _hand_on("dense calls gain nothing on the CPU")
+    if gpu == CPU:
+        return ON_CPU
+    chosen = _dense_route(settings, call, gpu, other_backend) if call.may_quantize else FORBIDS_8_BIT
+    if chosen.precision is None and entry.emphasised:  # a mask slows PyTorch down, and some backends ignore it
+        return Route(Path.DENSE, "16-bit")
+    return chosen
+
+
+def _dense_route(settings: Settings, call: HostCall, gpu: str, other_backend: bool) -> Route:
+    chosen = NO_EMPHASIS
     for precision in settings.precisions:
-        reason = _why_not_dense_kernels(precision, call, other_backend)
-        if reason is None:
+        if precision == "16-bit":
+            chosen = IN_16_BIT
+        elif precision == "auto" and other_backend:
+            chosen = OTHER_BACKEND
+        elif precision == "auto" and not int8_gains(gpu, call):
+            chosen = NO_GAIN
+        else:
             return Route(Path.DENSE, _resolve(precision))
-    return Route(Path.HANDED_ON, reason=reason)
-
-
-def dense_kernels_gain(q_len: int, kv_len: int) -> bool:
-    """Whether 8-bit dense attention repays its quantising at this shape; `auto` asks nothing else about speed."""
-    return min(q_len, kv_len) >= AUTO_MIN_DENSE_TOKENS
-
-
-def _why_not_dense_kernels(precision: str, call: HostCall, other_backend: bool) -> str | None:
-    if precision == "16-bit":
-        return "16-bit leaves dense calls to ComfyUI"
-    if precision == "auto" and other_backend:
-        return "auto leaves dense calls to your own attention backend"
-    if precision == "auto" and not dense_kernels_gain(call.q_len, call.kv_len):
-        return "too short to gain from 8 bits"
-    return None
+    return chosen
 
 
 def _resolve(precision: str) -> str:
     return AUTO_PRECISION if precision == "auto" else precision
-
-
-def _hand_on(reason: str) -> Route:
-    return Route(Path.HANDED_ON, reason=reason)

@@ -1,13 +1,15 @@
-"""What the user chose on a WinnowAttention node, checked and resolved."""
+"""What the user chose on Winnow's nodes, checked and resolved."""
 
 from dataclasses import dataclass, replace
 
 from ..kernels.sparsity import BLOCK_SIZES, METHODS, PRESETS, Sparsity
+from .emphasis import Emphasis
 from .index_list import IndexList
 
 PRECISIONS = ("auto", "fp8", "int8", "16-bit")
 QUALITIES = (*PRESETS, "custom")
 BLOCK_SIZE_NAMES = {f"{q}x{k}": (q, k) for q, k in BLOCK_SIZES}
+PROTECTED_KINDS = {"all": ("text", "audio", "reference"), "text and audio": ("text", "audio"), "off": ()}
 
 
 @dataclass(frozen=True)
@@ -26,17 +28,20 @@ class Inputs:
     dense_layers: str = ""
     min_tokens: int = 12288
     block_size: str = next(iter(BLOCK_SIZE_NAMES))
+    protect: str = "all"
 
 
 @dataclass(frozen=True)
 class Settings:
     sparsity: Sparsity | None
-    precisions: tuple[str, ...]  # this node's, then those of the WinnowAttention nodes before it
+    precisions: tuple[str, ...]  # this node's, then those of the WinnowAttention nodes before it; none if there is none
     start_percent: float
     end_percent: float
     dense_steps: IndexList
     dense_layers: IndexList
     min_tokens: int
+    protect: tuple[str, ...]  # kinds of span
+    emphasis: Emphasis
 
     @classmethod
     def from_inputs(cls, inputs: Inputs) -> "Settings":
@@ -44,6 +49,7 @@ class Settings:
         _check_choice("precision", inputs.precision, PRECISIONS)
         _check_choice("quality", inputs.quality, QUALITIES)
         _check_choice("block_size", inputs.block_size, tuple(BLOCK_SIZE_NAMES))
+        _check_choice("protect", inputs.protect, tuple(PROTECTED_KINDS))
         if not 0 <= inputs.start_percent <= inputs.end_percent <= 1:
             raise ValueError(
                 f"start_percent is {inputs.start_percent:g} and end_percent is {inputs.end_percent:g}. "
@@ -57,11 +63,21 @@ class Settings:
             dense_steps=IndexList.parse(inputs.dense_steps, "dense_steps"),
             dense_layers=IndexList.parse(inputs.dense_layers, "dense_layers"),
             min_tokens=inputs.min_tokens,
+            protect=PROTECTED_KINDS[inputs.protect],
+            emphasis=Emphasis(),
         )
 
+    @classmethod
+    def from_emphasis(cls, emphasis: Emphasis) -> "Settings":
+        return replace(cls.from_inputs(Inputs(sparsity=False)), precisions=(), emphasis=emphasis)
+
     def after(self, earlier: "Settings") -> "Settings":
-        """Two nodes as one: this one decides sparsity, and what it would hand on gets the earlier one's precision."""
-        return replace(self, precisions=self.precisions + earlier.precisions)
+        """Two nodes as one. Emphases add up.
+
+        The later WinnowAttention decides sparsity, and what it would hand on gets the earlier one's precision.
+        """
+        precisions, emphasis = self.precisions + earlier.precisions, self.emphasis.plus(earlier.emphasis)
+        return replace(self if self.precisions else earlier, precisions=precisions, emphasis=emphasis)
 
 
 def _sparsity(inputs: Inputs) -> Sparsity:

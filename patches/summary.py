@@ -3,6 +3,7 @@
 from collections import Counter
 from statistics import fmean
 
+from ..kernels.spans import total
 from .record import Entry, Path, RunRecord
 from .verdict import UNSEEN, Times, verdict
 
@@ -17,7 +18,8 @@ def summarize(record: RunRecord) -> str:
 
 
 def measurements(record: RunRecord) -> list[str]:
-    return [sentence for sentence in (_audit(record), _time(record)) if sentence]
+    sentences = _protection(record), _emphasis(record), _audit(record), _time(record), _override(record)
+    return [sentence for sentence in sentences if sentence]
 
 
 def warnings(record: RunRecord) -> list[str]:
@@ -37,6 +39,21 @@ def describe_path(record: RunRecord, path: Path) -> str:
     else:
         details = _reasons(entries)
     return f"{len(entries)} {path.value} ({details})"
+
+
+def _protection(record: RunRecord) -> str | None:
+    most = max((total(entry.protected) for entry in record.on(Path.SPARSE)), default=0)
+    return f"Up to {most} {record.family} tokens were protected." if most else None
+
+
+def _emphasis(record: RunRecord) -> str | None:
+    kinds = dict.fromkeys(span.kind for entry in record.entries for span in entry.emphasised)
+    calls = sum(bool(entry.emphasised) for entry in record.entries)
+    return f"Emphasis acted on {' and '.join(kinds)} in {calls} calls." if calls else None
+
+
+def _override(record: RunRecord) -> str | None:
+    return record.override and f"Another attention override, {record.override}, got only the calls that were handed on."
 
 
 def _audit(record: RunRecord) -> str | None:

@@ -16,6 +16,7 @@ from .stopwatch import Stopwatch, can_time
 TIMED_TOKENS = 4096  # a handed-on call with fewer queries or keys is not worth two events
 STALL = 20  # a call that takes this many times its kind's median was compiling; the guard costs at most 1 / density
 ENOUGH_CALLS = 2  # handed-on calls of a shape that make a probe needless: the first may compile
+MOST_CALLS = 8  # handed-on calls of a shape that are timed, as events cost microseconds; the rest count as their median
 
 Timed = list[tuple[Entry, Stopwatch]]
 
@@ -23,9 +24,17 @@ Timed = list[tuple[Entry, Stopwatch]]
 class Timing:
     def __init__(self, record: RunRecord, has_override: bool) -> None:
         self._record, self._has_override = record, has_override
-        self._served: dict[Hashable, Timed] = defaultdict(list)  # by the call's signature, as are the next two
+        self._served: dict[Hashable, Timed] = defaultdict(list)  # by the call's signature, as are the next three
         self._handed_on: dict[Hashable, Timed] = defaultdict(list)
+        self._untimed: dict[Hashable, list[Entry]] = defaultdict(list)
         self._probes: dict[Hashable, Probe | None] = {}
+
+    def count_untimed(self, call: HostCall, entry: Entry) -> bool:
+        """True if enough calls like this handed-on one have been timed."""
+        shape = call.signature()
+        if enough := len(self._handed_on[shape]) >= MOST_CALLS:
+            self._untimed[shape].append(entry)
+        return enough
 
     def start(self, call: HostCall) -> Stopwatch | None:
         with harmless("time a call"):
@@ -52,6 +61,10 @@ class Timing:
         for timed in self._handed_on.values():
             for entry, watch in timed:
                 entry.seconds = entry.dense_seconds = watch.seconds()
+        for shape, entries in self._untimed.items():
+            usual = self._dense_seconds(shape)
+            for entry in entries:
+                entry.seconds = entry.dense_seconds = usual
         for shape, timed in self._served.items():
             dense_seconds = self._dense_seconds(shape)
             kinds: dict[Hashable, Timed] = defaultdict(list)

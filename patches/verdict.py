@@ -42,6 +42,8 @@ def verdict(record: RunRecord) -> str | None:
     """None if the pass gained, or at least lost nothing."""
     if not record.entries:
         return UNSEEN
+    if not record.for_speed:
+        return None
     sparse, dense = record.on(Path.SPARSE), record.on(Path.DENSE)
     if not sparse and not dense:
         return f"Winnow did nothing in this pass. {_cure_for_idling(record.entries)}"

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from winnow_attention.kernels import pipeline
-from winnow_attention.patches.layers import Layers
 from winnow_attention.patches.record import Path
 from winnow_attention.patches.schedule import Schedule
 from winnow_attention.patches.settings import Inputs, Settings
@@ -23,7 +22,7 @@ def start_run(model=None, **inputs):
 
     chosen = Settings.from_inputs(Inputs(**EVERY_BLOCK | inputs))
     schedule = Schedule(chosen, [1.0, 0.0], lambda percent: 1 - percent)
-    return Run(chosen, schedule, Layers(model or torch.nn.Identity()), previous=None)
+    return Run(chosen, schedule, model or torch.nn.Identity(), previous=None)
 
 
 @torch.inference_mode()
@@ -115,7 +114,7 @@ def test_a_failed_calls_scratch_is_freed_before_the_call_is_handed_on(tensor_opt
     monkeypatch.setattr(pipeline, "run", launch_twice)
     x, run = randn(1, 70, 128).to(**tensor_options), start_run()
     alive = in_forward(run, lambda options: run.attention(backend, x, x, x, 2, transformer_options=options))
-    assert alive == [None, None]
+    assert len(alive) >= 2 and all(scratch is None for scratch in alive)
     assert "in launch_twice" in caplog.text
 
 

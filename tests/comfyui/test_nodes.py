@@ -30,6 +30,7 @@ def test_saved_workflows_keep_their_order_and_defaults(pack):
         ("dense_layers", ""),
         ("min_tokens", 12288),
         ("block_size", "128x64"),
+        ("protect", "all"),
     ]
     assert all(options["advanced"] for _, options in schema["optional"].values())
     assert schema["optional"]["block_size"][1]["options"] == ["128x64", "128x128", "64x128", "64x64", "32x32"]

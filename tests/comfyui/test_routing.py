@@ -5,8 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from winnow_attention.patches.families.tokens import Span
+from winnow_attention.patches.gains import CPU, GEFORCE, HOPPER, UNMEASURED
 from winnow_attention.patches.host_call import HostCall
-from winnow_attention.patches.record import Path
+from winnow_attention.patches.record import Entry, Path
 from winnow_attention.patches.routing import route
 from winnow_attention.patches.schedule import Schedule
 from winnow_attention.patches.settings import Inputs, Settings
@@ -16,9 +18,10 @@ def node(**inputs):
     return Settings.from_inputs(Inputs(**inputs))
 
 
-def dense_route(chosen, q_len=8192, kv_len=8192, on_cpu=False, other_backend=False):
-    q, k = (torch.empty(1, length, 128, device="meta") for length in (q_len, kv_len))
-    return route(chosen, HostCall(q, k, k, 1), sparse=False, on_cpu=on_cpu, other_backend=other_backend)
+def dense_route(chosen, q_len=8192, kv_len=8192, heads=24, dim=128, gpu=GEFORCE, other_backend=False, emphasised=()):
+    q, k = (torch.empty(1, length, heads * dim, device="meta") for length in (q_len, kv_len))
+    entry = Entry(0, 0, why_dense="in dense_steps", emphasised=emphasised)
+    return route(chosen, HostCall(q, k, k, heads), entry, gpu, other_backend)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +32,14 @@ def dense_route(chosen, q_len=8192, kv_len=8192, on_cpu=False, other_backend=Fal
         ("auto", {"kv_len": 512}, None),
         ("auto", {"other_backend": True}, None),
         ("fp8", {"other_backend": True, "kv_len": 512}, "fp8"),
-        ("int8", {"on_cpu": True}, None),
+        ("int8", {"gpu": CPU}, None),
+        ("auto", {"gpu": HOPPER}, None),
+        ("auto", {"gpu": HOPPER, "q_len": 16384, "kv_len": 16384}, "int8"),
+        ("auto", {"gpu": UNMEASURED, "q_len": 99999, "kv_len": 99999}, None),
+        ("auto", {"dim": 160, "q_len": 99999, "kv_len": 99999}, None),
+        ("auto", {"heads": 2}, None),
+        ("16-bit", {"emphasised": (Span(0, 7, "text"),)}, "16-bit"),
+        ("auto", {"emphasised": (Span(0, 7, "text"),), "other_backend": True}, "16-bit"),
         ("16-bit", {}, None),
     ],
 )

@@ -163,7 +163,7 @@ def test_fp8_becomes_int8_on_a_device_without_it(toy, winnow_log, monkeypatch):
 
 @pytest.mark.parametrize(
     ("error", "said", "tries"),
-    [(RuntimeError("no C\ncompiler"), "no C compiler", 1), (torch.OutOfMemoryError(), "out of memory", 2 * LAYERS)],
+    [(RuntimeError("it\nbroke"), "it broke", 1), (torch.OutOfMemoryError(), "out of memory", 2 + 2 * LAYERS)],
 )
 def test_a_failing_kernel_is_handed_on_and_said_once(toy, unpatched_clip, winnow_log, monkeypatch, error, said, tries):
     calls = []
