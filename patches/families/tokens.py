@@ -1,12 +1,14 @@
 """What a family knows of one attention call's tokens."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 Kind = Literal["text", "audio", "reference", "padding"]
+Grid = tuple[int, int, int]
 CROSS_ATTENTION = "cross-attention"
+TEXT_REFINER = "text refiner"
 
 
 class Span(NamedTuple):
@@ -19,13 +21,13 @@ class Tokens(NamedTuple):
     """The keys of a call of the model's main attention. Its queries are the same tokens, or the first of them."""
 
     spans: tuple[Span, ...] = ()  # ascending: all but the picture or video that is being made
-    grid: tuple[int, int, int] | None = None  # frames, rows and columns of the keys that no span covers, if known
+    grid: Grid | None = None  # frames, rows and columns of the keys that no span covers, if known
 
 
 class Evaluation(NamedTuple):
     """One forward as the host's APPLY_MODEL wrappers see it, which is outside anything that torch.compile traces."""
 
-    model: nn.Module  # the diffusion model
+    model: Any  # the diffusion model
     x: Tensor  # the latent; audio-video latents are flat, with their shapes in `conds["latent_shapes"]`
     context: Tensor | None  # the prompt
     conds: Mapping[str, Any]  # the model's other keywords
@@ -36,6 +38,15 @@ class Evaluation(NamedTuple):
 Reader = Callable[[int, int], Tokens | str]
 
 
+class Stack(NamedTuple):
+    """A model's layers. Each makes one call of the main attention, in turn."""
+
+    depth: int
+    repeating: Collection[int] = ()  # the layers that make further such calls, each as many as the others
+    indexed: bool = True  # whether the host's `block_index`, where it gives one, counts these layers
+
+
 class Family(NamedTuple):
     name: str | None  # None for one that Winnow does not know
     read: Callable[[Evaluation], Reader]
+    stack: Callable[[nn.Module], Stack] | None = None  # None where only a forward shows the layers

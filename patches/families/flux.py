@@ -1,0 +1,16 @@
+"""Flux, Flux2, Chroma and Qwen-Image: text, the picture, then reference pictures, each of any size."""
+
+from .layout import count_patches, grid_of, lay_out, length_of, reader
+from .tokens import TEXT_REFINER, Evaluation, Reader
+
+
+def read(evaluation: Evaluation) -> Reader:
+    patch, text = evaluation.model.patch_size, length_of(evaluation.context)
+    references = count_patches(evaluation.conds.get("ref_latents"), patch)
+    tokens = lay_out([("text", text)], grid_of(evaluation.x.shape, patch), [("reference", references)])
+    return reader(tokens, others={text: TEXT_REFINER})
+
+
+def read_chroma(evaluation: Evaluation) -> Reader:
+    """The host gives Chroma the references of a Flux, and Chroma ignores them."""
+    return read(evaluation._replace(conds={}))

@@ -1,0 +1,50 @@
+"""Lumina 2 and Z-Image: captions, the references' SigLIP features, the references, then the picture.
+
+Z-Image fills each of these up to a multiple of 32 with learned tokens. Refiners first see each group alone.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from .layout import Part, count_patches, grid_of, lay_out, length_of, reader
+from .tokens import TEXT_REFINER, Evaluation, Kind, Reader
+
+IMAGE_REFINER = "image refiner"
+
+
+def read(evaluation: Evaluation) -> Reader:
+    model, conds = evaluation.model, evaluation.conds
+    multiple = getattr(model, "pad_tokens_multiple", None) or 1
+    latents = conds.get("ref_latents") or ()
+    count = len(latents)
+
+    captions = [length_of(caption) for caption in conds.get("ref_contexts") or ()] if count else []
+    text = _padded("text", [*_one_each(captions, count), length_of(evaluation.context), *captions[count:]], multiple)
+    features: list[Part] = []
+    if count and model.siglip_embedder is not None:
+        lengths = [math.prod(feature.shape[1:3]) for feature in conds.get("siglip_feats") or ()]
+        features = _padded("reference", [*_one_each(lengths, count), None], multiple)  # the picture has none
+    references = _padded("reference", [count_patches([latent], model.patch_size) for latent in latents], multiple)
+    grid = grid_of(evaluation.x.shape, model.patch_size)
+    filling = -math.prod(grid) % multiple
+
+    tokens = lay_out([*text, *features, *references], grid, [("padding", filling)])
+    pictures = _total(references) + math.prod(grid) + filling
+    return reader(tokens, others={_total(features): IMAGE_REFINER, pictures: IMAGE_REFINER, _total(text): TEXT_REFINER})
+
+
+def _one_each(lengths: Sequence[int], count: int) -> list[int | None]:
+    """A length for each of `count` references, and None for those that lack one."""
+    return [lengths[index] if index < len(lengths) else None for index in range(count)]
+
+
+def _padded(kind: Kind, lengths: Iterable[int | None], multiple: int) -> list[Part]:
+    """An input that is missing still takes up one multiple."""
+    parts: list[Part] = []
+    for length in lengths:
+        parts += [("padding", multiple)] if length is None else [(kind, length), ("padding", -length % multiple)]
+    return parts
+
+
+def _total(parts: Iterable[Part]) -> int:
+    return sum(length for _, length in parts)
