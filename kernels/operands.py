@@ -46,6 +46,7 @@ class Recipe(NamedTuple):
     scale_by: Literal["row", "block"] | None = None  # what shares a quantiser's scale
     moments: tuple[int, ...] = ()  # of each block: 1 is the mean, 2 the mean square
     probe: Tensor | None = None  # (batch, kv_heads, head_dim): also take each row's dot product with this
+    rotate: bool = False  # after the moments: times the orthonormal Hadamard matrix of the padded head dim
 
 
 class Packed(NamedTuple):

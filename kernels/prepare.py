@@ -1,12 +1,12 @@
 """Decides how q, k and v are packed for a precision mode, in one read of each.
 
-Centring the keys and balancing the channels are from SageAttention (Zhang et al., 2024) and SmoothQuant.
+Centring the keys and balancing the channels are from SageAttention (Zhang et al., 2024) and SmoothQuant, and
+the rotation from FlashAttention-3.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .backend import Backend
@@ -73,10 +73,10 @@ def prepare(
     if mode.qk is not None:
         # q.(k - centre) shifts a row's logits equally, which softmax ignores: all 8 bits go to what tells keys apart.
         centre, balance = backend.survey(q, k, inputs.bias)
-        q_recipe = q_recipe._replace(scale_by="row", probe=centre if for_lse else None)
-        k_recipe = k_recipe._replace(scale_by="block", centre=centre)
-        if mode.qk == torch.int8:  # FP8's error is relative, so it has nothing to gain
-            q_recipe, k_recipe = q_recipe._replace(gain=balance), k_recipe._replace(gain=balance.reciprocal())
+        # FP8's error is relative, so a few loud channels would set it. Rotated, they are spread over all the channels.
+        rotate = mode.qk == FP8
+        q_recipe = q_recipe._replace(scale_by="row", gain=balance, probe=centre if for_lse else None, rotate=rotate)
+        k_recipe = k_recipe._replace(scale_by="block", centre=centre, gain=balance.reciprocal(), rotate=rotate)
     v_scale = None
     if mode.pv == FP8:
         v_scale = backend.channel_peaks(v, inputs.bias).clamp_min(TINY) / LARGEST[FP8]

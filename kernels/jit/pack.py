@@ -54,6 +54,7 @@ def _pack(x: Tensor, recipe: Recipe, transposed: bool) -> Packed:
             x, strides_of(x), recipe.order, recipe.centre, recipe.gain, recipe.bias, recipe.probe, values, *by_products,
             heads, heads // tables[0].shape[1] if tables else 1, length,
             head_dim, width, recipe.block, recipe.scale_by == "row", LARGEST.get(recipe.dtype), transposed,
+            width.bit_length() - 1 if recipe.rotate else 0,
             num_warps=max(1, recipe.block * width // 4096),  # few, as sums across warps cost more than the reading
         )  # fmt: skip
     return Packed(x if values is None else values.mT if transposed else values, length, recipe.dtype, *by_products)
@@ -69,7 +70,7 @@ def _pack_block(
     X, strides, Order, Centre, Gain, Bias, Probe, Values, Scale, Mean, Power, LogWeight, Products,
     heads, sharing, length,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    SCALE_BY_ROW: tl.constexpr, LARGEST: tl.constexpr, TRANSPOSED: tl.constexpr,
+    SCALE_BY_ROW: tl.constexpr, LARGEST: tl.constexpr, TRANSPOSED: tl.constexpr, BUTTERFLIES: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs take the same tokens of neighbouring heads, which lie together in token-major memory.
     blocks = tl.cdiv(length, BLOCK)
@@ -103,6 +104,10 @@ def _pack_block(
         x *= load_channels(Gain, pair // sharing, HEAD_DIM, WIDTH)[None, :]
     if LogWeight is not None:
         _pool(x, bias, tl.minimum(BLOCK, length - block * BLOCK), Mean, Power, LogWeight, index, HEAD_DIM)
+    if BUTTERFLIES > 0:
+        x *= WIDTH**-0.5
+        for stage in tl.static_range(BUTTERFLIES):
+            x = _butterfly(x, 1 << stage)
     if Scale is not None:
         # Magnitudes order as their bits do, with NaN highest: a model's NaN reaches the scale, and is not rounded away.
         peaks = tl.max(tl.maximum(tl.abs(x), SMALLEST, tl.PropagateNan.ALL).to(tl.int32, bitcast=True), 1)
@@ -137,6 +142,16 @@ def _pool(x, bias, size, Mean, Power, LogWeight, index, HEAD_DIM: tl.constexpr):
         store_channels(Mean, index, tl.sum(weighted, 0) * share, HEAD_DIM)
     if Power is not None:
         store_channels(Power, index, tl.sum(weighted * x, 0) * share, HEAD_DIM)
+
+
+@triton.jit
+def _butterfly(x, APART: tl.constexpr):
+    """One stage of the Hadamard transform: channels a and b that lie APART become a + b and a - b."""
+    ROWS: tl.constexpr = x.shape[0]
+    WIDTH: tl.constexpr = x.shape[1]
+    pairs = x.reshape(ROWS, WIDTH // (2 * APART), 2, APART)
+    is_second = tl.arange(0, 2)[None, None, :, None].to(tl.float32)
+    return (tl.sum(pairs, 2, keep_dims=True) - 2 * is_second * pairs).reshape(ROWS, WIDTH)
 
 
 @triton.jit

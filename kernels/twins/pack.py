@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..operands import TINY, Packed, Recipe
+from ..operands import TINY, Packed, Recipe, padded_width
 from ..precision import LARGEST
 from .layout import for_heads, in_blocks, take_rows
 
@@ -28,6 +28,8 @@ def pack(x: Tensor, recipe: Recipe) -> Packed:
         log_weight = (bias[..., 0] * math.log(2)).logsumexp(3) / math.log(2)
         mean, power = ((weights * x**moment).sum(3) if moment in recipe.moments else None for moment in (1, 2))
 
+    if recipe.rotate:
+        x = _rotated(x)
     scale = None
     if recipe.scale_by is not None:
         peak = x.abs().amax(4 if recipe.scale_by == "row" else (3, 4), keepdim=True)
@@ -35,6 +37,14 @@ def pack(x: Tensor, recipe: Recipe) -> Packed:
         x, scale = x / scale, scale.flatten(2)
     values = (x.round() if recipe.dtype == torch.int8 else x).to(recipe.dtype).flatten(2, 3)
     return Packed(values, length, recipe.dtype, scale, mean, power, log_weight, products)
+
+
+def _rotated(x: Tensor) -> Tensor:
+    width = padded_width(x.shape[-1])
+    hadamard = x.new_full((1, 1), width**-0.5)
+    while len(hadamard) < width:
+        hadamard = torch.kron(x.new_tensor([[1, 1], [1, -1]]), hadamard)
+    return x @ hadamard[: x.shape[-1]]
 
 
 pack_values = pack  # only the kernels lay v out differently

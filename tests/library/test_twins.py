@@ -41,6 +41,14 @@ def test_packing_agrees(jit, scale_by):
         torch.testing.assert_close(ours.products[:, :, :300], due.products, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("dim", [40, 128])
+def test_rotating_agrees_and_keeps_every_product(jit, dim):
+    x, recipe = gaussian(1, 2, 128, dim, dtype=torch.float32), Recipe(64, torch.float16, rotate=True)
+    ours = jit.pack(x, recipe).values.float()
+    torch.testing.assert_close(ours, twins.pack(x, recipe).values.float(), rtol=2e-3, atol=2e-3)
+    torch.testing.assert_close(ours @ ours.mT, x @ x.mT, rtol=1e-2, atol=0.05)
+
+
 def test_block_products_agree(jit):
     a, b = gaussian(2, 4, 70, 80, dtype=torch.float32), gaussian(2, 2, 130, 80, seed=1, dtype=torch.float32)
     torch.testing.assert_close(jit.block_products(a, b), twins.block_products(a, b), rtol=1e-4, atol=1e-4)
