@@ -4,15 +4,17 @@ import functools
 import importlib
 import math
 import os
-import sys
+import subprocess
 
 import torch
 
+from . import cures
 from .call import Call
 
 MAX_HEAD_DIM = 256
 OLDEST_TRITON = (3, 6)
 HALVES = (torch.float16, torch.bfloat16)
+NO_CURE = "use the usual attention on this device, without Winnow"
 
 
 def refusal(call: Call) -> str | None:
@@ -46,17 +48,24 @@ def dtype_refusal(dtype: torch.dtype) -> str | None:
 
 
 def device_refusal(device: torch.device) -> str | None:
-    if device.type == "cpu":
+    kind = device_kind(device)
+    if kind == "cpu":
         return None
-    if device.type != "cuda" or torch.version.hip:
-        return f"the kernels need an NVIDIA GPU, not {'ROCm' if device.type == 'cuda' else device.type}"
+    if kind != "cuda":
+        return f"the kernels need an NVIDIA GPU, not {kind}; {NO_CURE}"
     if (found := capability(device)) < (8, 0):
-        return f"the kernels need an RTX 30 or newer (compute capability 8.0); this GPU has {found[0]}.{found[1]}"
-    return triton_problem()
+        needed = "an RTX 30 or newer (compute capability 8.0)"
+        return f"the kernels need {needed}; this GPU has {found[0]}.{found[1]}; {NO_CURE}"
+    return triton_problem() or _assembler_problem(found)
 
 
 def has_fp8(device: torch.device) -> bool:
-    return device.type != "cuda" or capability(device) >= (8, 9)
+    return device_kind(device) != "cuda" or capability(device) >= (8, 9)
+
+
+def device_kind(device: torch.device) -> str:
+    """The device's type, but ROCm for an AMD GPU, which PyTorch calls cuda too."""
+    return "ROCm" if torch.version.hip and device.type == "cuda" else device.type
 
 
 def uses_triton(call: Call) -> bool:
@@ -73,12 +82,21 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 @functools.cache
 def triton_problem() -> str | None:
-    package = "triton-windows" if sys.platform == "win32" else "triton"
-    cure = f'install it with: "{sys.executable}" -m pip install {package}'
     try:
         version = importlib.import_module("triton").__version__
     except Exception as error:  # a broken install can raise anything
-        return f"Triton does not load ({error}); {cure}"
-    if tuple(map(int, version.split(".")[:2])) < OLDEST_TRITON:
-        return f"Triton {version} is older than 3.6; update PyTorch to 2.10 or newer, and Triton with it"
-    return None
+        return cures.explain_import(error)
+    return cures.explain_old_triton(version, OLDEST_TRITON) if cures.minor_version(version) < OLDEST_TRITON else None
+
+
+@functools.cache
+def _assembler_problem(found: tuple[int, int]) -> str | None:
+    """Triton writes PTX of its assembler's version, and LLVM aborts Python if that version predates the GPU."""
+    try:
+        tools = importlib.import_module("triton").knobs.nvidia
+        ptxas = tools.ptxas_blackwell if found >= (10, 0) else tools.ptxas
+        command = [ptxas.path, f"--gpu-name=sm_{found[0]}{found[1]}", "--version"]
+        said = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
+    except Exception:  # with no assembler nothing aborts: compiling raises, and that error is explained
+        return None
+    return cures.explain_ptxas(said)

@@ -1,0 +1,262 @@
+"""Jobs on a GPU that lacks a mode, or with a broken Triton. Devices are faked; most errors are Triton's own."""
+
+import errno
+import importlib
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from winnow_attention import attention, unsupported_reason
+from winnow_attention.cli.find_comfyui import PACK
+from winnow_attention.kernels import ladder, support, twins
+
+GPU = torch.cuda.is_available()
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """Makes every device look like this one to `support`. The ladder keeps the real device's limits."""
+
+    def pretend(kind="cuda", capability=(9, 0)):
+        monkeypatch.setattr(support, "device_kind", lambda device: kind)
+        monkeypatch.setattr(support, "capability", lambda device: capability)
+
+    return pretend
+
+
+@pytest.fixture
+def before_kernels(monkeypatch):
+    """Puts an action in place of every kernel and twin. Gives the list that counts how often it is taken."""
+
+    def replace(action):
+        taken = []
+        for backend in [twins, importlib.import_module("winnow_attention.kernels.jit")] if GPU else [twins]:
+            for name in backend.__all__:
+                monkeypatch.setattr(backend, name, lambda *args, **kwargs: taken.append(1) or action())
+        return taken
+
+    return replace
+
+
+@pytest.fixture
+def handed_on_job(toy, unpatched_clip, winnow_log):
+    """Samples, and checks that the clip is ComfyUI's own and that one log line gives the cause and the cure, once."""
+
+    def sample(cause, cure, **inputs):
+        assert torch.equal(toy.sample(toy.patch(**inputs)), unpatched_clip)
+        (line,) = winnow_log()
+        assert line.count(cause) == line.count(cure) == 1, line
+
+    return sample
+
+
+@pytest.mark.parametrize("precision", ["16-bit", "auto", "fp8"])
+@pytest.mark.parametrize(
+    ("kind", "capability", "cause"),
+    [("cuda", (7, 5), "this GPU has 7.5"), ("ROCm", (11, 0), "not ROCm"), ("mps", None, "not mps")],
+)
+def test_f11_an_unsupported_gpu_is_handed_on_before_anything_compiles(
+    handed_on_job, pretend_gpu, before_kernels, kind, capability, cause, precision
+):
+    pretend_gpu(kind, capability)
+    taken = before_kernels(lambda: None)
+    handed_on_job(cause, "use the usual attention", precision=precision)
+    assert not taken
+
+
+def test_f11_rocm_and_apple_are_told_from_nvidia_without_asking_the_device(monkeypatch):
+    monkeypatch.setattr(support, "capability", lambda device: pytest.fail("the device was asked"))
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    assert "not ROCm" in support.device_refusal(torch.device("cuda"))
+    assert "not mps" in support.device_refusal(torch.device("mps"))
+    assert support.device_refusal(torch.device("cpu")) is None
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 6)])
+def test_f11_fp8_on_ampere_becomes_int8_in_the_node(toy, pretend_gpu, winnow_log, capability):
+    pytest.importorskip("triton")
+    int8 = toy.sample(toy.patch(precision="int8"))
+    pretend_gpu(capability=capability)
+    assert torch.equal(toy.sample(toy.patch(precision="fp8")), int8)
+    assert winnow_log()[1].count("FP8 needs an RTX 40 or newer (compute capability 8.9), so int8 ran") == 1
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "dtype", "said"),
+    [
+        ((8, 0), "fp8", torch.float16, "use int8"),
+        ((8, 6), "fp8", torch.bfloat16, "use int8"),
+        ((7, 5), "16-bit", torch.bfloat16, "this GPU has 7.5"),
+    ],
+)
+def test_f11_the_library_runs_a_missing_mode_in_pytorch(
+    pretend_gpu, before_kernels, capability, precision, dtype, said
+):
+    pytest.importorskip("triton")
+    pretend_gpu(capability=capability)
+    taken = before_kernels(lambda: None)
+    q, k, v = torch.randn(3, 1, 2, 70, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
+    assert said in unsupported_reason(q, k, v, precision=precision)
+    exact = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double())
+    torch.testing.assert_close(attention(q, k, v, precision=precision).double(), exact, atol=0.02, rtol=0)
+    assert not taken
+
+
+JOB_ON_THE_CPU_WITHOUT_TRITON = """
+import importlib.util, logging, sys
+sys.modules["triton"] = None
+spec = importlib.util.spec_from_file_location("winnow_attention", sys.argv[1])
+pack = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(pack)
+from winnow_attention.cli.host import start_comfyui
+start_comfyui()
+import asyncio, comfy.sample
+nodes = {node.__name__: node for node in asyncio.run(pack.comfy_entrypoint().get_node_list())}
+model, text, latent = nodes["WinnowDemoModel"].execute(width=44, height=32, frames=3).result
+model = nodes["WinnowAttention"].execute(model, precision="fp8", min_tokens=0, start_percent=0.0)[0]
+logging.getLogger("winnow").addHandler(logging.StreamHandler(sys.stdout))
+logging.getLogger("winnow").setLevel("INFO")
+noise = comfy.sample.prepare_noise(latent["samples"], 0)
+assert comfy.sample.sample(model, noise, 1, 1.0, "euler", "simple", text, text, latent["samples"]).isfinite().all()
+"""
+
+
+def test_f11_f12_on_a_cpu_without_triton_the_nodes_load_and_the_twins_finish_a_job():
+    command = [sys.executable, "-c", JOB_ON_THE_CPU_WITHOUT_TRITON, PACK / "__init__.py"]
+    done = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "sparse (fp8 on the torch twins" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("triton", "cause"),
+    [
+        (None, "Triton is not installed"),
+        (SimpleNamespace(__version__="3.2.0+git35c6c7c6"), "Triton 3.2.0+git35c6c7c6 is older than 3.6"),
+        (SimpleNamespace(), "Triton does not load"),  # what a folder named triton, left by an uninstall, imports as
+    ],
+)
+def test_f12_a_missing_or_old_triton_is_handed_on_with_the_install_command(
+    handed_on_job, pretend_gpu, before_kernels, monkeypatch, triton, cause
+):
+    with monkeypatch.context() as briefly:  # PyTorch would remember that Triton is missing
+        briefly.setitem(sys.modules, "triton", triton)
+        problem = support.triton_problem.__wrapped__()
+    monkeypatch.setattr(support, "triton_problem", lambda: problem)
+    pretend_gpu()
+    taken = before_kernels(lambda: None)
+    handed_on_job(cause, "-m pip install")
+    assert not taken
+
+
+def test_f12_a_gpu_newer_than_ptxas_is_handed_on_before_compiling_aborts(handed_on_job, pretend_gpu, before_kernels):
+    pytest.importorskip("triton")
+    pretend_gpu(capability=(99, 0))
+    taken = before_kernels(lambda: None)
+    handed_on_job("ptxas, is missing or too old", "for this GPU; ")
+    assert not taken
+    pretend_gpu(capability=(12, 0))
+    assert support.device_refusal(torch.device("cuda")) is None
+
+
+def build(source="#include <Python.h>"):
+    """What Triton does before its first launch."""
+    importlib.import_module("triton.runtime.build").compile_module_from_src(source, "cuda_utils")
+
+
+def no_compiler(patch, folder):
+    patch.delenv("CC", raising=False)
+    patch.setenv("PATH", str(folder))
+    build()
+
+
+def cc_names_nothing(patch, folder):
+    patch.setenv("CC", str(folder / "gcc"))
+    build()
+
+
+def no_header(patch, folder):
+    patch.setattr(sysconfig, "get_paths", lambda scheme=None: {"include": str(folder), "platlib": str(folder)})
+    build()
+
+
+def compiler_fails(patch, folder):
+    build("#error")
+
+
+def cache_of_another_python(patch, folder):
+    build("extern int PyOnlyInAnotherVersion; int *used = &PyOnlyInAnotherVersion;")
+
+
+def cache_cut_short(patch, folder):
+    json.loads("")  # as Triton reads a kernel's metadata
+
+
+def cache_unwritable(patch, folder):
+    (folder / "cache").touch()  # permissions would not stop root
+    build()
+
+
+def disk_full(patch, folder):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def no_libcuda(patch, folder):
+    for name in ("TRITON_LIBCUDA_PATH", "LD_LIBRARY_PATH"):
+        patch.delenv(name, raising=False)
+    driver = importlib.import_module("triton.backends.nvidia.driver")
+    patch.setattr(driver, "subprocess", SimpleNamespace(check_output=lambda command: b""))
+    driver.libcuda_dirs.__wrapped__()
+
+
+def ptxas_too_old(patch, folder):
+    ptxas = importlib.import_module("triton").knobs.nvidia.ptxas.path
+    patch.setenv("TRITON_PTXAS_PATH", ptxas)
+    done = subprocess.run([ptxas, "--gpu-name=sm_990a", "kernel.ptx"], cwd=folder, capture_output=True, text=True)
+    raise importlib.import_module("triton.runtime.errors").PTXASError(done.stderr)
+
+
+def no_rung_fits(patch, folder):
+    shape = ladder.Shape((128, 64), 256, 2, 2, lookup=True)
+    ladder.climb(torch.device("cpu"), shape, "too large", lambda rung: 10**9, lambda rung: False)
+
+
+@pytest.fixture
+def fresh_toolchain(monkeypatch, tmp_path):
+    """Triton 3.8 remembers the compiler that it found; other tests need the real one."""
+    module = pytest.importorskip("triton.runtime.build")
+    if hasattr(module, "_find_compiler"):
+        monkeypatch.setattr(module, "_find_compiler", module._find_compiler.__wrapped__)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="breaks Linux's toolchain")
+@pytest.mark.parametrize(
+    ("fault", "cause", "cure"),
+    [
+        (no_compiler, "needs a C compiler and finds none", "apt install gcc"),
+        (cc_names_nothing, "CC names", "unset CC"),
+        (no_header, "needs Python.h", f"apt install python{sysconfig.get_python_version()}-dev"),
+        (compiler_fails, "failed for Triton", "see its errors in the console"),
+        (cache_of_another_python, "made by another Python", "delete {}"),
+        (cache_cut_short, "cache is damaged", "delete {}"),
+        (cache_unwritable, "cannot write its cache, {}", "set TRITON_CACHE_DIR"),
+        (disk_full, "the disk is full", "free some space"),
+        (no_libcuda, "cannot find the NVIDIA driver's libcuda", "sudo ldconfig"),
+        (ptxas_too_old, "too old for this GPU", "unset TRITON_PTXAS_PATH"),
+        (no_rung_fits, "bytes of shared memory", "try precision int8"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_f12_a_broken_toolchain_is_tried_once_and_handed_on_with_its_cure(
+    handed_on_job, before_kernels, fresh_toolchain, monkeypatch, tmp_path, fault, cause, cure
+):
+    taken = before_kernels(lambda: fault(monkeypatch, tmp_path))
+    handed_on_job(*(text.format(tmp_path / "cache") for text in (cause, cure)))
+    assert len(taken) == 1
