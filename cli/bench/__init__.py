@@ -9,12 +9,13 @@ from collections.abc import Iterator
 
 import torch
 
+from ..host import start_comfyui
 from . import proxy, report
 from .calls import measure_calls
 from .clips import ClipBench
 from .inputs import fit, make_tensors
 from .options import DTYPES, Options, add_arguments
-from .results import CallTable, ClipTable
+from .results import CallTable, OverheadTable, Table
 from .schedule import dense_steps
 from .targets import judge
 
@@ -42,7 +43,9 @@ def run(args: argparse.Namespace) -> None:
         for table in _measure(options, device):
             tables.append(table)
             show(report.table_text(table))  # at once, so that a run cut short keeps what it has measured
-    verdicts = judge(tables, options.proxy) if device.type == "cuda" else []
+    # The twins' times say nothing of the kernels'. The overhead is Python's, with or without a GPU.
+    judged = [table for table in tables if device.type == "cuda" or isinstance(table, OverheadTable)]
+    verdicts = judge(judged, options.proxy)
     show(report.verdicts_text(verdicts))
     results = report.as_json(machine, tables, verdicts)
     if options.json:
@@ -53,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         save_plot(json.loads(results), options.plot)
 
 
-def _measure(options: Options, device: torch.device) -> Iterator[CallTable | ClipTable]:
+def _measure(options: Options, device: torch.device) -> Iterator[Table]:
     try:
         for wanted in options.inputs:
             source = fit(wanted, device)
@@ -69,6 +72,11 @@ def _measure(options: Options, device: torch.device) -> Iterator[CallTable | Cli
                 # Starts that leave the same steps dense would give the same table.
                 for dense in dict.fromkeys(dense_steps(steps.total, start) for start in options.starts):
                     yield clips.measure(options.contenders, steps, dense, options.early_limits)
+        if options.overhead:  # last, as ComfyUI changes PyTorch's settings when it loads
+            start_comfyui()
+            from .overhead import measure_overhead  # it imports the host
+
+            yield measure_overhead(options.dtypes[0], options.rounds)
     except torch.OutOfMemoryError as error:
         raise ValueError(
             "The GPU's memory ran out. Close what else uses it, or give a smaller --input or fewer --seeds."

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from ..find_comfyui import find_comfyui
 from .contenders import BASELINE, CONTENDERS, DEFAULT_PRESET, Contender
 from .inputs import NAMED, Input, parse_input
 from .schedule import Steps
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--input",
         "NAME",
         f"{', '.join(NAMED)}, or batch x tokens x heads x head size, such as 1x8192x24x128. reference is the toy "
-        f"video model's activations; the others are Gaussian. {NO_INPUT}, with --clips, measures clips alone "
+        f"video model's activations; the others are Gaussian. {NO_INPUT} leaves only --clips or --overhead "
         f"(default: {','.join(DEFAULT_INPUTS)})",
     )
     add_list("--dtype", "NAME", f"{', '.join(DTYPES)} (default: bf16)")
@@ -53,6 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--plot", metavar="FILE.png", help="with --clips: draw PSNR against attention time")
     parser.add_argument(
+        "--overhead", action="store_true", help="also time, in ComfyUI, what Winnow adds to a call that it hands on"
+    )
+    parser.add_argument(
         "--proxy", action="store_true", help="on a Hopper GPU, use only the instructions and memory of a GeForce card"
     )
     parser.add_argument("--json", action="store_true", help="print JSON, and send the tables to standard error")
@@ -69,6 +73,7 @@ class Options:
     early_limits: list[float]
     seeds: int
     plot: Path | None
+    overhead: bool
     proxy: bool
     json: bool
 
@@ -84,8 +89,10 @@ class Options:
             raise ValueError(f"--early-limit applies to {DEFAULT_PRESET} only. Add that to --only.")
         if early_limits and set(starts) == {0}:
             raise ValueError("--start 0 leaves no early steps for --early-limit. Add a later start, such as 0.2.")
+        if args.overhead and find_comfyui() is None:
+            raise ValueError("--overhead needs ComfyUI, which was not found. Set COMFYUI_ROOT to its folder.")
         return cls(
-            inputs=_inputs(_items(args.input, DEFAULT_INPUTS), args.clips),
+            inputs=_inputs(_items(args.input, DEFAULT_INPUTS), args.clips or args.overhead),
             dtypes=_choose("--dtype", _items(args.dtype, ["bf16"]), DTYPES),
             contenders=[contender for name, contender in CONTENDERS.items() if name in (BASELINE, *chosen)],
             rounds=_number("--rounds", args.rounds, lowest=1, example=7),
@@ -94,6 +101,7 @@ class Options:
             early_limits=early_limits,
             seeds=_number("--seeds", 4 if args.seeds is None else args.seeds, lowest=1, example=4),
             plot=None if args.plot is None else _plot_path(args.plot),
+            overhead=args.overhead,
             proxy=args.proxy,
             json=args.json,
         )
@@ -108,6 +116,7 @@ class Options:
             arguments += [f"--start={DEFAULT_START if start is None else start}" for start in self.starts]
             arguments += [f"--early-limit={limit}" for limit in self.early_limits]
             arguments += [f"--plot={self.plot}"] if self.plot else []
+        arguments += ["--overhead"] * self.overhead
         return [*arguments, f"--rounds={self.rounds}", *["--proxy"] * self.proxy, *["--json"] * self.json]
 
 
@@ -129,13 +138,13 @@ def _number(flag: str, value: str | int, lowest: int, example: int) -> int:
     return int(value)
 
 
-def _inputs(items: list[str], clips: bool) -> list[Input]:
+def _inputs(items: list[str], other_work: bool) -> list[Input]:
     if NO_INPUT not in items:
         return [parse_input(item) for item in items]
     if len(items) > 1:
         raise ValueError(f"--input {NO_INPUT} contradicts the other inputs. Give it alone, or leave it out.")
-    if not clips:
-        raise ValueError(f"--input {NO_INPUT} leaves nothing to measure. Add --clips.")
+    if not other_work:
+        raise ValueError(f"--input {NO_INPUT} leaves nothing to measure. Add --clips or --overhead.")
     return []
 
 

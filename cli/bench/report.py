@@ -11,7 +11,7 @@ import torch
 from .contenders import BASELINE, CONTENDERS, PRESET_NAMES
 from .inputs import REFERENCE
 from .kept_plan import CALLS_PER_PLAN
-from .results import CallRow, CallTable, ClipRow, ClipTable
+from .results import CallRow, CallTable, ClipRow, ClipTable, OverheadTable, Table
 from .schedule import Steps
 from .targets import Verdict
 
@@ -36,11 +36,12 @@ def describe_machine(device: torch.device, proxy: bool) -> Machine:
     return Machine(torch.cuda.get_device_name() if on_gpu else "CPU", versions, on_gpu, proxy)
 
 
-def as_json(machine: Machine, tables: Sequence[CallTable | ClipTable], verdicts: Sequence[Verdict]) -> str:
+def as_json(machine: Machine, tables: Sequence[Table], verdicts: Sequence[Verdict]) -> str:
     results = {
         "machine": asdict(machine),
         "calls": [asdict(table) for table in tables if isinstance(table, CallTable)],
         "clips": [asdict(table) for table in tables if isinstance(table, ClipTable)],
+        "overhead": [asdict(table) for table in tables if isinstance(table, OverheadTable)],
         "targets": [asdict(verdict) for verdict in verdicts],
     }
     # JSON has no infinity: the PSNR of an identical clip becomes null.
@@ -58,7 +59,9 @@ def machine_text(machine: Machine) -> str:
     return "\n".join(lines)
 
 
-def table_text(table: CallTable | ClipTable) -> str:
+def table_text(table: Table) -> str:
+    if isinstance(table, OverheadTable):
+        return _overhead_text(table)
     return _calls_text(table) if isinstance(table, CallTable) else _clips_text(table)
 
 
@@ -101,6 +104,15 @@ def _clips_text(table: ClipTable) -> str:
     ]
     header = ["Attention", "PSNR against SDPA, dB", "Attention in a clip, ms", "PSNR of each seed"]
     return _section(title, _grid(header, rows), table.rows)
+
+
+def _overhead_text(table: OverheadTable) -> str:
+    title = f"Calls handed on in ComfyUI, to a backend that does nothing: microseconds, over {table.calls:,} calls"
+    rows = []
+    for row in table.rows:
+        times = (row.plain_microseconds, row.patched_microseconds, row.added_microseconds)
+        rows.append([row.name, f"{row.q_len}x{row.kv_len}", *(f"{time:.1f}" for time in times)])
+    return _section(title, _grid(["Call", "Queries x keys", "Without Winnow", "With Winnow", "Added"], rows), [])
 
 
 def _decibels(values: Sequence[float]) -> str:

@@ -42,3 +42,25 @@ class ClipTable:
     dtype: str
     rows: list[ClipRow]
     split: int | None = None  # the step at which a second model took over
+
+
+@dataclass
+class OverheadRow:
+    """Times are medians, for one call through the host's wrapper to a backend that does nothing."""
+
+    name: str
+    q_len: int
+    kv_len: int
+    plain_microseconds: float  # with no override
+    patched_microseconds: float
+    added_microseconds: float
+
+
+@dataclass
+class OverheadTable:
+    dtype: str
+    calls: int  # behind each time
+    rows: list[OverheadRow]
+
+
+Table = CallTable | ClipTable | OverheadTable

@@ -7,7 +7,7 @@ from typing import Literal
 
 from .contenders import BASELINE, CONTENDERS
 from .inputs import REFERENCE
-from .results import CallTable, ClipTable
+from .results import CallTable, ClipTable, OverheadTable, Table
 from .schedule import dense_steps
 
 CLIP_STEPS = 20
@@ -25,12 +25,13 @@ class NotMeasured(Exception):
 class Figures:
     """The results of one dtype. A call's figures are those of the reference input, unless the name says otherwise."""
 
-    def __init__(self, tables: Sequence[CallTable | ClipTable]) -> None:
+    def __init__(self, tables: Sequence[Table]) -> None:
         calls = [(table.input, row) for table in tables if isinstance(table, CallTable) for row in table.rows]
         self._reference = [row for name, row in calls if name == REFERENCE]
         self._gaussian = [row for name, row in calls if name != REFERENCE]
         clips = (table for table in tables if isinstance(table, ClipTable) and is_judged(table))
         self._clips = [row for table in clips for row in table.rows if row.early_limit is None]
+        self._overheads = [row for table in tables if isinstance(table, OverheadTable) for row in table.rows]
 
     def time(self, name: str) -> float:
         return _highest([row.milliseconds for row in self._reference if row.name == name])
@@ -46,6 +47,9 @@ class Figures:
 
     def our_extra_memory(self) -> float:
         return _highest([row.extra_memory for row in self._reference if CONTENDERS[row.name].ours])
+
+    def overhead(self) -> float:
+        return _highest([row.added_microseconds for row in self._overheads])
 
 
 def _highest(values: list[float | None]) -> float:
@@ -115,6 +119,7 @@ TARGETS = (
     Target(
         "T8", Measure("Winnow, any mode: peak extra memory in sizes of q", Figures.our_extra_memory), "at most", 1.5
     ),
+    Target("T10", Measure("A call that is handed on: microseconds added, at worst", Figures.overhead), "at most", 20),
 )
 
 
@@ -129,7 +134,7 @@ class Verdict:
     met: bool
 
 
-def judge(tables: Sequence[CallTable | ClipTable], proxy: bool) -> list[Verdict]:
+def judge(tables: Sequence[Table], proxy: bool) -> list[Verdict]:
     """A verdict for each dtype on each target whose figures were measured."""
     verdicts = []
     for dtype in dict.fromkeys(table.dtype for table in tables):

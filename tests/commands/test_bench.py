@@ -107,6 +107,7 @@ def test_the_proxys_child_is_this_bench_and_its_status_comes_back(capfd):
     "arguments",
     [
         [],
+        ["--input=none", "--overhead"],
         ["--input=flux,1x9x2x64", "--dtype=fp16", "--only=sla", "--clips", "--steps=6,20", "--seeds=2", "--proxy"],
         ["--input=none", "--clips", "--steps=1+3", "--start=0,fifth,0.1", "--early-limit=0.05", "--plot=Clips.png"],
     ],
