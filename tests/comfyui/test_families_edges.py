@@ -1,0 +1,198 @@
+"""Families where shapes mislead: other nodes change the tokens, lengths coincide, or the host gives no layer index."""
+
+import pytest
+import tiny_models
+import torch
+from tiny_sampling import SAME, SAME_ROW, Tiny, on_top, relative_error, spans_of, tiny_of
+from tiny_workflows import WORKFLOWS, Workflow, h3, h3_picture, ltx_guided, plain, vace
+
+from winnow_attention.patches.families import FAMILIES, UNKNOWN, family_of
+from winnow_attention.patches.families.tokens import Span, Tokens
+from winnow_attention.patches.record import Path
+
+
+@pytest.fixture
+def dtype(tensor_options):
+    return tensor_options["dtype"]
+
+
+def varied(name, inputs, dtype):
+    return Tiny(WORKFLOWS[name]._replace(inputs=inputs), dtype)
+
+
+def without_layer_index(model):
+    """Under torch.compile a call comes without the options that the model has set."""
+
+    def drop_index(below, *args, transformer_options, **kwargs):
+        options = {key: value for key, value in transformer_options.items() if not key.startswith(("block", "total"))}
+        return below(*args, transformer_options=options, **kwargs)
+
+    return on_top(model, drop_index)
+
+
+def test_f19_packed_text_references_and_audio_stay_dense_and_their_keys_are_kept(dtype):
+    video = (13, 60, 74) if torch.cuda.is_available() else (2, 60, 74)  # 1,110 tokens a frame: 14,430, or fewer
+    inputs = h3(video, text=300, audio=207, extra=lambda draw: {"minimax_refs": [h3_picture(draw, 50, 80)]})
+    tiny, shares = varied("MiniMax-H3, references", inputs, dtype), []
+
+    def measure_share(below, backend, q, k, v, *args, **kwargs):
+        """Gives each of 128 keys of the spans, their edges among them, a channel of v, which then shows its weight."""
+        keys = [0, 299, 300, 1299, 1300, 1713, *range(7, 1714, 14)][:128]
+        v = torch.zeros_like(v)
+        v[:, :, keys, range(128)] = 1024  # well above the smallest numbers of float16
+        sparse, dense = below(backend, q, k, v, *args, **kwargs), backend(q, k, v, *args, **kwargs)
+        shares.append((sparse.float() / dense.float())[0, 1714:].unflatten(1, (-1, 128)).cpu())
+        return sparse
+
+    record, seen = tiny.run(density=0.1)
+    assert len(record.entries) == 2
+    for entry, call in zip(record.entries, seen, strict=True):
+        assert entry.known.spans == (Span(0, 300, "text"), Span(300, 1300, "reference"), Span(1300, 1714, "audio"))
+        assert (entry.path, entry.protected, entry.tokens) == (Path.SPARSE, ((0, 1714),), 1714 + video[0] * 1110)
+        assert call.row_errors()[:1714].max() < SAME_ROW
+        assert call.row_errors()[1714:].median() > 2 * SAME_ROW
+
+    # A kept key has its dense weight times its row's own factor. Under `sla`, a skipped one has none.
+    tiny.sample(on_top(tiny.patch(density=0.1, method="sla"), measure_share))
+    assert (shares[0] / shares[0].median(dim=2, keepdim=True).values - 1).abs().max() < 0.1
+
+
+def test_an_unknown_family_is_sparse_and_says_that_nothing_is_protected(dtype):
+    tiny = Tiny(Workflow(None, ("AuraFlow", tiny_models.AURA_FLOW), "01", plain(4, 38, 46)), dtype)
+    assert relative_error(tiny.sample(tiny.patch(density=1.0)), tiny.sample(tiny.model)) < SAME
+    record, _ = tiny.run(density=0.1)
+    assert record.family is None
+    assert [(entry.path, entry.layer, entry.known) for entry in record.entries] == [
+        (Path.SPARSE, layer, Tokens()) for layer in (0, 1)
+    ]
+    assert any("nothing could be protected" in note for note in record.notes)
+
+
+@pytest.mark.usefixtures("comfyui")
+def test_a_node_packs_subclass_keeps_its_family_and_the_hosts_own_relatives_do_not():
+    import importlib
+
+    from comfy.ldm.chroma_radiance.model import ChromaRadiance
+    from comfy.ldm.wan import model as wan
+
+    def bare(cls):
+        model = cls.__new__(cls)
+        torch.nn.Module.__init__(model)
+        return model
+
+    for name, family in FAMILIES.items():
+        module, _, cls = f"comfy.ldm.{name}".rpartition(".")
+        assert family_of(bare(getattr(importlib.import_module(module), cls))) is family
+    assert family_of(bare(type("Patched", (wan.WanModel,), {}))).name == "Wan"
+    assert family_of(torch.compile(bare(wan.WanModel), backend="eager")).name == "Wan"
+    for cls in (wan.WanModel_S2V, wan.HumoWanModel, wan.SCAILWanModel, ChromaRadiance):
+        assert family_of(bare(cls)) is UNKNOWN
+
+
+def test_tokens_that_another_node_dropped_get_no_spans(dtype):
+    def drop_tokens(inputs):
+        return inputs | {"txt": inputs["txt"][:, 3:], "txt_ids": inputs["txt_ids"][:, 3:]}
+
+    tiny = tiny_of("Flux", dtype)
+    model = tiny.model.clone()
+    model.set_model_patch(drop_tokens, "post_input")
+    record, _ = tiny.run(model, density=0.1)
+    assert [(entry.path, entry.known, entry.protected) for entry in record.entries] == [(Path.SPARSE, Tokens(), ())] * 3
+    assert any("nothing could be protected" in note for note in record.notes)
+
+
+def test_regrouped_tokens_are_not_taken_for_a_smaller_size_of_a_unet(dtype):
+    def into_strips(*inputs_and_options):
+        *qkv, _ = inputs_and_options
+        return [x.reshape(4, -1, x.shape[2]) for x in qkv]
+
+    tiny = varied("SDXL", plain(4, 32, 32), dtype)
+    model = tiny.model.clone()
+    model.set_model_attn1_patch(into_strips)
+    model.set_model_attn1_output_patch(lambda out, _: out.reshape(1, -1, out.shape[2]))
+    record, _ = tiny.run(model, density=0.5)
+    assert [(entry.tokens, entry.known) for entry in record.on(Path.SPARSE)][:2] == [(256, Tokens())] * 2
+
+
+def test_a_unet_that_also_attends_along_time_gets_no_grid(dtype):
+    def inputs(draw):
+        picture = draw("reference", 1, 1, tiny_models.TEXT_DIM)
+        return {"noise": draw("picture", 4, 4, 4, 4), "text": picture, "pooled_output": picture}
+
+    record, _ = Tiny(Workflow("UNet", ("SVD_img2vid", tiny_models.SVD), "", inputs), dtype).run(min_tokens=99)
+    # Four frames are as many as the tokens of the picture's smaller size.
+    assert {(entry.tokens, entry.known) for entry in record.entries if entry.known} == {(16, Tokens()), (4, Tokens())}
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("Wan Camera", plain(16, 2, 16, 16, text=128)),
+        ("LTX-Video", plain(128, 2, 8, 8, text=128, extra=lambda _: {"attention_mask": torch.ones(1, 128).long()})),
+        ("LTX-Video", ltx_guided(frames=3, strength=0.7)),
+    ],
+    ids=["Wan's prompt", "LTX's prompt", "LTX's weak guide"],
+)
+def test_a_call_as_long_as_the_videos_own_is_never_sparse(dtype, name, inputs):
+    record, _ = varied(name, inputs, dtype).run(density=0.1)
+    assert record.entries
+    assert not record.on(Path.SPARSE)
+
+
+@pytest.mark.parametrize("name", ["Wan Phantom", "LTX-2"])
+def test_each_context_window_has_its_own_spans(dtype, name):
+    from comfy_extras.nodes_context_windows import ContextWindowsManualNode
+
+    tiny = Tiny(WORKFLOWS[name], dtype)
+    tiny.model = ContextWindowsManualNode.execute(tiny.model, 2, 1, "standard_static", 1, False, "flat", 2, False)[0]
+    record, _ = tiny.run(density=0.1)
+    calls = [(entry, kinds) for entry, kinds in zip(record.entries, tiny.kinds_of_keys, strict=True) if entry.known]
+    assert len(calls) == 4
+    for entry, kinds in calls:
+        assert entry.known.spans == spans_of(kinds)
+        assert torch.Size(entry.known.grid).numel() == kinds.count("picture")
+    assert min(entry.known.grid[0] for entry, _ in calls) == 2
+
+
+@pytest.mark.parametrize("name", ["SDXL", "SD3.5 Medium", "Flux", "Z-Image", "Wan VACE", "Cosmos Predict2", "LTX-2"])
+@pytest.mark.parametrize("prepare", [lambda model: model, without_layer_index], ids=["indexed", "counted"])
+def test_the_last_layer_is_known_from_the_first_step(dtype, name, prepare):
+    tiny = tiny_of(name, dtype)
+    record, _ = tiny.run(prepare(tiny.model), density=1.0, dense_layers="-1")
+    layers = [int(call) for call in tiny.workflow.calls if call.isdigit()]
+    assert [entry.layer for entry in record.entries if entry.known] == layers
+    assert [entry.layer for entry in record.on(Path.SPARSE)] == layers[:-1]
+
+
+def test_counting_learns_how_many_control_videos_vace_has(dtype):
+    from winnow_attention.patches.install import last_record
+
+    tiny = varied("Wan VACE", vace(controls=2), dtype)
+    patched = without_layer_index(tiny.patch(density=1.0))
+    tiny.sample(patched, steps=2)
+    second_step = [entry.layer for entry in last_record(patched).on(Path.SPARSE) if entry.step == 1]
+    assert second_step == [0, 0, 0, 1, 2, 2, 2, 3]
+
+
+def test_autoregressive_wan_is_sparse_over_its_cache_once_its_calls_are_seen(dtype):
+    from winnow_attention.patches.install import last_record
+
+    tiny = Tiny(Workflow("Wan", ("WAN21_CausalAR_T2V", tiny_models.WAN), "", plain(16, 2, 22, 26)), dtype)
+    expected = tiny.sample(tiny.model, sampler="ar_video")
+    unreached = tiny.patch(density=0.1)
+    assert relative_error(tiny.sample(unreached, sampler="ar_video"), expected) < SAME
+    assert not last_record(unreached).entries
+
+    # This host gives the cached blocks no options, so no override sees their calls. A hook supplies them here.
+    wan, given = tiny.model.model.diffusion_model, {}
+    wan.register_forward_pre_hook(lambda _, args, kwargs: given.update(kwargs), with_kwargs=True)
+    for block in wan.blocks:
+        block.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | {"transformer_options": given["transformer_options"]}),
+            with_kwargs=True,
+        )
+    patched = tiny.patch(density=1.0)
+    assert relative_error(tiny.sample(patched, sampler="ar_video"), expected) < SAME
+    last_forward = [(entry.path, entry.layer, entry.why_dense) for entry in last_record(patched).entries[-4:]]
+    assert [(path, layer) for path, layer, _ in last_forward[::2]] == [(Path.SPARSE, 0), (Path.SPARSE, 1)]
+    assert [why for _, _, why in last_forward[1::2]] == ["cross-attention"] * 2
