@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from .kernels.api import attention, block_sparse_attention, unsupported_reason
 from .kernels.sparsity import Plan, Sparsity
+from .patches import host_version
 
 if TYPE_CHECKING:
     from .nodes import WinnowExtension
@@ -13,6 +14,11 @@ __all__ = ["Plan", "Sparsity", "attention", "block_sparse_attention", "comfy_ent
 
 def comfy_entrypoint() -> "WinnowExtension":
     """ComfyUI's way in. The nodes import the host, so they load here and the library works without it."""
+    if reason := host_version.why_too_old():
+        raise RuntimeError(reason)  # the loader logs it as one line, and lists the pack as failed
     from .nodes import WinnowExtension
 
     return WinnowExtension()
+
+
+host_version.warn_if_entrypoint_is_unknown()

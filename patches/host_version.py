@@ -1,0 +1,29 @@
+"""The oldest ComfyUI that the nodes support. This file imports nothing of the host that an old one could lack."""
+
+import importlib
+import logging
+import re
+import sys
+
+OLDEST = (0, 18)  # 0.16 samples too, but cannot tell an out-of-memory error, so a failed kernel would end the job
+
+
+def why_too_old() -> str | None:
+    """None also for a host that gives no version, such as a fork: it gets its chance."""
+    try:
+        version = importlib.import_module("comfyui_version").__version__
+    except ImportError:
+        return None
+    numbers = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    return _needs(f"this is {version}") if numbers and numbers < OLDEST else None
+
+
+def warn_if_entrypoint_is_unknown() -> None:
+    """A loader from before `comfy_entrypoint` never calls it, and blames the pack for having no nodes."""
+    loader = sys.modules.get("nodes")
+    if hasattr(loader, "load_custom_node") and "comfy_api.latest" not in sys.modules:
+        logging.getLogger("winnow").error(why_too_old() or _needs("this one is older"))
+
+
+def _needs(found: str) -> str:
+    return f"Winnow needs ComfyUI {OLDEST[0]}.{OLDEST[1]} or newer, and {found}. Update ComfyUI."
