@@ -9,7 +9,7 @@ import subprocess
 import torch
 
 from . import cures
-from .call import Call
+from .call import Call, wants_gradients
 
 MAX_HEAD_DIM = 256
 OLDEST_TRITON = (3, 6)
@@ -26,7 +26,7 @@ def refusal(call: Call) -> str | None:
         return dtype_refusal(q.dtype)
     if call.mode.needs_fp8 and not has_fp8(q.device):
         return "FP8 needs an RTX 40 or newer (compute capability 8.9); use int8"
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, mask)):
+    if wants_gradients(q, k, v, mask):
         return "the kernels compute no gradients; use torch.no_grad()"
     if not (q.numel() and k.numel()):
         return "there are no queries or no keys"

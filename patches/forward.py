@@ -34,11 +34,14 @@ class Forward:
 def reader_for(family: Family, evaluation: Evaluation) -> Reader:
     """It remembers its answers. Other packs change a model's inputs, so a family that trips counts as unknown."""
     answers: dict[tuple[int, int], Tokens | str] = {}
+    known = unknown = UNKNOWN.read(evaluation)
+    with harmless("read the model's inputs"):
+        known = family.read(evaluation)
 
     def ask(q_len: int, kv_len: int) -> Tokens | str:
         with harmless("find a call's tokens"):
-            return family.read(evaluation)(q_len, kv_len)
-        return UNKNOWN.read(evaluation)(q_len, kv_len)
+            return known(q_len, kv_len)
+        return unknown(q_len, kv_len)
 
     def read(q_len: int, kv_len: int) -> Tokens | str:
         if (q_len, kv_len) not in answers:

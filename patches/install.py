@@ -83,6 +83,9 @@ class SamplingWrapper:
         guider.model_options = original | {"transformer_options": options}
         try:
             return executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
+        except BaseException:
+            run.record.stopped = True
+            raise
         finally:
             guider.model_options = original
             self.last_record = record = run.finish()

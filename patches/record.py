@@ -49,6 +49,7 @@ class RunRecord:
     entries: list[Entry] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the user should know or change, each said once
     family: str | None = None
+    stopped: bool = False  # by an error or by the user
     for_speed: bool = True  # False under WinnowEmphasis alone
     override: str | None = None  # another node's, if Winnow kept calls from it
     warm_up_seconds: float = 0.0  # what the first calls of the kernels took beyond the later ones

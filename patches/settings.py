@@ -9,7 +9,8 @@ from .index_list import IndexList
 PRECISIONS = ("auto", "fp8", "int8", "16-bit")
 QUALITIES = (*PRESETS, "custom")
 BLOCK_SIZE_NAMES = {f"{q}x{k}": (q, k) for q, k in BLOCK_SIZES}
-PROTECTED_KINDS = {"all": ("text", "audio", "reference"), "text and audio": ("text", "audio"), "off": ()}
+# Learned padding tokens are few, and may act as sinks.
+PROTECTED_KINDS = {"all": ("text", "audio", "reference", "padding"), "text and audio": ("text", "audio"), "off": ()}
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class Times(NamedTuple):
 
 def verdict(record: RunRecord) -> str | None:
     """None if the pass gained, or at least lost nothing."""
+    if record.stopped:
+        return None
     if not record.entries:
         return UNSEEN
     if not record.for_speed:

@@ -196,3 +196,35 @@ def test_autoregressive_wan_is_sparse_over_its_cache_once_its_calls_are_seen(dty
     last_forward = [(entry.path, entry.layer, entry.why_dense) for entry in last_record(patched).entries[-4:]]
     assert [(path, layer) for path, layer, _ in last_forward[::2]] == [(Path.SPARSE, 0), (Path.SPARSE, 1)]
     assert [why for _, _, why in last_forward[1::2]] == ["cross-attention"] * 2
+
+
+@pytest.mark.parametrize("with_reference", [False, True])
+def test_vaces_reference_frame_is_protected_and_a_given_start_frame_is_not_taken_for_one(dtype, with_reference):
+    from comfy_extras.nodes_wan import WanVaceToVideo
+
+    class Vae:
+        def encode(self, pixels):
+            shape = (1, 16, (len(pixels) + 3) // 4, pixels.shape[1] // 8, pixels.shape[2] // 8)
+            return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+    first_frame_given = (torch.arange(9) > 3).float()[:, None, None].expand(9, 176, 208)
+    reference, empty = torch.ones(1, 176, 208, 3) if with_reference else None, [[None, {}]]
+    made = WanVaceToVideo.execute(empty, empty, Vae(), 208, 176, 9, 1, 1.0, None, first_frame_given, reference)
+    tiny = varied("Wan VACE", plain(*made[2]["samples"].shape[1:], extra=lambda draw: made[0][0][1]), dtype)
+    record, seen = tiny.run(density=0.1)
+    rows = 11 * 13 * made[3]
+    calls = [(entry, call) for entry, call in zip(record.entries, seen, strict=True) if entry.path is Path.SPARSE]
+    assert len(calls) == 6 and made[3] == with_reference
+    for entry, call in calls:
+        assert entry.known == Tokens((Span(0, rows, "reference"),) if rows else (), (3, 11, 13))
+        assert (call.row_errors()[:rows] < SAME_ROW).all() and call.row_errors()[rows:].median() > 2 * SAME_ROW
+
+
+def test_f5_sd15s_own_head_dim_runs_sparse_with_one_log_line(dtype, winnow_log):
+    from winnow_attention.patches.install import last_record
+
+    name, config = WORKFLOWS["SD1.5"].model
+    tiny = Tiny(WORKFLOWS["SD1.5"]._replace(model=(name, config | {"model_channels": 160, "num_heads": 4})), dtype)
+    patched = tiny.patch(density=1.0)
+    assert relative_error(tiny.sample(patched), tiny.sample(tiny.model)) < SAME
+    assert len(last_record(patched).on(Path.SPARSE)) == 3 and len(winnow_log()) == 1

@@ -2,7 +2,8 @@
 
     offline.py ARCH CASES
 
-CASES is a JSON list of {"precision", "dim", "dtype", "sparsity"}. It prints, as JSON, each case's compiled kernels.
+CASES is a JSON list of {"precision", "dim", "dtype", "sparsity", "tokens", "masked"}. It prints, as JSON, each case's
+compiled kernels.
 """
 
 import importlib.util
@@ -59,9 +60,10 @@ def hardware(arch):
     return ladder.Hardware(warpgroups=arch == 90, tma=arch >= 90, shared=ladder.GEFORCE_SHARED)
 
 
-def run_case(precision, dim, dtype="bfloat16", sparsity=None, tokens=4000):
+def run_case(precision, dim, dtype="bfloat16", sparsity=None, tokens=4000, masked=False):
     x = torch.empty(1, tokens, 4, dim, dtype=getattr(torch, dtype), device="meta").transpose(1, 2)
-    pipeline.run(Call(x, x, x, precision=precision, sparsity=None if sparsity is None else Sparsity(**sparsity)))
+    mask = x.new_empty(tokens) if masked else None
+    pipeline.run(Call(x, x, x, mask, precision=precision, sparsity=None if sparsity is None else Sparsity(**sparsity)))
 
 
 def main(arch, cases):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from numerics import DEVICE, DTYPES, PRECISIONS, TOLERANCE, error, exact, qkv
 
-from winnow_attention import Sparsity, attention
+from winnow_attention import Sparsity, attention, unsupported_reason
 from winnow_attention.kernels import ladder
 from winnow_attention.kernels.sparsity import BLOCK_SIZES, METHODS
 
@@ -46,10 +46,17 @@ def test_a_refused_launch_steps_down_and_the_rung_is_remembered(kernels, main_lo
     assert len(tried) == 4 and kernels[0] == kernels[1]
 
 
-def test_when_every_rung_is_refused_the_error_says_so(jit, main_loop, monkeypatch):
-    refuse_launches(monkeypatch, main_loop, 99)
-    with ladder.pretend(ladder.Hardware(False, False, 1)), pytest.raises(ladder.NoRungFits, match="shared memory"):
-        attention(*qkv(150))
+def test_f10_when_no_rung_fits_pytorch_runs_the_call_and_says_why_once(jit, main_loop, monkeypatch):
+    tried, (q, k, v) = refuse_launches(monkeypatch, main_loop, 99), qkv(150)
+    with ladder.pretend(ladder.Hardware(False, False, 1)):
+        with pytest.warns(RuntimeWarning, match="shared memory"):
+            assert error(attention(q, k, v), exact(q, k, v)) < TOLERANCE["16-bit"]
+        tried.clear()
+        assert "shared memory" in unsupported_reason(*qkv(99))
+        with pytest.raises(ValueError, match="shared memory"):
+            attention(q, k, v, strict=True)
+        attention(*qkv(99))  # a second warning would fail the test
+    assert not tried
 
 
 @pytest.mark.parametrize("rung", ladder.LAST_RESORTS, ids=str)
@@ -66,8 +73,8 @@ def test_a_tile_may_be_a_fraction_of_a_block(kernels, main_loop, monkeypatch, ru
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("dim", [128, 256])
-def test_each_mode_runs_within_a_geforce_cards_shared_memory(kernels, main_loop, monkeypatch, precision, dim):
+@pytest.mark.parametrize(("dim", "limit"), [(128, ladder.GEFORCE_SHARED), (256, ladder.GEFORCE_SHARED), (128, 49_152)])
+def test_f10_tiles_follow_the_devices_shared_memory(kernels, main_loop, monkeypatch, precision, dim, limit):
     used, run = [], main_loop.run
 
     def noting(*args, warmup, **options):
@@ -77,18 +84,21 @@ def test_each_mode_runs_within_a_geforce_cards_shared_memory(kernels, main_loop,
 
     monkeypatch.setattr(main_loop, "run", noting)
     q, k, v = qkv(1001, dim=dim, dtype=DTYPES[-1])
-    with ladder.pretend(ladder.hardware_of(torch.device(DEVICE))._replace(shared=ladder.GEFORCE_SHARED)):
+    with ladder.pretend(ladder.hardware_of(torch.device(DEVICE))._replace(shared=limit)):
         out = attention(q, k, v, precision=precision, sparsity=Sparsity("sla", 1))
     assert error(out, exact(q, k, v)) < TOLERANCE[precision]
-    assert 0 < max(used) <= ladder.GEFORCE_SHARED
+    assert 0 < max(used) <= limit
+
+
+def compile_offline(arch, cases):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("offline.py"), str(arch), json.dumps(cases)]
+    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def check_that_cases_compile_and_fit(arch, cases):
     cases = [case for case in cases if arch >= 89 or case["precision"] != "fp8"]
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("offline.py"), str(arch), json.dumps(cases)]
-    report = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
-    for case, compiled in zip(cases, json.loads(report), strict=True):
+    for case, compiled in zip(cases, compile_offline(arch, cases), strict=True):
         assert "_attend" in [kernel["name"] for kernel in compiled], case
         assert max(kernel["shared"] for kernel in compiled) <= ladder.GEFORCE_SHARED, case
 
@@ -97,7 +107,7 @@ each_architecture = pytest.mark.parametrize("arch", [86, 89, 90, 120])
 
 
 @each_architecture
-def test_the_default_block_and_the_largest_case_compile_to_fit_geforce(arch):
+def test_f10_the_default_block_and_the_largest_case_compile_to_fit_geforce(arch):
     default, largest = ({"method": "sla", "block_size": size} for size in ((128, 64), (128, 128)))
     sizes = [{"dim": 128, "sparsity": default}, {"dim": 256, "sparsity": largest}]
     cases = [{"precision": p, **size} for p in PRECISIONS for size in sizes]
@@ -112,3 +122,15 @@ def test_every_block_size_and_head_dim_compiles_to_fit_geforce(arch, dim):
     patterns = [None, *({"method": method, "block_size": size} for method in METHODS for size in BLOCK_SIZES)]
     cases = [{"precision": p, "dim": dim, "sparsity": sparsity} for p in PRECISIONS for sparsity in patterns]
     check_that_cases_compile_and_fit(arch, [*cases, {"precision": "16-bit", "dim": dim, "dtype": "float16"}])
+
+
+@pytest.mark.parametrize("masked", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_f13_a_new_prompt_or_resolution_compiles_to_no_new_kernel(masked):
+    sizes = [(text, text + image) for image in (14_400, 32_760, 75_600) for text in (*range(1, 260, 15), 256, 512)]
+    cases = [
+        {"precision": "int8", "dim": 128, "tokens": tokens, "masked": masked, "sparsity": {"protected": [[0, text]]}}
+        for text, tokens in sizes
+    ]
+    first, *later = ({kernel["hash"] for kernel in compiled} for compiled in compile_offline(86, cases))
+    assert len(later) == 59 and 0 < len(first) < 30
+    assert set().union(*later) == first

@@ -1,0 +1,84 @@
+"""The host's compile node, before and after ours."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from winnow_attention.demo.model import LAYERS
+from winnow_attention.patches.record import Path
+
+pytestmark = pytest.mark.xdist_group("compiled")
+SCHEDULED = {"method": "sla", "quality": "custom", "density": 0.3, "error_limit": 0, "dense_steps": "1"}
+
+
+@pytest.fixture
+def counter():
+    torch._dynamo.reset()
+    return CompileCounterWithBackend("aot_eager")
+
+
+def compiled(model, counter, **options):
+    """What TorchCompileModel does, with a backend that counts graphs and needs no C++ compiler."""
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
+    from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
+
+    clone = model.clone()
+    options.setdefault("options", {"guard_filter_fn": skip_torch_compile_dict})
+    set_torch_compile_wrapper(clone, lambda graph, inputs, **_: counter(graph, inputs), **options)
+    return clone
+
+
+def routes(record):
+    return [(entry.step, entry.layer, entry.path, entry.why_dense) for entry in record.entries]
+
+
+def assert_same_clip(ours, due):
+    assert (ours - due).square().mean() < 1e-5
+
+
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_f14_one_whole_graph_serves_every_step_and_run_and_matches_eager(toy, counter, place):
+    eager = toy.patch(dense_layers="-1", **SCHEDULED)
+    due = toy.sample(eager, steps=3)
+    if place == "before":
+        model = toy.patch(compiled(toy.model, counter, fullgraph=True), dense_layers="-1", **SCHEDULED)
+    else:
+        model = compiled(eager, counter, fullgraph=True)
+    expected = routes(toy.record(eager))
+    for _ in range(2):
+        assert_same_clip(toy.sample(model, steps=3), due)
+        assert routes(toy.record(model)) == expected
+    assert counter.frame_count == 1
+    assert len(toy.record(model).on(Path.SPARSE)) == 2 * (LAYERS - 1)
+
+
+def test_f14_one_compiled_model_feeds_a_plain_and_a_patched_sampler(toy, counter, unpatched_clip):
+    plain = compiled(toy.model, counter)
+    patched = toy.patch(plain, **SCHEDULED)
+    first = toy.sample(plain)
+    assert_same_clip(first, unpatched_clip)
+    assert len(toy.run(patched).on(Path.SPARSE)) == LAYERS
+    assert torch.equal(toy.sample(plain), first)
+
+
+def test_f14_blocks_compiled_one_by_one_share_a_graph_and_keep_their_layers(toy, counter):
+    eager = toy.patch(dense_layers="2", **SCHEDULED)
+    due, expected = toy.sample(eager), routes(toy.record(eager))
+    keys = [f"diffusion_model.blocks.{layer}" for layer in range(LAYERS)]
+    model = compiled(eager, counter, keys=keys, fullgraph=True, options=None)
+    for _ in range(2):
+        assert_same_clip(toy.sample(model), due)
+        assert routes(toy.record(model)) == expected
+    assert counter.frame_count <= 2  # the first block's input is laid out differently
+
+
+@pytest.mark.gpu
+def test_f14_the_hosts_own_node_with_inductor(toy):
+    from comfy_extras.nodes_torch_compile import TorchCompileModel
+
+    torch._dynamo.reset()
+    eager = toy.patch(**SCHEDULED | {"density": 1.0})
+    due, expected = toy.sample(eager), routes(toy.record(eager))
+    model = TorchCompileModel.execute(eager, "inductor")[0]
+    assert (toy.sample(model) - due).square().mean() < 1e-3
+    assert routes(toy.record(model)) == expected

@@ -1,0 +1,77 @@
+"""The library under torch.compile: one graph, and the same bits as without."""
+
+import pytest
+import torch
+from numerics import DEVICE, GPU, gaussian, qkv
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from winnow_attention import Sparsity, attention, block_sparse_attention
+
+
+@pytest.fixture
+def counter():
+    """Inductor checks each op's strides against its fake's. On the CPU it needs a C++ compiler, which users may lack."""
+    torch._dynamo.reset()
+    return CompileCounterWithBackend("inductor" if GPU else "aot_eager")
+
+
+def with_the_lse(q, k, v):
+    out, lse = attention(q, k, v, return_lse=True, strict=True)
+    return out * lse[..., None]
+
+
+CALLS = {
+    "dense": lambda q, k, v: attention(q, k, v, precision="int8", strict=True),
+    "with the lse": with_the_lse,
+    "masked": lambda q, k, v: attention(q, k, v, mask=k[:1, :1, None, :, 0] > 0, scale=0.2, strict=True),
+    "sparse": lambda q, k, v: attention(q, k, v, sparsity=Sparsity("sla", 0.4, protected=[(0, 9)]), strict=True),
+    "window": lambda q, k, v: attention(q, k, v, sparsity=Sparsity("window", 0.4, 0, grid=(3, 10, 10)), strict=True),
+    "planned": lambda q, k, v: attention(q, k, v, sparsity=Sparsity(error_limit=0).plan(q, k, v), strict=True),
+    "in PyTorch": lambda q, k, v: attention(q.float(), k.float(), v.float(), sparsity=Sparsity()),
+    "a table": lambda q, k, v: block_sparse_attention(q, k, v, q.new_ones(1, 2, 3, 1, dtype=torch.int32)),
+}
+
+
+@pytest.mark.parametrize("kind", CALLS)
+def test_f14_a_call_compiles_to_one_graph_that_matches_eager(counter, kind):
+    compiled = torch.compile(CALLS[kind], fullgraph=True, backend=counter)
+    for seed in range(2):
+        inputs = qkv(300, dim=96 if kind == "dense" else 128, seed=seed)
+        assert torch.equal(compiled(*inputs), CALLS[kind](*inputs))
+    assert counter.frame_count == 1
+    assert any("winnow" in str(node.target) for node in counter.graphs[0].graph.nodes)
+
+
+def test_f14_one_dynamic_graph_runs_the_kernels_at_any_length(kernels, counter):
+    compiled = torch.compile(CALLS["dense"], fullgraph=True, dynamic=True, backend=counter)
+    for length in (70, 131, 200):
+        assert torch.equal(compiled(*qkv(length)), CALLS["dense"](*qkv(length)))
+    assert counter.frame_count == 1 and len(kernels) == 6
+
+
+def test_gradients_flow_through_a_compiled_call():
+    q, k, v = qkv(40, dtype=torch.float32)
+    q.requires_grad_()
+    compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
+    gradients = [torch.autograd.grad((f(q, k, v) * gaussian(64)).sum(), q)[0] for f in (compiled, attention)]
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_the_fakes_have_the_real_shapes_types_and_strides(dtype, return_lse):
+    q, k, v = qkv(150, 70, dim=128, dtype=dtype)
+    sparsity, lut = (
+        ("clustered", 0.5, 0.0, [128, 64], [], []),
+        torch.zeros(1, 2, 2, 1, dtype=torch.int32, device=DEVICE),
+    )
+    ops = torch.ops.winnow
+    for op, arguments in (
+        (ops.attention, (None, None, None, False, None, "16-bit", return_lse, False, *sparsity)),
+        (ops.plan, (None, None, *sparsity)),
+        (ops.block_sparse_attention, (lut, None, [128, 64], None, "16-bit")),
+    ):
+        results = torch.library.opcheck(
+            op.default, (q, k, v, *arguments), test_utils=("test_schema", "test_faketensor")
+        )
+        assert set(results.values()) == {"SUCCESS"}
