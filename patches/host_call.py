@@ -13,6 +13,11 @@ from ..kernels.sparsity import Sparsity
 Backend = Callable[..., Tensor]  # one of the host's attention functions
 Override = Callable[..., Tensor]  # takes a backend, then the backend's arguments
 
+# Any other keyword that is set may change what attention means, as a causal flag, a window or a soft cap would.
+KNOWN_KEYWORDS = frozenset(
+    {"transformer_options", "_inside_attn_wrapper", "scale", "enable_gqa", "low_precision_attention"}
+)
+
 
 class HostCall:
     """One call to the host's attention, bound as its backends bind it. Binding reads shapes only, so it is cheap.
@@ -36,6 +41,10 @@ class HostCall:
         self.skip_reshape, self.skip_output_reshape = skip_reshape, skip_output_reshape
         self.attn_precision, self.keywords = attn_precision, kwargs
         self.scale: float | None = kwargs.get("scale")
+        self.unknown: list[str] = []
+        if not kwargs.keys() <= KNOWN_KEYWORDS:
+            others = sorted(kwargs.keys() - KNOWN_KEYWORDS)
+            self.unknown = [name for name in others if kwargs[name] is not None and kwargs[name] is not False]
         self.needs_float32 = attn_precision == torch.float32
         self.may_quantize = kwargs.get("low_precision_attention", True) is not False
         shape, token_axis = q.shape, 2 if skip_reshape else 1

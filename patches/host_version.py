@@ -5,7 +5,7 @@ import logging
 import re
 import sys
 
-OLDEST = (0, 18)  # 0.16 samples too, but cannot tell an out-of-memory error, so a failed kernel would end the job
+OLDEST = (0, 18)  # the oldest that the tests run on
 
 
 def why_too_old() -> str | None:

@@ -12,6 +12,7 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_wit
 from torch import Tensor
 
 from .compiled import COMPILE_KEY, override_for, with_own_graphs
+from .conflicts import settle
 from .emphasis import Emphasis
 from .harmless import harmless
 from .history import file_pass
@@ -73,8 +74,10 @@ class SamplingWrapper:
         options = copy_nested_dicts(original.get("transformer_options", {}))
         # Asked for now, not when the node ran: a shift node may come after ours.
         percent_to_sigma = patcher.get_model_object("model_sampling").percent_to_sigma
-        schedule = Schedule(self.settings, sigmas.tolist(), percent_to_sigma)
-        run = Run(self.settings, schedule, patcher.model.diffusion_model, _without_standby(options.get(SLOT)))
+        settings, notes = settle(self.settings, patcher)
+        schedule = Schedule(settings, sigmas.tolist(), percent_to_sigma)
+        run = Run(settings, schedule, patcher.model.diffusion_model, _without_standby(options.get(SLOT)))
+        run.record.notes += notes
         options[SLOT] = override_for(run.attention, original)
         options[RUNNING_KEY] = True
         add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, run.apply_model, options)

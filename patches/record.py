@@ -50,7 +50,7 @@ class RunRecord:
     notes: list[str] = field(default_factory=list)  # what the user should know or change, each said once
     family: str | None = None
     stopped: bool = False  # by an error or by the user
-    for_speed: bool = True  # False under WinnowEmphasis alone
+    for_speed: bool = True  # as in the settings
     override: str | None = None  # another node's, if Winnow kept calls from it
     warm_up_seconds: float = 0.0  # what the first calls of the kernels took beyond the later ones
     estimate_skips_override: bool = False  # a dense estimate is of the host's backend, under another pack's override

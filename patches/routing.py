@@ -50,6 +50,8 @@ def why_dense(settings: Settings, call: HostCall, found: Tokens | str, layer: La
 
 def route(settings: Settings, call: HostCall, entry: Entry, gpu: str, other_backend: bool) -> Route:
     """`gpu` is one of the architectures in `gains`."""
+    if call.unknown:
+        return _hand_on(f"Winnow does not know the keyword {call.unknown[0]}")
     if call.needs_float32:
         return NEEDS_FLOAT32
     if entry.why_dense is None:

@@ -30,8 +30,8 @@ class Run:
     def __init__(self, settings: Settings, schedule: Schedule, model: nn.Module, previous: Override | None) -> None:
         self._settings, self._schedule, self._model, self._previous = settings, schedule, model, previous
         self._family, self._layers = family_of(model), Layers(model)
-        self.record, self.plans = RunRecord(schedule.steps, family=self._family.name), PlanStore()
-        self.record.for_speed = bool(settings.precisions)
+        self.record = RunRecord(schedule.steps, family=self._family.name, for_speed=settings.for_speed)
+        self.plans = PlanStore()
         self._dispatcher = Dispatcher(self.record, self.plans)
         self._timing = Timing(self.record, has_override=previous is not None)
 

@@ -43,6 +43,8 @@ class Settings:
     min_tokens: int
     protect: tuple[str, ...]  # kinds of span
     emphasis: Emphasis
+    for_speed: bool = True  # whether a pass that gains nothing is worth a warning
+    overrules_sparsity: bool = False  # of an earlier node
 
     @classmethod
     def from_inputs(cls, inputs: Inputs) -> "Settings":
@@ -70,7 +72,7 @@ class Settings:
 
     @classmethod
     def from_emphasis(cls, emphasis: Emphasis) -> "Settings":
-        return replace(cls.from_inputs(Inputs(sparsity=False)), precisions=(), emphasis=emphasis)
+        return replace(cls.from_inputs(Inputs(sparsity=False)), precisions=(), emphasis=emphasis, for_speed=False)
 
     def after(self, earlier: "Settings") -> "Settings":
         """Two nodes as one. Emphases add up.
@@ -78,7 +80,10 @@ class Settings:
         The later WinnowAttention decides sparsity, and what it would hand on gets the earlier one's precision.
         """
         precisions, emphasis = self.precisions + earlier.precisions, self.emphasis.plus(earlier.emphasis)
-        return replace(self if self.precisions else earlier, precisions=precisions, emphasis=emphasis)
+        if not self.precisions:
+            return replace(earlier, emphasis=emphasis)
+        overrules = earlier.overrules_sparsity or earlier.sparsity is not None
+        return replace(self, precisions=precisions, emphasis=emphasis, overrules_sparsity=overrules)
 
 
 def _sparsity(inputs: Inputs) -> Sparsity:

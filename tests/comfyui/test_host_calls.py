@@ -67,7 +67,7 @@ def test_every_layout_matches_the_host(
     mask_shape = {2: (1, length), 3: (batch, 1, length), 4: (batch, 1, 1, length)}.get(mask_dims)
     mask = mask_shape and randn(*mask_shape, seed=3).to(**tensor_options)
     keywords = {"skip_reshape": layout == "heads first", "skip_output_reshape": skip_output_reshape}
-    keywords |= {"enable_gqa": kv_heads == 1, "a_keyword_of_the_future": 1} | ({"scale": scale} if scale else {})
+    keywords |= {"enable_gqa": kv_heads == 1, "a_keyword_of_the_future": None} | ({"scale": scale} if scale else {})
 
     run = start_run()
     out, expected = both_ways(run, q, k, v, 2, mask, **keywords)

@@ -133,7 +133,7 @@ def test_another_override_gets_each_declined_call_once(toy, winnow_log, place):
 def test_the_later_of_two_nodes_decides_sparsity(toy, unpatched_clip, winnow_log):
     first = toy.patch()
     assert torch.equal(toy.sample(toy.patch(first, sparsity=False)), unpatched_clip)
-    assert len(winnow_log()) == 1
+    assert ["the later one decides" in line for line in winnow_log()] == [True]
     assert sparse_steps(toy.run(first)) == [0, 1]
 
 

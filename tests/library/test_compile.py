@@ -10,7 +10,7 @@ from winnow_attention import Sparsity, attention, block_sparse_attention
 
 @pytest.fixture
 def counter():
-    """Inductor checks each op's strides against its fake's. On the CPU it needs a C++ compiler, which users may lack."""
+    """Inductor checks each op's strides against its fake's. On the CPU it would need a C++ compiler."""
     torch._dynamo.reset()
     return CompileCounterWithBackend("inductor" if GPU else "aot_eager")
 
