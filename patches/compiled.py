@@ -30,10 +30,19 @@ _thread = threading.local()
 _manners: list[tuple[Backend, tuple[tuple[str, Any], ...]]] = []  # what graphs refer to by number
 
 
-def override_for(attention: Override, model_options: Mapping[str, Any]) -> Override:
+def must_break_graphs(model_options: Mapping[str, Any], previous: Override | None) -> bool:
+    """A CUDA graph would replay one step's route. Another override may read any option, and the op carries none."""
+    return previous is not None or model_options.get(COMPILE_KEY, {}).get("backend") == "cudagraphs"
+
+
+def forbids_breaks(model_options: Mapping[str, Any]) -> bool:
+    return bool(model_options.get(COMPILE_KEY, {}).get("fullgraph"))
+
+
+def override_for(attention: Override, breaks_graphs: bool) -> Override:
     eager = torch.compiler.disable(attention)
-    if model_options.get(COMPILE_KEY, {}).get("backend") == "cudagraphs":
-        return eager  # a replay would repeat one step's route, so the graph must break here
+    if breaks_graphs:
+        return eager
 
     def override(backend: Backend, *args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling():
@@ -45,9 +54,9 @@ def override_for(attention: Override, model_options: Mapping[str, Any]) -> Overr
     return override
 
 
-def with_own_graphs(executor: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """An APPLY_MODEL wrapper. A keyword that the model ignores keeps it from reusing a graph traced without Winnow."""
-    return executor(*args, **kwargs, winnow=True)
+def with_own_graphs(breaks_graphs: bool, executor: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """An APPLY_MODEL wrapper. A keyword that the model ignores keeps it from reusing a graph traced otherwise."""
+    return executor(*args, **kwargs, winnow=breaks_graphs)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ The host has one slot for an override, and a later node may overwrite it. So the
 when a pass starts, on that pass's own copy of the options; no state outlives the pass but its record.
 """
 
+import functools
 import logging
 from typing import Any
 
@@ -11,7 +12,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, copy_nested_dicts
 from torch import Tensor
 
-from .compiled import COMPILE_KEY, override_for, with_own_graphs
+from .compiled import COMPILE_KEY, forbids_breaks, must_break_graphs, override_for, with_own_graphs
 from .conflicts import settle
 from .emphasis import Emphasis
 from .harmless import harmless
@@ -72,17 +73,13 @@ class SamplingWrapper:
         guider = executor.class_obj
         patcher, original = guider.model_patcher, guider.model_options
         options = copy_nested_dicts(original.get("transformer_options", {}))
-        # Asked for now, not when the node ran: a shift node may come after ours.
-        percent_to_sigma = patcher.get_model_object("model_sampling").percent_to_sigma
+        previous = _without_standby(options.get(SLOT))
         settings, notes = settle(self.settings, patcher)
-        schedule = Schedule(settings, sigmas.tolist(), percent_to_sigma)
-        run = Run(settings, schedule, patcher.model.diffusion_model, _without_standby(options.get(SLOT)))
+        # Asked for now, not when the node ran: a shift node may come after ours.
+        schedule = Schedule(settings, sigmas.tolist(), patcher.get_model_object("model_sampling").percent_to_sigma)
+        run = Run(settings, schedule, patcher.model.diffusion_model, previous)
         run.record.notes += notes
-        options[SLOT] = override_for(run.attention, original)
-        options[RUNNING_KEY] = True
-        add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, run.apply_model, options)
-        if COMPILE_KEY in original and run.record.family is not None:
-            add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, with_own_graphs, options)
+        _install(run, options, original, previous)
         guider.model_options = original | {"transformer_options": options}
         try:
             return executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
@@ -95,6 +92,23 @@ class SamplingWrapper:
             with harmless("report a pass"):
                 logger.log(logging.WARNING if warnings(record) else logging.INFO, "%s", summarize(record))
                 file_pass(PassReport.of(record, type(patcher.model).__name__))
+
+
+def _install(run: Run, options: dict[str, Any], model_options: dict[str, Any], previous: Override | None) -> None:
+    options[RUNNING_KEY] = True
+    breaks_graphs = must_break_graphs(model_options, previous)
+    if breaks_graphs and forbids_breaks(model_options):
+        options[SLOT] = previous or _no_override
+        run.record.note("Winnow stood aside: with another override or cudagraphs it needs fullgraph turned off.")
+        return
+    options[SLOT] = override_for(run.attention, breaks_graphs)
+    add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, run.apply_model, options)
+    if COMPILE_KEY in model_options and run.record.family is not None:
+        add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, functools.partial(with_own_graphs, breaks_graphs), options)
+
+
+def _no_override(backend: Backend, *args: Any, **kwargs: Any) -> Tensor:
+    return backend(*args, **kwargs)
 
 
 class Standby:

@@ -121,15 +121,15 @@ class Run:
 
     def _enter(self, call: HostCall, forward: Forward, options: dict[str, Any]) -> Entry:
         """Put the call on record, with what it is and whether it may be sparse."""
-        in_patch = options.get(TOWER_KEY)
-        found = "inside another node's block patch" if in_patch else forward.reader(call.q_len, call.kv_len)
+        tokens = forward.reader(call.q_len, call.kv_len)
+        found = "inside another node's block patch" if options.get(TOWER_KEY) else tokens
         layer = self._layers.locate(options, forward.counted, call.q_len, isinstance(found, Tokens))
         dense = why_dense(self._settings, call, found, layer, forward.why_dense)
         entry = Entry(forward.step, layer.number, Path.HANDED_ON, dense, None, call.q_len)
         if isinstance(found, Tokens):
             entry.known = found
-            if any(self._settings.emphasis):
-                entry.emphasised = self._settings.emphasis.spans_in(found)
+        if isinstance(tokens, Tokens) and any(self._settings.emphasis):  # a patch may run the model's own block
+            entry.emphasised = self._settings.emphasis.spans_in(tokens)
         self.record.entries.append(entry)
         return entry
 

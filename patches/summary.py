@@ -12,7 +12,8 @@ NOTABLE_WARM_UP = 0.5  # seconds
 
 def summarize(record: RunRecord) -> str:
     if not record.entries:
-        return "Winnow: the pass stopped before its first attention call." if record.stopped else UNSEEN
+        stopped = "Winnow: the pass stopped before its first attention call."
+        return " ".join([stopped if record.stopped else UNSEEN, *record.notes])
     paths = "; ".join(describe_path(record, path) for path in Path)
     return " ".join([f"Winnow: {paths}.", *measurements(record), *warnings(record)])
 

@@ -10,6 +10,7 @@ from comfy.ldm.modules.attention import wrap_attn
 from torch import Tensor
 
 from ...nodes import WinnowAttention, WinnowDemoModel
+from ...patches.towers import TOWER_KEY
 from .options import DTYPES
 from .progress import say
 from .results import OverheadRow, OverheadTable
@@ -30,9 +31,10 @@ def measure_overhead(dtype: str, rounds: int) -> OverheadTable:
     laps, rows = rounds * LAPS_PER_ROUND, list[OverheadRow]()
 
     def first_block(arguments: dict[str, Any], host: dict[str, Any]) -> Any:
+        options = arguments["transformer_options"] | {TOWER_KEY: False}  # as the model's own calls have them
         for name, lengths in CALLS.items():
             q, k = (arguments["img"].new_zeros(1, n, HEADS * HEAD_DIM, dtype=DTYPES[dtype]) for n in lengths)
-            rows.append(_measure(name, q, k, arguments["transformer_options"], laps))
+            rows.append(_measure(name, q, k, options, laps))
         return host["original_block"](arguments)
 
     plain, text, latent = WinnowDemoModel.execute(width=16, height=16, frames=1).result

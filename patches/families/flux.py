@@ -1,6 +1,6 @@
 """Flux, Flux2, Chroma and Qwen-Image: text, the picture, then reference pictures, each of any size."""
 
-from .layout import count_patches, grid_of, lay_out, length_of, reader
+from .layout import count_keys, count_patches, grid_of, lay_out, length_of, reader
 from .tokens import TEXT_REFINER, Evaluation, Reader
 
 
@@ -8,7 +8,9 @@ def read(evaluation: Evaluation) -> Reader:
     patch, text = evaluation.model.patch_size, length_of(evaluation.context)
     references = count_patches(evaluation.conds.get("ref_latents"), patch)
     tokens = lay_out([("text", text)], grid_of(evaluation.x.shape, patch), [("reference", references)])
-    return reader(tokens, others={text: TEXT_REFINER})
+    keys, usual = count_keys(tokens), reader(tokens, others={text: TEXT_REFINER})
+    # After its first step, the host's KV cache node drops the references' queries and keeps their keys.
+    return lambda q_len, kv_len: tokens if (q_len + references, kv_len) == (keys, keys) else usual(q_len, kv_len)
 
 
 def read_chroma(evaluation: Evaluation) -> Reader:

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from tiny_sampling import SAME, SLOT, relative_error, tiny_of
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.patches.record import Path
 
-pytestmark = pytest.mark.xdist_group("compiled")
 SCHEDULED = {"method": "sla", "quality": "custom", "density": 0.3, "error_limit": 0, "dense_steps": "1"}
 
 
@@ -70,6 +70,26 @@ def test_f14_blocks_compiled_one_by_one_share_a_graph_and_keep_their_layers(toy,
         assert_same_clip(toy.sample(model), due)
         assert routes(toy.record(model)) == expected
     assert counter.frame_count <= 2  # the first block's input is laid out differently
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_f14_another_override_still_reads_the_options_that_the_model_sets(
+    comfyui, tensor_options, counter, winnow_log, fullgraph
+):
+    def negate_a_layer(backend, *args, **kwargs):
+        out = backend(*args, **kwargs)
+        return -out if kwargs["transformer_options"].get("block_index") == 1 else out
+
+    tiny = tiny_of("Wan Camera", tensor_options["dtype"])
+    other = tiny.model.clone()
+    other.model_options["transformer_options"][SLOT] = negate_a_layer
+    model = compiled(tiny.patch(other, sparsity=False), counter, fullgraph=fullgraph)
+    assert (
+        relative_error(tiny.sample(model), tiny.sample(other))
+        < SAME
+        < relative_error(tiny.sample(tiny.model), tiny.sample(other))
+    )
+    assert ("needs fullgraph turned off" in winnow_log()[0]) == fullgraph
 
 
 @pytest.mark.gpu

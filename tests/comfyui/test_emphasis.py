@@ -90,3 +90,27 @@ def test_the_bias_joins_any_mask(comfyui, mask_shape, boolean):
 def test_a_linked_value_out_of_range_is_refused_by_name(toy, value):
     with pytest.raises(ValueError, match=r"audio is .* from -4 to 4"):
         emphasised(toy.model, audio=value)
+
+
+def test_it_acts_on_every_step_with_the_hosts_kv_cache(comfyui, tensor_options):
+    from comfy_extras.nodes_flux import FluxKVCache
+
+    tiny = tiny_of("Flux2", tensor_options["dtype"])
+    alone = emphasised(FluxKVCache.execute(tiny.model)[0], reference=2.0)
+    sparse = tiny.patch(alone, density=1.0)
+    assert relative_error(tiny.sample(sparse, steps=2), tiny.sample(alone, steps=2)) < SAME
+    entries = record_of(sparse).entries
+    assert entries[-1].tokens < entries[0].tokens
+    assert all(entry.path is Path.SPARSE and entry.emphasised for entry in entries)
+
+
+def test_it_acts_in_a_block_that_a_patch_runs_itself(flux):
+    def own_block(inputs, host):
+        names = ("img", "txt", "vec", "pe", "attn_mask", "transformer_options")
+        block = flux.model.model.diffusion_model.double_blocks[0]
+        return dict(zip(("img", "txt"), block(**{name: inputs.get(name) for name in names}), strict=True))
+
+    plain = emphasised(flux.model, text=3.0)
+    patched = flux.patch(plain, density=1.0)
+    patched.set_model_patch_replace(own_block, "dit", "double_block", 0)
+    assert relative_error(flux.sample(patched), flux.sample(plain)) < SAME

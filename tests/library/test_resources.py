@@ -18,6 +18,7 @@ ENDS = [*range(64), *range(-64, 0)]
 
 def fused_qkv(tokens):
     """As MiniMax-H3 has them: token 99,865 starts past 2**31 elements."""
+    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 7 * tokens * 56 * 128 * 2:
         pytest.skip("this GPU has too little memory")
     generator = torch.Generator("cuda").manual_seed(0)
@@ -86,6 +87,8 @@ def memory_cap(spare_bytes):
 
 @pytest.mark.gpu
 def test_f21_a_call_fits_a_real_cap_and_ten_calls_leave_nothing(kernels):
+    gc.collect()
+    torch.cuda.empty_cache()  # or the inputs may pin a large cached block, whose rest the cap would not count
     q, k, v = (torch.randn(1, 32, 32_768, 128, device="cuda", dtype=torch.float16) for _ in range(3))
     options = {"precision": "int8", "sparsity": Sparsity(error_limit=0), "strict": True}
     expected = attention(q, k, v, **options).cpu()
