@@ -38,7 +38,8 @@ def _pooled_keys(backend: Backend, operands: Operands) -> Keys:
     padded = blocks_in(key_blocks, block) * block
 
     variance = torch.addcmul(k.power, k.mean, k.mean, value=-1).mul_(operands.scale**2 / LOG2_E / 2)
-    lift = backend.block_products(q.power, variance).clamp_(0, math.log2(block))
+    # Huge inputs overflow these products to NaN. A NaN in the inputs themselves still reaches the logits.
+    lift = backend.block_products(q.power, variance).nan_to_num_(math.inf).clamp_(0, math.log2(block))
     bias = lift.new_full((*lift.shape[:3], padded), -math.inf)
     by_kv_head = (k.log_weight.shape[1], -1)
     torch.add(
