@@ -9,10 +9,10 @@ from .host_call import HostCall
 CPU, HOPPER, GEFORCE, UNMEASURED = "CPU", "Hopper", "GeForce", "unmeasured"
 # By head dim, from `winnow bench --only int8`. GeForce's row is from the proxy, against FlashAttention.
 FEWEST_TOKENS = {
-    HOPPER: {80: 16384, 128: 16384},
-    GEFORCE: {40: 16384, 64: 8192, 128: 8192},
+    HOPPER: {80: 16384, 96: 16384, 128: 16384},
+    GEFORCE: {40: 8192, 64: 8192, 128: 8192},
 }
-LEAST_WORK = 2 * 8192**2 * 10 * 64  # batch * q_len * kv_len * width of the smallest gain; below it, Python's time tells
+LEAST_WORK = 2 * 8192**2 * 10 * 64  # batch * q_len * kv_len * width: about a millisecond, or Python's time tells
 
 
 @functools.cache
