@@ -75,12 +75,15 @@ def _attend(
     k, v, bias = source.at(where[0], where[1], slice(None))
     outs, lses = [], []
     for rows in torch.arange(len(q), device=q.device).split(max(1, CHUNK_SCORES // len(k))):
-        logits = (q[rows] @ k.mT + bias[blocks[rows]]) / LOG2_E
+        logits = (q[rows] @ k.mT).add_(bias[blocks[rows]])
         if seen is not None:
             hidden = ~seen[blocks[rows]].repeat_interleave(span, 1)
             logits[:, : hidden.shape[1]].masked_fill_(hidden, -math.inf)
-        lses.append(logits.logsumexp(1, keepdim=True))
-        outs.append((logits.softmax(1) @ v).where(lses[-1] != -math.inf, 0))
+        row_max = logits.amax(1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
+        weights = logits.sub_(row_max).exp2_()
+        row_sum = weights.sum(1, keepdim=True)
+        lses.append((row_max + row_sum.log2()) / LOG2_E)
+        outs.append((weights.div_(row_sum) @ v).where(row_sum != 0, 0))
     return _Part(torch.cat(outs), torch.cat(lses))
 
 
