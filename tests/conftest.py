@@ -1,5 +1,6 @@
 """Imports the repository's root as `winnow_attention`, and decides which tests run on this machine."""
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -11,6 +12,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+gc.set_threshold(50_000)  # the default scans PyTorch's and ComfyUI's many objects far too often
+
 spec = importlib.util.spec_from_file_location("winnow_attention", Path(__file__).parents[1] / "__init__.py")
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
@@ -19,6 +22,7 @@ if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     # A kernel is interpreted or compiled from the moment it is defined, Triton's own included.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         importlib.import_module("winnow_attention.kernels.jit")
+    importlib.import_module("interpreter").speed_up()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
