@@ -34,9 +34,10 @@ def run(q, k, v, sparsity, **options):
     return pipeline.run(Call(q, k, v, sparsity=sparsity, **options))
 
 
-@pytest.mark.parametrize(
-    ("precision", "block_size"), [*((p, BLOCK_SIZES[0]) for p in PRECISIONS), *(("int8", b) for b in BLOCK_SIZES[1:])]
-)
+OTHER_BLOCKS = [pytest.param("int8", size, marks=() if GPU else pytest.mark.exhaustive) for size in BLOCK_SIZES[1:]]
+
+
+@pytest.mark.parametrize(("precision", "block_size"), [*((p, BLOCK_SIZES[0]) for p in PRECISIONS), *OTHER_BLOCKS])
 def test_the_tail_the_guard_and_the_correction_agree_with_their_twins(request, precision, block_size):
     q, k, v = qkv(*((1100, 1500) if GPU else (140, 500)), kv_heads=1, dim=128 if GPU else 48)
     q[:, 0] /= 4  # one head holds the limit, and the other is raised

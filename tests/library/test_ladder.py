@@ -111,7 +111,8 @@ def test_f10_the_default_block_and_the_largest_case_compile_to_fit_geforce(arch)
     default, largest = ({"method": "sla", "block_size": size} for size in ((128, 64), (128, 128)))
     sizes = [{"dim": 128, "sparsity": default}, {"dim": 256, "sparsity": largest}]
     cases = [{"precision": p, **size} for p in PRECISIONS for size in sizes]
-    clustered = [{"precision": "int8", "dim": 128, "sparsity": {}}] if arch != 89 else []  # sm_86's code, in int8
+    # With pointers and with TMA. The exhaustive test compiles it for the other two.
+    clustered = [{"precision": "int8", "dim": 128, "sparsity": {}}] if arch in (86, 120) else []
     check_that_cases_compile_and_fit(arch, cases + clustered)
 
 
