@@ -7,9 +7,8 @@ from torch import Tensor
 
 from . import ops
 from .call import Call, check_inputs, wants_gradients
-from .patterns import read_pattern
-from .serve import in_pytorch, serve, serve_plan, why_unsupported
-from .sparsity import BLOCK_SIZES, Plan, Sparsity, checked_block_size
+from .serve import in_pytorch, serve, serve_blocks, serve_plan, why_unsupported
+from .sparsity import BLOCK_SIZES, Plan, Sparsity
 
 
 def attention(
@@ -58,8 +57,7 @@ def block_sparse_attention(
     check_inputs(q, k, v)
     if torch.compiler.is_compiling() and not wants_gradients(q, k, v):
         return ops.block_sparse(q, k, v, lut, counts, [*block_size], scale, precision)
-    pattern = read_pattern(q, k, lut, counts, checked_block_size(block_size))
-    return serve(Call(q, k, v, scale=scale, precision=precision, pattern=pattern), strict=False).out
+    return serve_blocks(q, k, v, lut, counts, block_size, scale, precision)
 
 
 def unsupported_reason(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str | None:

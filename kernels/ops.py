@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from .call import Call, Result
-from .patterns import read_pattern
-from .serve import serve, serve_plan
+from .serve import serve, serve_blocks, serve_plan
 from .sparsity import Plan, Sparsity, checked_block_size
 
 # ComfyUI imports the pack under its path. Beside an installed copy, one name for both would replace the first's ops.
@@ -67,8 +66,7 @@ def block_sparse(
     q: Tensor, k: Tensor, v: Tensor, lut: Tensor, counts: Tensor | None,
     block_size: list[int], scale: float | None, precision: str,
 ) -> Tensor:  # fmt: skip
-    pattern = read_pattern(q, k, lut, counts, checked_block_size(block_size))
-    return serve(Call(q, k, v, scale=scale, precision=precision, pattern=pattern), strict=False).out
+    return serve_blocks(q, k, v, lut, counts, block_size, scale, precision)
 
 
 @block_sparse.register_fake

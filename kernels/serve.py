@@ -1,12 +1,16 @@
 """Serves a library call: on the kernels if they can take it, else in PyTorch."""
 
 import warnings
+from collections.abc import Sequence
+
+from torch import Tensor
 
 from . import pipeline, planner
 from .call import Call, Result
 from .fallback import run_in_pytorch
+from .patterns import read_pattern
 from .recovery import KernelFailure, Recovery, earlier_failure
-from .sparsity import Plan
+from .sparsity import Plan, checked_block_size
 from .support import dtype_refusal, refusal
 
 
@@ -30,6 +34,14 @@ def in_pytorch(call: Call, reason: str, strict: bool) -> Result:
     if strict:
         raise ValueError(f"Winnow's kernels cannot run this call: {reason}. Without strict=True it runs in PyTorch.")
     return run_in_pytorch(call)
+
+
+def serve_blocks(
+    q: Tensor, k: Tensor, v: Tensor, lut: Tensor, counts: Tensor | None,
+    block_size: Sequence[int], scale: float | None, precision: str,
+) -> Tensor:  # fmt: skip
+    pattern = read_pattern(q, k, lut, counts, checked_block_size(block_size))
+    return serve(Call(q, k, v, scale=scale, precision=precision, pattern=pattern), strict=False).out
 
 
 def serve_plan(call: Call) -> Plan:

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from ..kernels.support import capability, device_kind
 from .host_call import HostCall
 
 CPU, HOPPER, GEFORCE, UNMEASURED = "CPU", "Hopper", "GeForce", "unmeasured"
@@ -17,11 +18,12 @@ LEAST_WORK = 2 * 8192**2 * 10 * 64  # batch * q_len * kv_len * width: about a mi
 
 @functools.cache
 def architecture(device: torch.device) -> str:
-    if device.type == "cpu":
+    kind = device_kind(device)
+    if kind == "cpu":
         return CPU
-    if device.type != "cuda" or torch.version.hip:
+    if kind != "cuda":
         return UNMEASURED
-    return {8: GEFORCE, 9: HOPPER, 12: GEFORCE}.get(torch.cuda.get_device_capability(device)[0], UNMEASURED)
+    return {8: GEFORCE, 9: HOPPER, 12: GEFORCE}.get(capability(device)[0], UNMEASURED)
 
 
 def int8_gains(gpu: str, call: HostCall) -> bool:

@@ -2,8 +2,9 @@
 
 import importlib
 import logging
-import re
 import sys
+
+from ..kernels.cures import minor_version
 
 OLDEST = (0, 18)  # the oldest that the tests run on
 
@@ -14,7 +15,7 @@ def why_too_old() -> str | None:
         version = importlib.import_module("comfyui_version").__version__
     except ImportError:
         return None
-    numbers = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    numbers = minor_version(version)
     return _needs(f"this is {version}") if numbers and numbers < OLDEST else None
 
 

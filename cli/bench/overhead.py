@@ -10,12 +10,12 @@ from comfy.ldm.modules.attention import wrap_attn
 from torch import Tensor
 
 from ...nodes import WinnowAttention, WinnowDemoModel
+from ...patches.install import SLOT
 from ...patches.towers import TOWER_KEY
 from .options import DTYPES
 from .progress import say
 from .results import OverheadRow, OverheadTable
 
-SLOT = "optimized_attention_override"
 CALLS = {"Short cross-attention": (1024, 77), "Long self-attention": (16384, 16384)}  # queries, keys
 HEADS, HEAD_DIM = 2, 128
 LAPS_PER_ROUND, CALLS_PER_LAP = 20, 20  # a lap is long against the clock's own cost, and short against a time slice
