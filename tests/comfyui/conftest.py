@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from workflow_parts import decoded, denoised
 
 from winnow_attention.cli.host import start_comfyui
 
@@ -22,18 +23,9 @@ class Toy:
 
         return WinnowAttention.execute(model or self.model, **ALWAYS_SPARSE | inputs)[0]
 
-    def sample(self, model, steps=2, sampler="euler", cfg=1.0, conditioning=None, **options):
-        import comfy.sample
-
-        from winnow_attention.nodes import WinnowDemoDecode
-
-        empty, text = self.latent["samples"], conditioning or self.conditioning
-        noise = comfy.sample.prepare_noise(empty, 0)
-        with torch.inference_mode():
-            samples = comfy.sample.sample(
-                model, noise, steps, cfg, sampler, "simple", text, text, empty, disable_pbar=True, seed=0, **options
-            )
-            return WinnowDemoDecode.execute({"samples": samples})[0]
+    @torch.inference_mode()
+    def sample(self, model, conditioning=None, **options):
+        return decoded(denoised(model, self.latent["samples"], conditioning or self.conditioning, **options))
 
     def record(self, model):
         from winnow_attention.patches.install import last_record

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from tiny_sampling import SAME, SLOT, relative_error, tiny_of
+from tiny_sampling import SAME, relative_error, tiny_of
 from torch._dynamo.testing import CompileCounterWithBackend
+from workflow_parts import SLOT
 
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.patches.record import Path

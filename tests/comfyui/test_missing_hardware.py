@@ -11,12 +11,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from numerics import GPU
 
 from winnow_attention import attention, unsupported_reason
 from winnow_attention.cli.find_comfyui import PACK
 from winnow_attention.kernels import ladder, support, twins
-
-GPU = torch.cuda.is_available()
 
 
 @pytest.fixture

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
+from workflow_parts import SLOT
 
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.kernels import pipeline
 from winnow_attention.kernels.support import has_fp8
 from winnow_attention.patches.record import Path
-
-SLOT = "optimized_attention_override"
 
 
 def psnr(clip, reference):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import tiny_models
 import torch
 from tiny_workflows import WORKFLOWS, sampler_inputs
+from workflow_parts import SLOT
 
 from winnow_attention.patches.families.tokens import Span
 
-SLOT = "optimized_attention_override"
 ALWAYS_SPARSE = {"precision": "16-bit", "min_tokens": 0, "start_percent": 0.0, "quality": "custom", "error_limit": 0.0}
 KINDS = ("picture", "text", "audio", "reference")
 # Relative errors that float16 stays well under: of a finished latent, and of one row of a call.

@@ -1,8 +1,8 @@
 """What workflows put beside Winnow: samplers, and other nodes that patch the model. Each of those returns a clone."""
 
 import torch
+from numerics import GPU
 
-GPU = torch.cuda.is_available()
 SLOT = "optimized_attention_override"
 SAME = 45 if GPU else 80  # dB between clips that differ by rounding alone: float16's on a GPU, else float32's
 CHANGED = 35  # dB under which a patch has plainly acted

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from numerics import GPU
 
 from winnow_attention.cli.main import main
 from winnow_attention.kernels import checkup, cures, ladder, pipeline, support, twins
 
-GPU = torch.cuda.is_available()
 MODES = [(precision, method) for precision in ("16-bit", "int8", "fp8") for method in ("dense", "clustered")]
 PORTABLE = r"C:\ComfyUI_windows_portable\python_embeded\python.exe"
 
