@@ -1,0 +1,235 @@
+"""One attention call as a safetensors file. `docs/captures.md` specifies the format; a released version never changes.
+
+Readers ignore what they do not know, so a field may be added. What an older reader would misread needs a new VERSION.
+"""
+
+import json
+import math
+import os
+import tempfile
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ..kernels.call import Call
+from ..kernels.spans import Spans, merged
+from .families.layout import count_keys
+from .families.tokens import Grid, Kind, Span, Tokens
+
+FORMAT = "winnow-capture"
+VERSION = 1
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+MOST_HEADER_BYTES = 2**22  # a capture's header has about a thousand
+TENSOR_TABLE_BYTES = 1024  # more than a header spends on anything but the metadata
+
+# Both fail if the name is taken. Elsewhere than on Windows a rename would replace the file.
+_publish = os.rename if os.name == "nt" else os.link
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    """q is (batch, heads, q_len, head_dim); k and v are (batch, kv_heads, kv_len, head_dim). None means not known.
+
+    Fields that disagree raise ValueError, so whatever can be written can be read.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None = None  # 4-D, and broadcasts to (batch, heads, q_len, kv_len)
+    scale: float | None = None  # None for head_dim ** -0.5
+    spans: tuple[Span, ...] = ()  # the keys that are not the picture, ascending
+    grid: Grid | None = None  # frames, rows and columns of all the other keys
+    may_quantize: bool = True  # whether the model allows 8-bit attention for this call
+    family: str | None = None
+    model: str | None = None  # the name of its class
+    layer: int | None = None
+    layers: int | None = None
+    step: int | None = None
+    steps: int | None = None
+    source_batch: int | None = None  # the batch and the heads of the model's call, of which this may be a part
+    source_heads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (is_valid, expected) in _FIELDS.items():
+            if not is_valid(getattr(self, name)):
+                raise ValueError(f"its {name} is not {expected}")
+        object.__setattr__(self, "spans", tuple(Span(*span) for span in self.spans))
+        object.__setattr__(self, "grid", self.grid and tuple(self.grid))
+        _check_tensors(self)
+        _check_tokens(self.tokens, self.k.shape[2])
+
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens(self.spans, self.grid)
+
+    def protected(self, kinds: Collection[str]) -> Spans:
+        """The spans of these kinds, as `Sparsity` takes them."""
+        return merged(span[:2] for span in self.spans if span.kind in kinds)
+
+    @property
+    def file_bytes(self) -> int:
+        """An upper bound on its file's size, within a kilobyte."""
+        header = TENSOR_TABLE_BYTES + len(json.dumps(_metadata(self)))
+        return header + sum(x.nbytes for x in _tensors(self).values())
+
+
+def write_capture(capture: Capture, path: str | os.PathLike[str]) -> None:
+    """The file appears whole or not at all. If the name is taken, even meanwhile, this raises FileExistsError."""
+    # Always a copy: safetensors refuses tensors that share memory, as views of a packed QKV do.
+    tensors = {name: torch.empty(x.shape, dtype=x.dtype).copy_(x.detach()) for name, x in _tensors(capture).items()}
+    with tempfile.TemporaryDirectory(prefix=".winnow-", dir=Path(path).parent) as folder:
+        draft = Path(folder, "draft")
+        save_file(tensors, draft, _metadata(capture))
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())  # or a power cut could leave the name without the data
+        _publish(draft, path)
+
+
+def read_capture(path: str | os.PathLike[str]) -> Capture:
+    """With its tensors on the CPU. Any fault raises ValueError, with one line that gives the cause and the cure."""
+    try:
+        return _read(Path(path))
+    except _Refused as refusal:
+        problem = str(refusal)
+    except FileNotFoundError:
+        problem = "does not exist. Check the path: Winnow Capture saves under ComfyUI's output folder."
+    except OSError as error:
+        problem = f"cannot be read ({error.strerror or error}). Check the path and the file's permissions."
+    except ValueError as error:
+        problem = f"is a damaged capture: {error}. Copy it again, or make a new one with Winnow Capture."
+    raise ValueError(" ".join(f"{os.fspath(path)} {problem}".splitlines()))
+
+
+class _Refused(Exception):
+    """Its text follows the file's name."""
+
+
+_FOREIGN = "is not a Winnow capture. Give a .safetensors file that the Winnow Capture node saved."
+_CUT_OFF = "is cut off or damaged. Copy it again, or make a new one with Winnow Capture."
+
+
+def _read(path: Path) -> Capture:
+    if path.is_dir():
+        raise _Refused("is a folder. Give the .safetensors files in it that the Winnow Capture node saved.")
+    metadata = _read_metadata(path)
+    version = _decoded(metadata, "version")
+    if not _whole(version, 1):
+        raise ValueError("its version is not a whole number from 1")
+    if version > VERSION:
+        raise _Refused(f"is a capture of version {version}, and this Winnow reads up to {VERSION}. Update Winnow.")
+    fields = {name: _decoded(metadata, name) for name in _FIELDS if name in metadata}
+    try:
+        tensors = load_file(path)
+    except (SafetensorError, RuntimeError) as error:
+        raise _Refused(_CUT_OFF) from error
+    if missing := [name for name in "qkv" if name not in tensors]:
+        raise ValueError(f"it has no tensor {missing[0]}")
+    return Capture(tensors["q"], tensors["k"], tensors["v"], tensors.get("mask"), **fields)
+
+
+def _read_metadata(path: Path) -> dict[str, Any]:
+    """From the header alone. safetensors would map a whole model first, and cannot tell a cut-off file's origin."""
+    size = path.stat().st_size
+    if size < 8:  # also a pipe or a device, where reading could wait for ever
+        raise _Refused(f"has {size} bytes, so it {_CUT_OFF}")
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > MOST_HEADER_BYTES:
+            raise _Refused(_FOREIGN)
+        header = file.read(length)
+    if len(header) < length and header[:1] in b"{":
+        raise _Refused(_CUT_OFF)
+    try:
+        metadata = json.loads(header)["__metadata__"]
+        is_ours = metadata["format"] == FORMAT
+    except (KeyError, RecursionError, TypeError, ValueError) as error:
+        raise _Refused(_CUT_OFF if FORMAT.encode() in header else _FOREIGN) from error
+    if not is_ours:
+        raise _Refused(_FOREIGN)
+    return metadata
+
+
+def _decoded(metadata: dict[str, Any], name: str) -> Any:
+    try:
+        return json.loads(metadata[name])
+    except (KeyError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"its {name} cannot be read") from error
+
+
+def _metadata(capture: Capture) -> dict[str, str]:
+    return {"format": FORMAT, "version": str(VERSION)} | {name: json.dumps(getattr(capture, name)) for name in _FIELDS}
+
+
+def _tensors(capture: Capture) -> dict[str, Tensor]:
+    return {name: x for name in ("q", "k", "v", "mask") if (x := getattr(capture, name)) is not None}
+
+
+def _check_tensors(capture: Capture) -> None:
+    for name, x in _tensors(capture).items():
+        if x.ndim != 4 or not x.numel() or not (x.dtype in FLOATS or (name, x.dtype) == ("mask", torch.bool)):
+            raise ValueError(f"its {name} cannot be {x.dtype} of shape {tuple(x.shape)}")
+    try:
+        Call(capture.q, capture.k, capture.v, capture.mask)
+    except ValueError as error:
+        found = ", ".join(f"{name} {x.dtype} {tuple(x.shape)}" for name, x in _tensors(capture).items())
+        raise ValueError(f"its tensors do not fit together ({found})") from error
+    for name, held in (("source_batch", capture.q.shape[0]), ("source_heads", capture.q.shape[1])):
+        if (getattr(capture, name) or held) < held:
+            raise ValueError(f"its {name} is less than the {held} that it holds")
+
+
+def _check_tokens(tokens: Tokens, kv_len: int) -> None:
+    bounds = [*(bound for span in tokens.spans for bound in span[:2]), kv_len]
+    if bounds != sorted(bounds):
+        raise ValueError(f"its spans do not ascend within its {kv_len} keys")
+    if tokens.grid and count_keys(tokens) != kv_len:
+        raise ValueError(f"its grid and spans cover {count_keys(tokens)} keys, and it has {kv_len}")
+
+
+def _whole(value: Any, least: int) -> bool:
+    return type(value) is int and least <= value < 2**63
+
+
+def _is_scale(value: Any) -> bool:
+    return (isinstance(value, float) and math.isfinite(value)) or _whole(value, 0)
+
+
+def _is_triple(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 3
+
+
+def _are_spans(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(
+        _is_triple(span) and _whole(span[0], 0) and _whole(span[1], 0) and span[2] in get_args(Kind) for span in value
+    )
+
+
+def _or_none(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: value is None or is_valid(value)
+
+
+_NAME = _or_none(lambda value: isinstance(value, str) and value.isprintable()), "a line of text"
+_INDEX = _or_none(lambda value: _whole(value, 0)), "a whole number from 0"
+_COUNT = _or_none(lambda value: _whole(value, 1)), "a whole number from 1"
+# The metadata, each value as JSON: a test of it, and what the test asks for.
+_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "scale": (_or_none(_is_scale), "a finite number"),
+    "spans": (_are_spans, "a list of [start, stop, kind]"),
+    "grid": (_or_none(lambda value: _is_triple(value) and all(_whole(n, 1) for n in value)), "[frames, rows, columns]"),
+    "may_quantize": (lambda value: isinstance(value, bool), "true or false"),
+    "family": _NAME,
+    "model": _NAME,
+    "layer": _INDEX,
+    "layers": _COUNT,
+    "step": _INDEX,
+    "steps": _COUNT,
+    "source_batch": _COUNT,
+    "source_heads": _COUNT,
+}
