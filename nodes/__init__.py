@@ -3,6 +3,7 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .attention import WinnowAttention
+from .capture import WinnowCapture
 from .demo import WinnowDemoDecode, WinnowDemoModel
 from .emphasis import WinnowEmphasis
 from .report import WinnowReport
@@ -10,4 +11,4 @@ from .report import WinnowReport
 
 class WinnowExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [WinnowAttention, WinnowReport, WinnowEmphasis, WinnowDemoModel, WinnowDemoDecode]
+        return [WinnowAttention, WinnowReport, WinnowEmphasis, WinnowCapture, WinnowDemoModel, WinnowDemoDecode]

@@ -6,7 +6,8 @@ Readers ignore what they do not know, so a field may be added. What an older rea
 import json
 import math
 import os
-import tempfile
+import shutil
+import uuid
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,12 +85,19 @@ def write_capture(capture: Capture, path: str | os.PathLike[str]) -> None:
     """The file appears whole or not at all. If the name is taken, even meanwhile, this raises FileExistsError."""
     # Always a copy: safetensors refuses tensors that share memory, as views of a packed QKV do.
     tensors = {name: torch.empty(x.shape, dtype=x.dtype).copy_(x.detach()) for name, x in _tensors(capture).items()}
-    with tempfile.TemporaryDirectory(prefix=".winnow-", dir=Path(path).parent) as folder:
-        draft = Path(folder, "draft")
+    # In a folder, as safetensors makes a temporary file of its own beside the one that it is given.
+    draft = Path(path).with_name(f".winnow-{uuid.uuid4().hex}") / "draft"
+    try:
+        draft.parent.mkdir()
+        draft.touch()
+        usual_mode = draft.stat().st_mode
         save_file(tensors, draft, _metadata(capture))
+        draft.chmod(usual_mode)  # safetensors leaves it to its owner alone, who may be a container's root
         with draft.open("r+b") as file:
             os.fsync(file.fileno())  # or a power cut could leave the name without the data
         _publish(draft, path)
+    finally:
+        shutil.rmtree(draft.parent, ignore_errors=True)
 
 
 def read_capture(path: str | os.PathLike[str]) -> Capture:

@@ -66,7 +66,9 @@ class HostCall:
         keywords = self.keywords | layout | {"mask": bias, "attn_precision": self.attn_precision}
         return (self.q, self.k, self.v, self.heads), keywords
 
-    def to_kernel_call(self, precision: str, sparsity: Sparsity | None, cancelled: Callable[[], bool]) -> Call:
+    def to_kernel_call(
+        self, precision: str, sparsity: Sparsity | None, cancelled: Callable[[], bool] | None = None
+    ) -> Call:
         q, k, v = self.q, self.k, self.v
         if not self.skip_reshape:
             # Splitting by head_dim lets k and v have fewer heads; flattening first takes SD3's 4-D v.

@@ -1,7 +1,8 @@
 """Puts Winnow on a clone of a model, and on top of the attention overrides of each of its sampling passes.
 
 The host has one slot for an override, and a later node may overwrite it. So the override that does the work goes in
-when a pass starts, on that pass's own copy of the options; no state outlives the pass but its record.
+when a pass starts, on that pass's own copy of the options; no state outlives the pass but its record, and the
+list of files that count against a capture's limit.
 """
 
 import functools
@@ -12,6 +13,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, copy_nested_dicts
 from torch import Tensor
 
+from .capture_request import CaptureRequest
 from .compiled import COMPILE_KEY, forbids_breaks, must_break_graphs, override_for, with_own_graphs
 from .conflicts import settle
 from .emphasis import Emphasis
@@ -45,6 +47,10 @@ def patch_model(model: ModelPatcher, settings: Settings) -> ModelPatcher:
 
 def emphasise(model: ModelPatcher, emphasis: Emphasis) -> ModelPatcher:
     return patch_model(model, Settings.from_emphasis(emphasis)) if any(emphasis) else model.clone()
+
+
+def capture(model: ModelPatcher, request: CaptureRequest) -> ModelPatcher:
+    return patch_model(model, Settings.from_capture(request))
 
 
 def last_record(model: ModelPatcher) -> RunRecord | None:

@@ -29,6 +29,7 @@ IN_16_BIT = _hand_on("16-bit leaves dense calls to ComfyUI")
 OTHER_BACKEND = _hand_on("auto leaves dense calls to your own attention backend")
 NO_GAIN = _hand_on("8 bits gain nothing at this size on this GPU")
 NO_EMPHASIS = _hand_on("nothing to emphasise")
+ONLY_CAPTURING = _hand_on("Winnow Capture only watches")
 
 
 def why_dense(settings: Settings, call: HostCall, found: Tokens | str, layer: Layer, at_step: str | None) -> str | None:
@@ -56,6 +57,8 @@ def route(settings: Settings, call: HostCall, entry: Entry, gpu: str, other_back
         return NEEDS_FLOAT32
     if entry.why_dense is None:
         return Route(Path.SPARSE, _resolve(settings.precisions[0]) if call.may_quantize else "16-bit")
+    if not settings.precisions and settings.captures and not any(settings.emphasis):
+        return ONLY_CAPTURING
     if gpu == CPU:
         return ON_CPU
     chosen = _dense_route(settings, call, gpu, other_backend) if call.may_quantize else FORBIDS_8_BIT

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .capturing import Capturing
 from .compiled import serving
 from .dispatch import Dispatcher
 from .families import family_of
@@ -13,7 +14,7 @@ from .forward import FORWARD_KEY, Forward, reader_for
 from .gains import architecture
 from .harmless import harmless
 from .host_call import Backend, HostCall, Override
-from .layers import Layers
+from .layers import Layer, Layers
 from .plans import PlanStore
 from .protection import sparsity_for
 from .record import Entry, Path, RunRecord
@@ -34,6 +35,8 @@ class Run:
         self.plans = PlanStore()
         self._dispatcher = Dispatcher(self.record, self.plans)
         self._timing = Timing(self.record, has_override=previous is not None)
+        labels = schedule.steps, self._family.name, type(getattr(model, "_orig_mod", model)).__name__
+        self._capturings = [Capturing(request, *labels) for request in settings.captures]
 
     def apply_model(
         self,
@@ -53,7 +56,8 @@ class Run:
         context = c_crossattn if isinstance(c_crossattn, Tensor) else None
         reader = reader_for(self._family, Evaluation(self._model, x, context, kwargs, options))
         forward = Forward(step, dense, None if dense else self.plans.identify(options, sigma, step), reader)
-        options = options | {FORWARD_KEY: forward} | (marking_patches(options) if self._settings.sparsity else {})
+        marks = marking_patches(options) if self._settings.sparsity or self._capturings else {}
+        options = options | {FORWARD_KEY: forward} | marks
         with serving(self.attention, options):
             out = executor(x, t, c_concat, c_crossattn, control, options, **kwargs)
         self._layers.learn_depths(forward.counted)
@@ -67,10 +71,13 @@ class Run:
         if forward is None or call is None:
             return hand_on(self._previous, backend, args, kwargs)
 
-        entry = self._enter(call, forward, options)
+        entry, layer = self._enter(call, forward, options)
         if entry.emphasised:
             args, kwargs = call.biased(self._settings.emphasis.key_bias(entry.emphasised, call.kv_len, call.q.device))
             call = HostCall(*args, **kwargs)
+        if entry.known is not None:
+            for capturing in self._capturings:
+                capturing.see(call, entry.known, forward.step, layer, options)
         other_backend = self._previous is not None or getattr(backend, "__name__", None) not in DEFAULT_BACKENDS
         path, precision, entry.reason = route(self._settings, call, entry, architecture(call.q.device), other_backend)
         if precision is not None:
@@ -104,6 +111,9 @@ class Run:
             record.close()
         with harmless("read the times"):
             self._timing.close()
+        for capturing in self._capturings:
+            with harmless("report a capture"):
+                capturing.finish(record.stopped)
         return record
 
     def _read(self, forward: Forward | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> HostCall | None:
@@ -119,7 +129,7 @@ class Run:
         self.record.entries.append(entry)
         return None
 
-    def _enter(self, call: HostCall, forward: Forward, options: dict[str, Any]) -> Entry:
+    def _enter(self, call: HostCall, forward: Forward, options: dict[str, Any]) -> tuple[Entry, Layer]:
         """Put the call on record, with what it is and whether it may be sparse."""
         tokens = forward.reader(call.q_len, call.kv_len)
         found = "inside another node's block patch" if options.get(TOWER_KEY) else tokens
@@ -131,7 +141,7 @@ class Run:
         if isinstance(tokens, Tokens) and any(self._settings.emphasis):  # a patch may run the model's own block
             entry.emphasised = self._settings.emphasis.spans_in(tokens)
         self.record.entries.append(entry)
-        return entry
+        return entry, layer
 
     def _on_kernels(
         self, backend: Backend, call: HostCall, precision: str, sparse_in: Forward | None, entry: Entry

@@ -1,10 +1,14 @@
 """What the user chose on Winnow's nodes, checked and resolved."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from ..kernels.sparsity import BLOCK_SIZES, METHODS, PRESETS, Sparsity
 from .emphasis import Emphasis
 from .index_list import IndexList
+
+if TYPE_CHECKING:  # it imports the host
+    from .capture_request import CaptureRequest
 
 PRECISIONS = ("auto", "fp8", "int8", "16-bit")
 QUALITIES = (*PRESETS, "custom")
@@ -45,6 +49,7 @@ class Settings:
     emphasis: Emphasis
     for_speed: bool = True  # whether a pass that gains nothing is worth a warning
     overrules_sparsity: bool = False  # of an earlier node
+    captures: tuple["CaptureRequest", ...] = ()
 
     @classmethod
     def from_inputs(cls, inputs: Inputs) -> "Settings":
@@ -74,16 +79,21 @@ class Settings:
     def from_emphasis(cls, emphasis: Emphasis) -> "Settings":
         return replace(cls.from_inputs(Inputs(sparsity=False)), precisions=(), emphasis=emphasis, for_speed=False)
 
+    @classmethod
+    def from_capture(cls, request: "CaptureRequest") -> "Settings":
+        return replace(cls.from_emphasis(Emphasis()), captures=(request,))
+
     def after(self, earlier: "Settings") -> "Settings":
-        """Two nodes as one. Emphases add up.
+        """Two nodes as one. Emphases add up, and every capture is kept.
 
         The later WinnowAttention decides sparsity, and what it would hand on gets the earlier one's precision.
         """
         precisions, emphasis = self.precisions + earlier.precisions, self.emphasis.plus(earlier.emphasis)
+        captures = earlier.captures + self.captures
         if not self.precisions:
-            return replace(earlier, emphasis=emphasis)
+            return replace(earlier, emphasis=emphasis, captures=captures)
         overrules = earlier.overrules_sparsity or earlier.sparsity is not None
-        return replace(self, precisions=precisions, emphasis=emphasis, overrules_sparsity=overrules)
+        return replace(self, precisions=precisions, emphasis=emphasis, captures=captures, overrules_sparsity=overrules)
 
 
 def _sparsity(inputs: Inputs) -> Sparsity:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny_sampling import SAME, relative_error, tiny_of
 from torch._dynamo.testing import CompileCounterWithBackend
-from workflow_parts import SLOT
+from workflow_parts import SLOT, compiled
 
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.patches.record import Path
@@ -16,17 +16,6 @@ SCHEDULED = {"method": "sla", "quality": "custom", "density": 0.3, "error_limit"
 def counter():
     torch._dynamo.reset()
     return CompileCounterWithBackend("aot_eager")
-
-
-def compiled(model, counter, **options):
-    """What TorchCompileModel does, with a backend that counts graphs and needs no C++ compiler."""
-    from comfy_api.torch_helpers import set_torch_compile_wrapper
-    from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
-
-    clone = model.clone()
-    options.setdefault("options", {"guard_filter_fn": skip_torch_compile_dict})
-    set_torch_compile_wrapper(clone, lambda graph, inputs, **_: counter(graph, inputs), **options)
-    return clone
 
 
 def routes(record):

@@ -98,6 +98,17 @@ def with_override(model):
     return clone
 
 
+def compiled(model, counter, **options):
+    """What TorchCompileModel does, with a backend that counts graphs and needs no C++ compiler."""
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
+    from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
+
+    clone = model.clone()
+    options.setdefault("options", {"guard_filter_fn": skip_torch_compile_dict})
+    set_torch_compile_wrapper(clone, lambda graph, inputs, **_: counter(graph, inputs), **options)
+    return clone
+
+
 def with_context_windows(model):
     """Two windows over the toy's three frames. The second also holds the frame before it, so it has more tokens."""
     from comfy_extras.nodes_context_windows import ContextWindowsManualNode

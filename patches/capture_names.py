@@ -1,0 +1,61 @@
+"""Where captures go: always under ComfyUI's output folder, by names that every system allows."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import folder_paths  # type: ignore[import-not-found]
+
+DEFAULT_PREFIX = "winnow/capture"
+FORBIDDEN = '<>:"|?*%'  # by Windows, but for the last: other nodes' %date% patterns are not filled in here
+DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)  # in any folder, on Windows
+MOST_BYTES = 160  # of the whole prefix: names may have 255
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """Folders, then the start of the files' names."""
+
+    parts: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: object) -> "Prefix":
+        """Raises ValueError, naming the input. Both slashes separate, so that a workflow means the same everywhere."""
+        if not isinstance(text, str) or not text.strip():
+            raise _refusal("is empty")
+        if odd := [char for char in text if char in FORBIDDEN or not char.isprintable()]:
+            raise _refusal(f"cannot contain {odd[0]!r}")
+        if len(text.encode()) > MOST_BYTES:
+            raise _refusal(f"is longer than {MOST_BYTES} bytes")
+        parts = re.split(r"[/\\]", text.strip())
+        if not all(parts):
+            raise _refusal("cannot start or end with a slash, or have two in a row")
+        for part in parts:
+            if part.endswith((".", " ")) or DEVICES.fullmatch(part):
+                raise _refusal(f"cannot have {part!r} as a name")
+        prefix = cls(tuple(parts))
+        prefix.folder()
+        return prefix
+
+    def folder(self) -> Path:
+        """It may not exist yet. Checked on every use, as links can change and other nodes move the output folder."""
+        output = Path(os.path.realpath(folder_paths.get_output_directory()))
+        folder = Path(os.path.realpath(output.joinpath(*self.parts[:-1])))
+        if not folder.is_relative_to(output):
+            raise _refusal(f"leads through a link to {folder}")
+        for place in (folder, *folder.parents):
+            if os.path.lexists(place) and not os.path.isdir(place):
+                raise _refusal(f"leads through {place}, which is not a folder")
+        return folder
+
+    def name(self, number: int, step: int, layer: int) -> str:
+        return f"{self.parts[-1]}_{number:05}_step{step:02}_layer{layer:02}.safetensors"
+
+    def next_number(self, folder: Path) -> int:
+        ours = re.compile(rf"{re.escape(self.parts[-1])}_([0-9]{{5,9}})_step", re.IGNORECASE)
+        return 1 + max((int(match[1]) for name in os.listdir(folder) if (match := ours.match(name))), default=0)
+
+
+def _refusal(fault: str) -> ValueError:
+    return ValueError(f"filename_prefix {fault}. Give a name inside ComfyUI's output folder, such as {DEFAULT_PREFIX}.")

@@ -1,0 +1,112 @@
+"""One WinnowCapture node through one sampling pass: it saves the calls that were named, then says how that went."""
+
+import logging
+import os
+import shlex
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .allocation import unrecorded
+from .capture_file import Capture, write_capture
+from .capture_part import has_prompt, heads_within, prompts_item
+from .capture_request import MEGABYTE, CaptureRequest
+from .families.tokens import Tokens
+from .host_call import HostCall
+from .layers import Layer
+
+SCRIPT = Path(__file__).parents[1] / "scripts" / "winnow"
+FILES_IN_COMMAND = 8
+
+logger = logging.getLogger("winnow")
+
+
+class Capturing:
+    def __init__(self, request: CaptureRequest, steps: int, family: str | None, model: str) -> None:
+        self._request, self._steps, self._labels = request, steps, {"family": family, "model": model}
+        self._files: dict[tuple[int, int], Path] = {}  # by step and layer
+        self._number: int | None = None  # in the names of this pass's files
+        self._depth = 0  # as far as calls have shown it
+        self._why_stopped: str | None = None
+        self._lock = threading.Lock()  # several GPUs may evaluate at once
+
+    def see(self, call: HostCall, tokens: Tokens, step: int, layer: Layer, options: Mapping[str, Any]) -> None:
+        """Takes every call of the main attention. It only reads the tensors, and no failure leaves it."""
+        if call.unknown or call.needs_float32:  # Winnow hands these on, and a file could not say what they mean
+            return
+        self._depth = max(self._depth, layer.number + 1)
+        request = self._request
+        if not (request.steps.includes(step, self._steps) and request.layers.includes(layer.number, layer.depth or 0)):
+            return
+        with self._lock, unrecorded():
+            try:
+                if self._why_stopped is None and (step, layer.number) not in self._files and has_prompt(options):
+                    place = {"step": step, "steps": self._steps, "layer": layer.number, "layers": layer.depth or None}
+                    self._save(prompts_item(call, tokens, options, **place, **self._labels), step, layer.number)
+            except Exception as error:
+                cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+                self._why_stopped = (
+                    f"It could not save step {step}, layer {layer.number}, and stopped: {cause}. Check that the output "
+                    "folder is writable and has room, or lower max_megabytes. The render is not affected."
+                )
+
+    def finish(self, interrupted: bool) -> None:
+        """The pass's one log line."""
+        paths, problem = list(self._files.values()), self._why_stopped
+        if not paths:
+            why = problem or ("The pass stopped first." if interrupted else self._why_idle())
+            logger.warning("Winnow Capture saved nothing. %s", why)
+            return
+        size = _megabytes(sum(self._request.saved[path] for path in paths))
+        saved = f"Winnow Capture saved {len(paths)} call{'s' * (len(paths) > 1)} ({size}) in {paths[0].parent}."
+        which = f"the first {FILES_IN_COMMAND}" if len(paths) > FILES_IN_COMMAND else "what it saved"
+        bench = f"To bench {which}, run: {_bench_command(paths[:FILES_IN_COMMAND])}"
+        logger.log(logging.WARNING if problem else logging.INFO, "%s", " ".join(filter(None, (saved, problem, bench))))
+
+    def _save(self, capture: Capture, step: int, layer: int) -> None:
+        request, room, size = self._request, self._request.room(), capture.file_bytes
+        if size <= room:
+            self._write(capture, step, layer)
+            return
+        cures = "raise it, or delete this node's earlier captures" if room < request.limit else "raise it"
+        needs = f"step {step}, layer {layer} needs {_megabytes(size)}"
+        if size > request.limit and (part := heads_within(capture, room)) is not None:
+            self._write(part, step, layer)
+            needs += f", so its file has {part.q.shape[1]} of the {capture.q.shape[1]} heads"
+        self._why_stopped = f"It stopped at max_megabytes, {request.max_megabytes:.10g}: {needs}. For more, {cures}."
+
+    def _write(self, capture: Capture, step: int, layer: int) -> None:
+        prefix = self._request.prefix
+        folder = prefix.folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        self._number = self._number or prefix.next_number(folder)
+        while True:
+            path = folder / prefix.name(self._number, step, layer)
+            try:
+                write_capture(capture, path)
+                break
+            except FileExistsError:  # another ComfyUI shares the folder
+                self._number += 1
+        self._request.saved[path] = path.stat().st_size
+        self._files[step, layer] = path
+
+    def _why_idle(self) -> str:
+        if self._request.steps.misses(self._steps):
+            return f"steps names none of this sampler's steps, which are 0 to {self._steps - 1}."
+        if not self._depth:
+            return "It saw no self-attention that Winnow could take: Winnow's own line says why."
+        if self._request.layers.misses(self._depth):
+            return f"layers names none of this model's layers, which are 0 to {self._depth - 1}."
+        return "Those layers did not reach it at those steps, as when a cache skips them. Name others."
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / MEGABYTE:,.1f} MB"
+
+
+def _bench_command(paths: list[Path]) -> str:
+    words = [sys.executable, str(SCRIPT), "bench", *map(str, paths)]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
