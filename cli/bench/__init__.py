@@ -12,9 +12,11 @@ import torch
 from ..host import start_comfyui
 from . import proxy, report
 from .calls import measure_calls
+from .captures import measure_capture
 from .clips import ClipBench
-from .inputs import fit, make_tensors
-from .options import DTYPES, Options, add_arguments
+from .inputs import DTYPES, fit, make_tensors
+from .library import measure_library
+from .options import Options, add_arguments
 from .results import CallTable, OverheadTable, Table
 from .schedule import dense_steps
 from .targets import judge
@@ -57,7 +59,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _measure(options: Options, device: torch.device) -> Iterator[Table]:
+    chosen = [contender.name for contender in options.contenders]
     try:
+        for path in options.captures:
+            yield from measure_capture(path, chosen, device, options.given_dtypes, options.rounds)
         for wanted in options.inputs:
             source = fit(wanted, device)
             tensors = make_tensors(source, device)
@@ -66,6 +71,8 @@ def _measure(options: Options, device: torch.device) -> Iterator[Table]:
                 rows = measure_calls(options.contenders, tensors, options.rounds)
                 yield CallTable(source.name, source.shape, source.note, dtype, rows)
             del tensors
+        if options.library:
+            yield from measure_library(chosen, device, options.dtypes, options.rounds)
         for dtype in options.dtypes if options.clip_steps else ():
             clips = ClipBench(device, dtype, options.seeds)
             for steps in options.clip_steps:
@@ -79,5 +86,5 @@ def _measure(options: Options, device: torch.device) -> Iterator[Table]:
             yield measure_overhead(options.dtypes[0], options.rounds)
     except torch.OutOfMemoryError as error:
         raise ValueError(
-            "The GPU's memory ran out. Close what else uses it, or give a smaller --input or fewer --seeds."
+            "The GPU's memory ran out. Close what else uses it, or give a smaller capture or --input, or fewer --seeds."
         ) from error

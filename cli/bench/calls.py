@@ -7,27 +7,38 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .conditions import PLAIN, Conditions
 from .contenders import Contender
 from .failures import noting_failure, require_finite
 from .progress import say
+from .reference import Reference, attention_reference
 from .results import CallRow
 from .stopwatch import Stopwatch
 
-SAMPLED_QUERIES = 512  # for each head; the error is taken on these
 # A short call is repeated within one timing, so that its launches overlap the GPU's work as they do in a model.
 TIMING_MILLISECONDS, MAX_REPEATS = 150, 100
 
 
-def measure_calls(contenders: Sequence[Contender], qkv: Sequence[Tensor], rounds: int) -> list[CallRow]:
-    """q, k and v are (batch, tokens, heads, head_dim), and are left as they are."""
+def measure_calls(
+    contenders: Sequence[Contender], qkv: Sequence[Tensor], rounds: int, conditions: Conditions = PLAIN
+) -> list[CallRow]:
+    """q, k and v are (batch, tokens, heads, head_dim), and are left as they are.
+
+    The contenders must have been made for the same `conditions`.
+    """
     q, k, v = qkv
-    queries = torch.randperm(q.shape[1], generator=torch.Generator().manual_seed(0))[:SAMPLED_QUERIES].to(q.device)
-    exact = _float32_attention(q[:, queries], k, v)
+    return measure_against(attention_reference(q, k, v, conditions), contenders, qkv, rounds)
+
+
+def measure_against(
+    reference: Reference, contenders: Sequence[Contender], qkv: Sequence[Tensor], rounds: int
+) -> list[CallRow]:
+    q, k, v = qkv
     trials = [_Trial(contender, q, k, v) for contender in contenders]
     for trial in trials:
         say(f"Warming up {trial.contender.title}")
         with noting_failure(trial.contender, trial.row, q.device):
-            trial.prepare(queries, exact)
+            trial.prepare(reference)
     say("Timing")
     for turn in range(rounds):
         # A GPU's clock drifts with its heat and power, so contenders take turns, forwards and then backwards.
@@ -36,14 +47,6 @@ def measure_calls(contenders: Sequence[Contender], qkv: Sequence[Tensor], rounds
                 with noting_failure(trial.contender, trial.row, q.device):
                     trial.time_once()
     return [trial.result() for trial in trials]
-
-
-def _float32_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    heads = []
-    for head in range(q.shape[2]):
-        q_head, k_head, v_head = (x[:, :, head].float() for x in (q, k, v))
-        heads.append((q_head @ k_head.mT * q.shape[-1] ** -0.5).softmax(-1) @ v_head)
-    return torch.stack(heads, dim=2)
 
 
 class _Trial:
@@ -55,14 +58,15 @@ class _Trial:
         self._calls = contender.period  # in one timing
         self._timings: list[float] = []
 
-    def prepare(self, queries: Tensor, exact: Tensor) -> None:
+    def prepare(self, reference: Reference) -> None:
         if self.contender.overwrites_k:
             self._k = self._k.clone()
         self._time_calls()  # compiles
-        out, self.row.extra_memory = self._call_watching_memory()
-        require_finite(out)
-        self.row.error = float((out[:, queries].float() - exact).norm() / exact.norm())
-        del out
+        if self.contender.attends:
+            out, self.row.extra_memory = self._call_watching_memory()
+            require_finite(out)
+            self.row.error = reference.error_of(out)
+            del out
         self._calls *= min(MAX_REPEATS, math.ceil(TIMING_MILLISECONDS / self._time_calls()))
 
     def time_once(self) -> None:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ...demo.model import DIM, HEAD_DIM, LAYERS, load_toy, sample_batch
-from .contenders import BASELINE, CONTENDERS, DEFAULT_PRESET, Attend, Contender, preset
+from .contenders import BASELINE, CONTENDERS, DEFAULT_PRESET, Contender, preset
 from .failures import noting_failure, require_finite
-from .inputs import toy_grid
+from .inputs import DTYPES, toy_grid
 from .kept_plan import KeptPlan
-from .options import DTYPES
 from .progress import say
 from .results import ClipRow, ClipTable
+from .rivals import Attend
 from .schedule import Steps
 from .stopwatch import Stopwatch
 

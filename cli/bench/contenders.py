@@ -1,27 +1,19 @@
 """What the bench measures. To add a contender, add a line to the table at the end."""
 
-import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
-import torch.nn.functional as F
-from torch import Tensor
+from dataclasses import dataclass, replace
+from functools import partial
 
 from ...kernels.api import attention
 from ...kernels.sparsity import PRESETS, Sparsity
+from .conditions import PLAIN, Conditions
 from .kept_plan import CALLS_PER_PLAN, KeptPlan
-
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v and the output are (batch, tokens, heads, head_dim)
+from .rivals import Attend, Unavailable, heads_first, kitchen_int8, kitchen_sparse, sage, sdpa
 
 BASELINE = "sdpa"
 DENSE_AUTO = "int8"  # what the node runs its dense steps on
 PRESET_NAMES, DEFAULT_PRESET = ("draft", "balanced", "high"), "balanced"
-KITCHEN_CURE = "it is in comfy-kitchen 0.2.44"
-
-
-class Unavailable(Exception):
-    """A rival cannot run here. The message is the whole reason."""
+SLA = Sparsity(method="sla", density=0.1, error_limit=0)
 
 
 @dataclass(frozen=True)
@@ -33,18 +25,31 @@ class Contender:
     ours: bool = False
     overwrites_k: bool = False
     dense_steps_on: str = BASELINE  # the contender that runs a clip's dense steps
+    attends: bool = True  # False for a step on the way to attention, which has a time and no error
 
 
-def _heads_first(function: Callable[..., Tensor], **options: Any) -> Attend:
-    """For a function of (batch, heads, tokens, head_dim). It gets views of token-major memory, as in a model."""
-    return lambda q, k, v: function(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
-
-
-def _winnow(name: str, title: str, precision: str = "auto", sparsity: Sparsity | None = None) -> Contender:
+def _winnow(
+    name: str, title: str, conditions: Conditions, precision: str, sparsity: Sparsity | None = None
+) -> Contender:
+    options = {"mask": conditions.mask, "causal": conditions.causal, "scale": conditions.scale}
     # Without strict, a call that the kernels refuse would run in PyTorch and be timed under their name.
-    attend = _heads_first(attention, precision=precision, sparsity=sparsity, strict=True)
+    attend = heads_first(attention, **options, precision=precision, sparsity=sparsity, strict=True)
     dense_steps_on = BASELINE if sparsity is None else DENSE_AUTO
     return Contender(name, f"Winnow {title}", lambda: attend, ours=True, dense_steps_on=dense_steps_on)
+
+
+def _sparse(name: str, title: str, conditions: Conditions, sparsity: Sparsity) -> Contender:
+    sparsity = replace(sparsity, protected=conditions.protected)
+    return _winnow(name, title, conditions, conditions.sparse_precision, sparsity)
+
+
+def _window(conditions: Conditions) -> Contender:
+    def refuse() -> Attend:
+        raise Unavailable("it needs a capture that knows the picture's grid")
+
+    sparsity = replace(preset(DEFAULT_PRESET), method="window", grid=conditions.grid)
+    contender = _sparse("window", f"window, {DEFAULT_PRESET}", conditions, sparsity)
+    return contender if conditions.grid else replace(contender, start=refuse)
 
 
 def preset(name: str) -> Sparsity:
@@ -52,64 +57,31 @@ def preset(name: str) -> Sparsity:
     return Sparsity(method="clustered", density=density, error_limit=error_limit)
 
 
-def _keeping_plans(name: str) -> Contender:
-    return Contender(
-        name, f"Winnow {name}", lambda: KeptPlan(preset(name)), CALLS_PER_PLAN, ours=True, dense_steps_on=DENSE_AUTO
+def _keeping_plans(name: str, conditions: Conditions) -> Contender:
+    def start() -> Attend:
+        return KeptPlan(replace(preset(name), protected=conditions.protected), conditions=conditions)
+
+    return Contender(name, f"Winnow {name}", start, CALLS_PER_PLAN, ours=True, dense_steps_on=DENSE_AUTO)
+
+
+def contenders_for(conditions: Conditions) -> dict[str, Contender]:
+    table = (
+        Contender(BASELINE, "PyTorch SDPA", partial(sdpa, conditions)),
+        *(_winnow(mode, f"dense {mode}", conditions, mode) for mode in ("16-bit", "int8", "fp8", "fp8-qk")),
+        _sparse("sla", "sla 10%", conditions, SLA),
+        _window(conditions),
+        *(_keeping_plans(name, conditions) for name in PRESET_NAMES),
+        _sparse("balanced-replan", "balanced, planning every call", conditions, preset("balanced")),
+        Contender("core", "ComfyUI's sparse node", partial(kitchen_sparse, conditions, tau=1.3, token_aug=256)),
+        Contender(
+            "kitchen-top10", "comfy-kitchen top 10%", partial(kitchen_sparse, conditions, topk_ratio=0.1, tail=False)
+        ),
+        Contender("kitchen-int8", "comfy-kitchen INT8", partial(kitchen_int8, conditions)),
+        Contender(
+            "sage", "SageAttention", partial(sage, conditions), overwrites_k=True
+        ),  # version 1 centres k in place
     )
+    return {contender.name: contender for contender in table}
 
 
-def _load(module: str, function: str, cure: str) -> Callable[..., Any]:
-    try:
-        return getattr(importlib.import_module(module), function)
-    except ModuleNotFoundError as error:
-        raise Unavailable(f"{error.name} is not installed; {cure}") from error
-    except AttributeError as error:
-        raise Unavailable(f"this {module} has no {function}; {cure}") from error
-
-
-def _kitchen_sparse(**options: Any) -> Attend:
-    sol_attn, has_kernel = (
-        _load("comfy_kitchen", name, KITCHEN_CURE) for name in ("sol_attn", "sol_attn_is_available")
-    )
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if not has_kernel(q.device, q.shape[-1]):  # sol_attn would quietly run its slow definition
-            raise Unavailable("it has no kernel for this device and head size")
-        return sol_attn(q, k, v, **options)
-
-    return attend
-
-
-def _on_gpu(attend: Attend) -> Attend:
-    def checked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if not q.is_cuda:
-            raise Unavailable("it needs a GPU")
-        return attend(q, k, v)
-
-    return checked
-
-
-def _kitchen_int8() -> Attend:
-    return _on_gpu(_heads_first(_load("comfy_kitchen", "int8_attention", KITCHEN_CURE)))
-
-
-def _sage() -> Attend:
-    return _on_gpu(_heads_first(_load("sageattention", "sageattn", "pip install sageattention==1.0.6")))
-
-
-CONTENDERS = {
-    contender.name: contender
-    for contender in (
-        Contender(BASELINE, "PyTorch SDPA", lambda: _heads_first(F.scaled_dot_product_attention)),
-        _winnow("16-bit", "dense 16-bit", precision="16-bit"),
-        _winnow("int8", "dense int8", precision="int8"),
-        _winnow("fp8", "dense fp8", precision="fp8"),
-        _winnow("sla", "sla 10%", sparsity=Sparsity(method="sla", density=0.1, error_limit=0)),
-        *map(_keeping_plans, PRESET_NAMES),
-        _winnow("balanced-replan", "balanced, planning every call", sparsity=preset("balanced")),
-        Contender("core", "ComfyUI's sparse node", lambda: _kitchen_sparse(tau=1.3, token_aug=256)),
-        Contender("kitchen-top10", "comfy-kitchen top 10%", lambda: _kitchen_sparse(topk_ratio=0.1, tail=False)),
-        Contender("kitchen-int8", "comfy-kitchen INT8", _kitchen_int8),
-        Contender("sage", "SageAttention", _sage, overwrites_k=True),  # version 1 centres k in place
-    )
-}
+CONTENDERS = contenders_for(PLAIN)

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 import torch
 
-from .contenders import Contender, Unavailable
+from .contenders import Contender
 from .results import CallRow, ClipRow
+from .rivals import Unavailable
 
 
 @contextmanager

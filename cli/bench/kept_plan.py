@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ...kernels.api import attention
 from ...kernels.sparsity import Sparsity
+from .conditions import PLAIN, Conditions
 
 CALLS_PER_PLAN = 4
 
@@ -13,18 +14,22 @@ CALLS_PER_PLAN = 4
 class KeptPlan:
     """Plans inside its first call and every fourth after it, so their time and memory include the plan's."""
 
-    def __init__(self, sparsity: Sparsity, early_calls: int = 0, early_limit: float | None = None) -> None:
+    def __init__(
+        self, sparsity: Sparsity, early_calls: int = 0, early_limit: float | None = None, conditions: Conditions = PLAIN
+    ) -> None:
         """The first `early_calls` calls have `early_limit` as their error limit."""
         self._sparsity, self._early_calls, self._early_limit = sparsity, early_calls, early_limit
-        self._calls = 0
+        self._conditions, self._calls = conditions, 0
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """q, k, v and the output are (batch, tokens, heads, head_dim)."""
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        mask, causal, scale = self._conditions.mask, self._conditions.causal, self._conditions.scale
         if self._calls % CALLS_PER_PLAN == 0:
-            self._plan = self._sparsity.plan(q, k, v)
-        plan = self._plan
+            self._plan = self._sparsity.plan(q, k, v, mask=mask, scale=scale)
+        plan, precision = self._plan, self._conditions.sparse_precision
         if self._calls < self._early_calls:
             plan = replace(plan, sparsity=replace(plan.sparsity, error_limit=self._early_limit))
         self._calls += 1
-        return attention(q, k, v, precision="auto", sparsity=plan, strict=True).transpose(1, 2)
+        out = attention(q, k, v, mask=mask, causal=causal, scale=scale, precision=precision, sparsity=plan, strict=True)
+        return out.transpose(1, 2)

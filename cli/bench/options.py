@@ -8,14 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from ..find_comfyui import find_comfyui
+from .captures import find_captures
 from .contenders import BASELINE, CONTENDERS, DEFAULT_PRESET, Contender
-from .inputs import NAMED, Input, parse_input
+from .inputs import DTYPES, NAMED, Input, parse_input
 from .schedule import Steps
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # inputs are made in bf16, so it is measured first
 DEFAULT_INPUTS = ("reference", "h3")
 NO_INPUT, DEFAULT_START = "none", "fifth"
 
@@ -24,18 +22,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add_list(flag: str, metavar: str, purpose: str) -> None:
         parser.add_argument(flag, action="append", metavar=f"{metavar}[,...]", help=purpose)
 
+    parser.add_argument(
+        "captures", nargs="*", metavar="CAPTURE", help="a file that the Winnow Capture node saved, or a folder of them"
+    )
     add_list(
         "--input",
         "NAME",
         f"{', '.join(NAMED)}, or batch x tokens x heads x head size, such as 1x8192x24x128. reference is the toy "
         f"video model's activations; the others are Gaussian. {NO_INPUT} leaves only --clips or --overhead "
-        f"(default: {','.join(DEFAULT_INPUTS)})",
+        f"(default: {','.join(DEFAULT_INPUTS)}; with a capture or --library, {NO_INPUT})",
     )
-    add_list("--dtype", "NAME", f"{', '.join(DTYPES)} (default: bf16)")
+    add_list("--dtype", "NAME", f"{', '.join(DTYPES)} (default: bf16, or a capture's own)")
     add_list(
         "--only", "NAME", f"what to measure beside {BASELINE}: {', '.join(n for n in CONTENDERS if n != BASELINE)}"
     )
     parser.add_argument("--rounds", type=int, default=7, metavar="N", help="timings behind each median (default: 7)")
+    parser.add_argument(
+        "--library",
+        action="store_true",
+        help="measure the FP8 modes beside SDPA, and FusedSelfAttention beside nn.MultiheadAttention, causal and not",
+    )
     parser.add_argument("--clips", action="store_true", help="also sample toy clips, and give their PSNR")
     add_list("--steps", "N", "with --clips: sampling steps, or such as 2+2 to split them over two models (default: 20)")
     add_list(
@@ -64,10 +70,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @dataclass(frozen=True)
 class Options:
+    captures: list[Path]
     inputs: list[Input]
-    dtypes: list[str]
+    given_dtypes: list[str]  # empty without --dtype
     contenders: list[Contender]
     rounds: int
+    library: bool
     clip_steps: list[Steps]  # empty without --clips
     starts: list[float | None]  # None is the default
     early_limits: list[float]
@@ -82,7 +90,11 @@ class Options:
         for name in ("steps", "start", "early_limit", "seeds", "plot"):
             if not args.clips and getattr(args, name) is not None:
                 raise ValueError(f"--{name.replace('_', '-')} applies to clips only. Add --clips.")
-        chosen = _choose("--only", _items(args.only, CONTENDERS), CONTENDERS)
+        # The node has no fp8-qk, and only a capture brings a grid.
+        applies = {"fp8-qk": args.library or args.captures, "window": args.captures}
+        chosen = _choose("--only", _items(args.only, (n for n in CONTENDERS if applies.get(n, True))), CONTENDERS)
+        replaces_inputs = args.library or bool(args.captures)
+        inputs = _items(args.input, [NO_INPUT] if replaces_inputs else DEFAULT_INPUTS)
         starts = [_start(item) for item in _items(args.start, [DEFAULT_START])]
         early_limits = [_early_limit(item) for item in _items(args.early_limit, [])] if args.early_limit else []
         if early_limits and DEFAULT_PRESET not in chosen:
@@ -92,10 +104,11 @@ class Options:
         if args.overhead and find_comfyui() is None:
             raise ValueError("--overhead needs ComfyUI, which was not found. Set COMFYUI_ROOT to its folder.")
         return cls(
-            inputs=_inputs(_items(args.input, DEFAULT_INPUTS), args.clips or args.overhead),
-            dtypes=_choose("--dtype", _items(args.dtype, ["bf16"]), DTYPES),
+            inputs=_inputs(inputs, replaces_inputs or args.clips or args.overhead),
+            given_dtypes=_choose("--dtype", _items(args.dtype, []), DTYPES) if args.dtype else [],
             contenders=[contender for name, contender in CONTENDERS.items() if name in (BASELINE, *chosen)],
             rounds=_number("--rounds", args.rounds, lowest=1, example=7),
+            library=args.library,
             clip_steps=[_steps(item) for item in _items(args.steps, ["20"])] if args.clips else [],
             starts=starts,
             early_limits=early_limits,
@@ -104,20 +117,26 @@ class Options:
             overhead=args.overhead,
             proxy=args.proxy,
             json=args.json,
+            captures=find_captures(args.captures),  # last, as it reads them
         )
+
+    @property
+    def dtypes(self) -> list[str]:
+        return self.given_dtypes or ["bf16"]
 
     def to_arguments(self) -> list[str]:
         """A command line that gives these options."""
         arguments = [f"--input={source.name}" for source in self.inputs] or [f"--input={NO_INPUT}"]
-        arguments += [f"--dtype={dtype}" for dtype in self.dtypes]
+        arguments += [f"--dtype={dtype}" for dtype in self.given_dtypes]
         arguments += [f"--only={contender.name}" for contender in self.contenders]
         if self.clip_steps:
             arguments += ["--clips", f"--seeds={self.seeds}", *(f"--steps={steps}" for steps in self.clip_steps)]
             arguments += [f"--start={DEFAULT_START if start is None else start}" for start in self.starts]
             arguments += [f"--early-limit={limit}" for limit in self.early_limits]
             arguments += [f"--plot={self.plot}"] if self.plot else []
-        arguments += ["--overhead"] * self.overhead
-        return [*arguments, f"--rounds={self.rounds}", *["--proxy"] * self.proxy, *["--json"] * self.json]
+        arguments += ["--library"] * self.library + ["--overhead"] * self.overhead
+        arguments += [f"--rounds={self.rounds}", *["--proxy"] * self.proxy, *["--json"] * self.json]
+        return [*arguments, "--", *map(str, self.captures)] if self.captures else arguments
 
 
 def _items(given: list[str] | None, default: Iterable[str]) -> list[str]:

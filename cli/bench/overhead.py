@@ -12,7 +12,7 @@ from torch import Tensor
 from ...nodes import WinnowAttention, WinnowDemoModel
 from ...patches.install import SLOT
 from ...patches.towers import TOWER_KEY
-from .options import DTYPES
+from .inputs import DTYPES
 from .progress import say
 from .results import OverheadRow, OverheadTable
 

@@ -8,15 +8,18 @@ from importlib import metadata
 
 import torch
 
-from .contenders import BASELINE, CONTENDERS, PRESET_NAMES
+from ...kernels.spans import total
+from . import library
+from .contenders import CONTENDERS, PRESET_NAMES
 from .inputs import REFERENCE
 from .kept_plan import CALLS_PER_PLAN
-from .results import CallRow, CallTable, ClipRow, ClipTable, OverheadTable, Table
+from .results import CallRow, CallTable, CaptureTable, ClipRow, ClipTable, LibraryTable, OverheadTable, Table
 from .schedule import Steps
 from .targets import Verdict
 
 PACKAGES = ("triton", "triton-windows", "comfy-kitchen", "sageattention")
 GUARDED = (*PRESET_NAMES, "balanced-replan")
+TITLES = {name: contender.title for name, contender in CONTENDERS.items()} | library.TITLES
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ def as_json(machine: Machine, tables: Sequence[Table], verdicts: Sequence[Verdic
     results = {
         "machine": asdict(machine),
         "calls": [asdict(table) for table in tables if isinstance(table, CallTable)],
+        "captures": [asdict(table) for table in tables if isinstance(table, CaptureTable)],
+        "library": [asdict(table) for table in tables if isinstance(table, LibraryTable)],
         "clips": [asdict(table) for table in tables if isinstance(table, ClipTable)],
         "overhead": [asdict(table) for table in tables if isinstance(table, OverheadTable)],
         "targets": [asdict(verdict) for verdict in verdicts],
@@ -62,6 +67,10 @@ def machine_text(machine: Machine) -> str:
 def table_text(table: Table) -> str:
     if isinstance(table, OverheadTable):
         return _overhead_text(table)
+    if isinstance(table, CaptureTable):
+        return _capture_text(table)
+    if isinstance(table, LibraryTable):
+        return _library_text(table)
     return _calls_text(table) if isinstance(table, CallTable) else _clips_text(table)
 
 
@@ -78,17 +87,45 @@ def verdicts_text(verdicts: Sequence[Verdict]) -> str:
 def _calls_text(table: CallTable) -> str:
     kind = "activations of the toy video model, a stand-in" if table.input == REFERENCE else "Gaussian"
     title = f"{table.input} ({kind}): {'x'.join(map(str, table.shape))}, {table.dtype}"
-    baseline = next(row.milliseconds for row in table.rows if row.name == BASELINE)
-    rows = []
-    for row in table.rows:
-        if row.milliseconds is not None:
-            speed = "" if baseline is None else f"{baseline / row.milliseconds:.2f}x"
-            memory = "" if row.extra_memory is None else f"{row.extra_memory:.2f}"
-            rows.append([CONTENDERS[row.name].title, f"{row.milliseconds:.3f}", speed, f"{row.error:.4f}", memory])
-    grid = _grid(["Attention", "ms", "Speed", "Error", "Memory"], rows)
+    grid = _calls_grid(table.rows)
     if table.input != REFERENCE and any(row.name in GUARDED for row in table.rows):
         grid += "\n\nGaussian input has no structure, so the presets' guard raises their density, as far as dense."
     return _section(f"{title}; {table.note}" if table.note else title, grid, table.rows)
+
+
+def _capture_text(table: CaptureTable) -> str:
+    _, q_len, heads, _ = table.shape
+    facts = [table.model] if table.model else []
+    facts += [f"{name} {index}" for name, index in (("layer", table.layer), ("step", table.step)) if index is not None]
+    facts += ["x".join(map(str, table.shape)), table.dtype]
+    facts += [f"{table.kv_len} keys"] if table.kv_len != q_len else []
+    facts += [f"{heads // table.kv_heads} heads to a k/v head"] if table.kv_heads != heads else []
+    facts += ["masked"] if table.masked else []
+    facts += [] if table.scale is None else [f"scale {table.scale:g}"]
+    facts += [f"{total(table.protected)} protected tokens"] if table.protected else []
+    grid = "\n\n".join(filter(None, [_calls_grid(table.rows), "\n".join(table.notes)]))
+    return _section(f"{table.path}: {', '.join(facts)}", grid, table.rows)
+
+
+def _library_text(table: LibraryTable) -> str:
+    subject = "FP8" if table.subject == "fp8" else "Self-attention modules with their projections"
+    title = f"{subject} (Gaussian): {'x'.join(map(str, table.shape))}, {table.dtype}{', causal' * table.causal}"
+    grid = _calls_grid(table.rows)
+    if any(row.name == "module-sla" and not row.failure for row in table.rows):
+        grid += "\n\nGaussian input has no structure, so the sparse row shows its speed, and not a model's error."
+    return _section(f"{title}; {table.note}" if table.note else title, grid, table.rows)
+
+
+def _calls_grid(rows: Sequence[CallRow]) -> str:
+    """Speeds are over that of the first row, which is PyTorch's."""
+    baseline, lines = rows[0].milliseconds, []
+    for row in rows:
+        if row.milliseconds is not None:
+            speed = "" if baseline is None or row.error is None else f"{baseline / row.milliseconds:.2f}x"
+            error = "" if row.error is None else f"{row.error:.4f}"
+            memory = "" if row.extra_memory is None else f"{row.extra_memory:.2f}"
+            lines.append([_row_title(row), f"{row.milliseconds:.3f}", speed, error, memory])
+    return _grid(["Attention", "ms", "Speed", "Error", "Memory"], lines)
 
 
 def _clips_text(table: ClipTable) -> str:
@@ -121,8 +158,8 @@ def _decibels(values: Sequence[float]) -> str:
 
 def _row_title(row: CallRow | ClipRow) -> str:
     if isinstance(row, ClipRow) and row.early_limit is not None:
-        return f"{CONTENDERS[row.name].title}, limit {row.early_limit:g} in place of dense steps"
-    return CONTENDERS[row.name].title
+        return f"{TITLES[row.name]}, limit {row.early_limit:g} in place of dense steps"
+    return TITLES[row.name]
 
 
 def _section(title: str, grid: str, rows: Sequence[CallRow | ClipRow]) -> str:

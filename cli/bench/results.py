@@ -24,6 +24,34 @@ class CallTable:
 
 
 @dataclass
+class CaptureTable:
+    path: str
+    model: str | None  # its family, or else its class
+    layer: int | None
+    step: int | None
+    shape: tuple[int, int, int, int]  # of q: batch, tokens, heads, head_dim
+    kv_len: int
+    kv_heads: int
+    masked: bool
+    scale: float | None  # None for head_dim ** -0.5
+    protected: tuple[tuple[int, int], ...]  # spans of tokens
+    grid: tuple[int, int, int] | None
+    dtype: str
+    notes: list[str]
+    rows: list[CallRow]
+
+
+@dataclass
+class LibraryTable:
+    subject: str  # fp8 or module
+    shape: tuple[int, int, int, int]  # batch, tokens, heads, head_dim
+    note: str | None
+    dtype: str
+    causal: bool
+    rows: list[CallRow]  # PyTorch's is the first
+
+
+@dataclass
 class ClipRow:
     name: str
     psnr: float | None = None  # dB against the dense clip, the mean over seeds; infinite if identical
@@ -63,4 +91,4 @@ class OverheadTable:
     rows: list[OverheadRow]
 
 
-Table = CallTable | ClipTable | OverheadTable
+Table = CallTable | CaptureTable | LibraryTable | ClipTable | OverheadTable

@@ -39,7 +39,8 @@ def test_json_gives_every_contender_figures_or_a_reason():
 
     (table,) = results["calls"]
     rows = {row["name"]: row for row in table["rows"]}
-    assert (table["shape"], table["dtype"], list(rows)) == ([1, 640, 2, 128], "fp16", list(CONTENDERS))
+    assert (table["shape"], table["dtype"]) == ([1, 640, 2, 128], "fp16")
+    assert list(rows) == [name for name in CONTENDERS if name not in ("fp8-qk", "window")]
     assert all(bool(row["failure"]) != bool(row["milliseconds"]) for row in rows.values())
     assert max(rows["sdpa"]["error"], rows["16-bit"]["error"]) < 0.002 < rows["int8"]["error"] < 0.03
     assert rows["sla"]["error"] > 1  # Gaussian input has no blocks that matter more than others
@@ -108,6 +109,7 @@ def test_the_proxys_child_is_this_bench_and_its_status_comes_back(capfd):
     [
         [],
         ["--input=none", "--overhead"],
+        ["--library"],
         ["--input=flux,1x9x2x64", "--dtype=fp16", "--only=sla", "--clips", "--steps=6,20", "--seeds=2", "--proxy"],
         ["--input=none", "--clips", "--steps=1+3", "--start=0,fifth,0.1", "--early-limit=0.05", "--plot=Clips.png"],
     ],

@@ -29,9 +29,9 @@ def log(monkeypatch):
     """Each call of a contender, as a name, or for a preset as (whether it planned, its error limit)."""
     calls, made, real_plan = [], [], contenders.Sparsity.plan
 
-    def plan(self, q, k, v):
+    def plan(self, q, k, v, **conditions):
         made.append(self)
-        return real_plan(self, q, k, v)
+        return real_plan(self, q, k, v, **conditions)
 
     def attention(q, k, v, sparsity, **options):
         calls.append(("plan" if made else "reuse", sparsity.sparsity.error_limit))
