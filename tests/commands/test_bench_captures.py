@@ -25,6 +25,7 @@ RIVALS = ("core", "kitchen-top10", "kitchen-int8", "sage")
 def brief(monkeypatch, tmp_path):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(calls, "MAX_REPEATS", 1)
+    monkeypatch.setattr(contenders, "CALLS_PER_PLAN", 1)
     monkeypatch.chdir(tmp_path)
 
 
