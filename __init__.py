@@ -2,14 +2,29 @@
 
 from typing import TYPE_CHECKING
 
-from .kernels.api import attention, block_sparse_attention, unsupported_reason
+from .kernels.api import attention, block_sparse_attention, quantize_fp8, sink_attention, unsupported_reason
+from .kernels.merge import merge_attention
+from .kernels.module import FusedSelfAttention
+from .kernels.quantized import Quantized
 from .kernels.sparsity import Plan, Sparsity
 from .patches import host_version
 
 if TYPE_CHECKING:
     from .nodes import WinnowExtension
 
-__all__ = ["Plan", "Sparsity", "attention", "block_sparse_attention", "comfy_entrypoint", "unsupported_reason"]
+__all__ = [
+    "FusedSelfAttention",
+    "Plan",
+    "Quantized",
+    "Sparsity",
+    "attention",
+    "block_sparse_attention",
+    "comfy_entrypoint",
+    "merge_attention",
+    "quantize_fp8",
+    "sink_attention",
+    "unsupported_reason",
+]
 
 
 def comfy_entrypoint() -> "WinnowExtension":

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .precision import MODES, Mode
+from .operands import Rung
+from .precision import FP8, MODES, Mode
+from .quantized import Quantized, check_quantized
 from .spans import clipped, total
 from .sparsity import Plan, Sparsity
 
@@ -18,6 +20,15 @@ class Pattern(NamedTuple):
 
     kept: Tensor  # bool (batch, heads, query blocks, key blocks)
     block_size: tuple[int, int]
+
+
+class Sink(NamedTuple):
+    """What `sink_attention` adds to a call, whose own k and v are the visible part of the window."""
+
+    k: Tensor  # the prefix
+    v: Tensor
+    bias: Tensor | None  # float32 (batch, heads), on the window's logits
+    normalize: bool
 
 
 class Findings(NamedTuple):
@@ -32,6 +43,8 @@ class Result(NamedTuple):
     out: Tensor  # (batch, heads, q_len, head_dim), over token-major memory
     lse: Tensor | None = None  # float32 (batch, heads, q_len), natural log
     findings: Findings | None = None
+    row_sum: Tensor | None = None  # if asked not to normalize: `out` is then float32, and not yet divided by this
+    rung: Rung | None = None  # the main loop's, where Triton ran it
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +64,12 @@ class Call:
     audit: bool = False  # measure the error even where the result does not depend on it
     scratch_share: float = 1.0  # of the usual budget: less runs fewer heads at a time
     cancelled: Callable[[], bool] | None = None  # asked before each operation
+    scales: tuple[Tensor, Tensor] | None = None  # with these, q and k are the values of `Quantized` ones
+    sink: Sink | None = None
 
     def __post_init__(self) -> None:
-        check_inputs(self.q, self.k, self.v)
-        if self.precision not in MODES:
-            raise ValueError(f"precision cannot be {self.precision!r}. Choose one of: {', '.join(MODES)}.")
-        if not (self.sparsity is None or isinstance(self.sparsity, Sparsity | Plan)):
-            raise ValueError(f"sparsity cannot be {self.sparsity!r}. Give a Sparsity, such as Sparsity(density=0.1).")
+        check_inputs(self.q, self.k, self.v, self.scales)
+        check_choices(self.precision, self.sparsity)
         if isinstance(self.sparsity, Plan):
             _check_plan(self.sparsity, self.q, self.k)
         if self.request is not None and self.request.method == "window":
@@ -67,7 +79,20 @@ class Call:
 
     @property
     def mode(self) -> Mode:
-        return MODES[self.precision]
+        return MODES["fp8-qk" if self.scales is not None and self.precision != "fp8" else self.precision]
+
+    @property
+    def quantized(self) -> tuple[Quantized, Quantized] | None:
+        return None if self.scales is None else (Quantized(self.q, self.scales[0]), Quantized(self.k, self.scales[1]))
+
+    @property
+    def normalize(self) -> bool:
+        return self.sink is None or self.sink.normalize
+
+    @property
+    def wants_gradients(self) -> bool:
+        sink = () if self.sink is None else (self.sink.k, self.sink.v, self.sink.bias)
+        return wants_gradients(self.q, self.k, self.v, self.mask, *(self.scales or ()), *sink)
 
     @property
     def request(self) -> Sparsity | None:
@@ -85,7 +110,23 @@ class Call:
         return None if self.request is None else self.request.block_size
 
 
-def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+def make_call(q: Tensor | Quantized, k: Tensor | Quantized, v: Tensor, **options: Any) -> Call:
+    """From the library's arguments."""
+    if isinstance(q, Quantized) and isinstance(k, Quantized):
+        return Call(q.values, k.values, v, scales=(q.scale, k.scale), **options)
+    if isinstance(q, Quantized) or isinstance(k, Quantized):
+        raise ValueError("Only one of q and k is Quantized. Quantize both, or neither.")
+    return Call(q, k, v, **options)
+
+
+def check_choices(precision: str, sparsity: object) -> None:
+    if precision not in MODES:
+        raise ValueError(f"precision cannot be {precision!r}. Choose one of: {', '.join(MODES)}.")
+    if not (sparsity is None or isinstance(sparsity, Sparsity | Plan)):
+        raise ValueError(f"sparsity cannot be {sparsity!r}. Give a Sparsity, such as Sparsity(density=0.1).")
+
+
+def check_inputs(q: Tensor, k: Tensor, v: Tensor, scales: tuple[Tensor, Tensor] | None = None) -> None:
     if not all(isinstance(x, Tensor) and x.ndim == 4 for x in (q, k, v)):
         raise ValueError("q, k and v must be tensors of shape (batch, heads, tokens, head_dim).")
     if not q.shape[0] == k.shape[0] == v.shape[0] or k.shape[1:3] != v.shape[1:3] or q.shape[3] != k.shape[3]:
@@ -97,7 +138,14 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(
             f"q has {q.shape[1]} heads and k has {k.shape[1]}. The first must be a multiple of the second."
         )
-    if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
+    if scales is not None:
+        check_quantized("q", Quantized(q, scales[0]))
+        check_quantized("k", Quantized(k, scales[1]))
+        if not (v.is_floating_point() and v.element_size() > 1):
+            raise ValueError(f"v is {v.dtype}. Beside Quantized q and k, give it in float16 or bfloat16.")
+    elif q.dtype == FP8:
+        raise ValueError("q is FP8 with no scale. Give q and k as Quantized(values, scale), and v in 16 bits.")
+    elif not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
         raise ValueError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}. Convert them to one floating-point type.")
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v are on {q.device}, {k.device} and {v.device}. Move them to one device.")

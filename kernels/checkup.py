@@ -1,25 +1,22 @@
 """What a bug report needs, as plain data: this machine, and whether each mode really runs on it and is right."""
 
-import contextlib
 import functools
 import os
 import platform
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
-from unittest import mock
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from . import cures, pipeline, support
 from .call import Call
-from .ladder import Rung, Shape
 from .sparsity import Sparsity
 
 Engine = Literal["Triton", "Triton's interpreter", "the torch twins"]
@@ -149,11 +146,10 @@ def _perform(check: Check) -> None:
         return
 
     start = time.perf_counter()
-    with _main_loop_rungs(call) as rungs:
-        result = pipeline.run(call)  # nothing stands in for it here, so a failure cannot pass for success
+    result = pipeline.run(call)  # nothing stands in for it here, so a failure cannot pass for success
     out = result.out.cpu()  # waits for the GPU, whose faults come late
     check.seconds = time.perf_counter() - start
-    check.rung = rungs[-1]._asdict() if rungs else None
+    check.rung = None if result.rung is None else result.rung._asdict()
     check.density = None if result.findings is None else float(result.findings.density.mean())
 
     limit, report = SPARSE_LIMIT if sparse else DENSE_LIMITS[check.precision], "avoid this mode, and report this"
@@ -183,23 +179,3 @@ def _example(tokens: int, heads: int, clustered: bool) -> tuple[list[Tensor], Te
     qkv = [x.half() for x in (q, k, v)]
     q, k, v = (x.double().transpose(1, 2) for x in qkv)
     return qkv, torch.nn.functional.scaled_dot_product_attention(q, k, v)
-
-
-@contextlib.contextmanager
-def _main_loop_rungs(call: Call) -> Iterator[list[Rung]]:
-    """A list that gains the rung of each launch of the main loop."""
-    if not support.uses_triton(call):
-        yield []
-        return
-    from .jit import launch
-
-    rungs, climb = [], launch.climb
-
-    def noting(device: torch.device, shape: Shape, *rest: Any) -> Rung:
-        rung = climb(device, shape, *rest)
-        if shape.work == "attend":
-            rungs.append(rung)
-        return rung
-
-    with mock.patch.object(launch, "climb", noting):
-        yield rungs

@@ -7,19 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from .operands import Rung
 from .support import capability
 
 GEFORCE_SHARED = 101_376  # bytes of shared memory for a block on sm_86, 89 and 120
 
 Work = Literal["attend", "sample", "shares"]  # the main loop, the audit's rows, the key blocks' shares
-
-
-class Rung(NamedTuple):
-    tile_q: int  # a tile is a block, or a fraction of one
-    tile_k: int
-    warps: int
-    stages: int
-    registers: int | None = None  # a cap, so that more programs share a multiprocessor
 
 
 class Hardware(NamedTuple):

@@ -60,6 +60,8 @@ class Packed(NamedTuple):
     power: Tensor | None = None  # the mean square
     log_weight: Tensor | None = None  # (batch, heads, blocks): log2 of the block's visible rows, weighted by bias
     products: Tensor | None = None  # (batch, heads, padded tokens), with the recipe's probe
+    rotated: bool = False
+    scaled_by_row: bool = False  # for keys, this costs the main loop a multiplication for each logit
 
 
 class Keys(NamedTuple):
@@ -109,6 +111,25 @@ class Operands(NamedTuple):
     extra: Keys | None = None  # a second source in the same softmax, always walked whole
     q_order: Tensor | None = None  # row i is written to row q_order[i]
     correction: Tensor | None = None  # (batch, heads, groups, head_dim), added to the query blocks that skip keys
+    normalize: bool = True  # False leaves the output undivided by `Walked.row_sum`
+
+
+class Rung(NamedTuple):
+    """One way to launch a kernel that walks keys."""
+
+    tile_q: int  # a tile is a block, or a fraction of one
+    tile_k: int
+    warps: int
+    stages: int
+    registers: int | None = None  # a cap, so that more programs share a multiprocessor
+
+
+class Walked(NamedTuple):
+    """What the main loop gives beside its output. Both tensors are float32 (batch, heads, q_len)."""
+
+    lse: Tensor | None  # natural log, of the keys as packed
+    row_sum: Tensor | None  # of exp(logit - the row's highest), and 1 for a row that saw no key
+    rung: Rung | None = None
 
 
 def blocks_in(length: int, block: int) -> int:

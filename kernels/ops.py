@@ -1,12 +1,15 @@
 """The library's calls as `torch.library` ops, which `torch.compile` keeps whole. Eager calls skip their dispatch."""
 
 import zlib
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .call import Call, Result
-from .serve import serve, serve_blocks, serve_plan
+from .call import Call, Result, Sink
+from .quantized import Quantized
+from .quantizer import empty_quantized
+from .serve import serve, serve_blocks, serve_plan, serve_quantized, serve_sink
 from .sparsity import Plan, Sparsity, checked_block_size
 
 # ComfyUI imports the pack under its path. Beside an installed copy, one name for both would replace the first's ops.
@@ -18,14 +21,31 @@ def traced_attention(call: Call, strict: bool) -> Result:
     plan = call.sparsity if isinstance(call.sparsity, Plan) else None
     orders = (None, None) if plan is None else (plan.q_order, plan.k_order)
     options = call.causal, call.scale, call.precision, call.return_lse, strict
-    return Result(*_attention(call.q, call.k, call.v, call.mask, *orders, *options, *_flatten(call.request)))
+    tensors = call.q, call.k, call.v, call.mask, *orders
+    return Result(*_attention(*tensors, *options, *_flatten(call.request), *(call.scales or ())))
+
+
+def traced_blocks(call: Call, lut: Tensor, counts: Tensor | None, block_size: Sequence[int]) -> Tensor:
+    options = [*block_size], call.scale, call.precision
+    return _block_sparse(call.q, call.k, call.v, lut, counts, *options, *(call.scales or ()))
+
+
+def traced_sink(call: Call, window_length: int | None) -> Result:
+    assert call.sink is not None
+    out, lse, row_sum = _sink(call.q, call.k, call.v, *call.sink, window_length, call.causal, call.scale)
+    return Result(out, lse, row_sum=row_sum)
+
+
+def traced_quantized(x: Tensor, granularity: str) -> Quantized:
+    return Quantized(*_quantize(x, granularity))
 
 
 def traced_plan(call: Call) -> Plan:
     assert call.request is not None
     if not call.request.needs_plan:
         return Plan(call.request)
-    return Plan(call.request, *_plan(call.q, call.k, call.v, call.mask, call.scale, *_flatten(call.request)))
+    options = call.mask, call.scale, *_flatten(call.request)
+    return Plan(call.request, *_plan(call.q, call.k, call.v, *options, *(call.scales or ())))
 
 
 def _flatten(sparsity: Sparsity | None) -> Flat:
@@ -48,11 +68,13 @@ def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, q_order: Tensor | None, k_order: Tensor | None,
     causal: bool, scale: float | None, precision: str, return_lse: bool, strict: bool,
     method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
+    q_scale: Tensor | None = None, k_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     plan = None
     if method is not None:
         plan = Plan(_unflatten(method, density, limit, block_size, grid, bounds), q_order, k_order)
-    out, lse, _ = serve(Call(q, k, v, mask, causal, scale, precision, plan, return_lse), strict)
+    call = Call(q, k, v, mask, causal, scale, precision, plan, return_lse, scales=_scales(q_scale, k_scale))
+    out, lse, *_ = serve(call, strict)
     return out, lse if return_lse and lse is not None else _empty_lse(q, False)
 
 
@@ -62,14 +84,16 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor
 
 
 @torch.library.custom_op(f"{NAMESPACE}::block_sparse_attention", mutates_args=())
-def block_sparse(
+def _block_sparse(
     q: Tensor, k: Tensor, v: Tensor, lut: Tensor, counts: Tensor | None,
     block_size: list[int], scale: float | None, precision: str,
+    q_scale: Tensor | None = None, k_scale: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    return serve_blocks(q, k, v, lut, counts, block_size, scale, precision)
+    call = Call(q, k, v, scale=scale, precision=precision, scales=_scales(q_scale, k_scale))
+    return serve_blocks(call, lut, counts, block_size)
 
 
-@block_sparse.register_fake
+@_block_sparse.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> Tensor:
     return _empty_out(q, v)
 
@@ -78,16 +102,47 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> Tensor:
 def _plan(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None,
     method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
+    q_scale: Tensor | None = None, k_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     assert method is not None
     sparsity = _unflatten(method, density, limit, block_size, grid, bounds)
-    plan = serve_plan(Call(q, k, v, mask, scale=scale, sparsity=sparsity))
+    plan = serve_plan(Call(q, k, v, mask, scale=scale, sparsity=sparsity, scales=_scales(q_scale, k_scale)))
     return _or_natural(plan.q_order, q), _or_natural(plan.k_order, k)
 
 
 @_plan.register_fake
 def _(q: Tensor, k: Tensor, *options: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape[:3], dtype=torch.int32), k.new_empty(k.shape[:3], dtype=torch.int32)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::sink_attention", mutates_args=())
+def _sink(
+    q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor, prefix_v: Tensor, bias: Tensor | None, normalize: bool,
+    window_length: int | None, causal: bool, scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    call = Call(q, k, v, causal=causal, scale=scale, return_lse=True, sink=Sink(prefix_k, prefix_v, bias, normalize))
+    result = serve_sink(call, window_length)
+    assert result.lse is not None
+    return result.out, result.lse, _empty_lse(q, False) if result.row_sum is None else result.row_sum
+
+
+@_sink.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor, Tensor]:
+    out, normalize = _empty_out(q, v), options[3]
+    return out if normalize else out.float(), _empty_lse(q, True), _empty_lse(q, not normalize)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::quantize_fp8", mutates_args=())
+def _quantize(x: Tensor, granularity: str) -> tuple[Tensor, Tensor]:
+    values, scale = serve_quantized(x, granularity)
+    return values, scale
+
+
+_quantize.register_fake(lambda x, granularity: tuple(empty_quantized(x, granularity)))
+
+
+def _scales(q_scale: Tensor | None, k_scale: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    return None if q_scale is None or k_scale is None else (q_scale, k_scale)
 
 
 def _or_natural(order: Tensor | None, x: Tensor) -> Tensor:
@@ -98,7 +153,7 @@ def _or_natural(order: Tensor | None, x: Tensor) -> Tensor:
 
 
 def _empty_out(q: Tensor, v: Tensor) -> Tensor:
-    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+    return v.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
 
 
 def _empty_lse(q: Tensor, wanted: bool) -> Tensor:

@@ -10,10 +10,11 @@ from .backend import Backend, backend_for, on_device
 from .call import Call, Findings, Result
 from .groups import Group
 from .guard import audit
-from .operands import Operands, Ranking, blocks_in
+from .operands import Operands, Ranking, Rung, blocks_in
 from .planner import make_plan
 from .prepare import Inputs, Moments, inputs_by_group, prepare
 from .ranking import protect_queries, rank
+from .sink import prepare_sink
 from .sparsity import Plan, Sparsity
 
 DENSE_BLOCK = (128, 128)
@@ -29,16 +30,17 @@ def run(call: Call) -> Result:
     if call.request is not None:
         density, error, raised = q.new_zeros(3, batch, heads, dtype=torch.float32)
         findings = Findings(density, error if _is_audited(call, call.request) else None, raised)
-    result = Result(
-        q.new_empty(batch, q_len, heads, head_dim).transpose(1, 2),
-        q.new_empty(batch, heads, q_len, dtype=torch.float32) if call.return_lse else None,
-        findings,
+    out = q.new_empty(batch, q_len, heads, head_dim, dtype=call.v.dtype if call.normalize else torch.float32)
+    lse, row_sum = (
+        q.new_empty(batch, heads, q_len, dtype=torch.float32) if wanted else None
+        for wanted in (call.return_lse, not call.normalize)
     )
+    result = Result(out.transpose(1, 2), lse, findings, row_sum)
     backend = backend_for(call)
     with on_device(q.device):
         for group, inputs in inputs_by_group(call, scratch.for_attending(call), plan):
-            _run_group(backend, call, group, inputs, result)
-    return result
+            rung = _run_group(backend, call, group, inputs, result)
+    return result._replace(rung=rung)
 
 
 def _is_audited(call: Call, sparsity: Sparsity) -> bool:
@@ -46,18 +48,24 @@ def _is_audited(call: Call, sparsity: Sparsity) -> bool:
     return call.audit or sparsity.limit > 0 or sparsity.needs_plan
 
 
-def _run_group(backend: Backend, call: Call, group: Group, inputs: Inputs, result: Result) -> None:
+def _run_group(backend: Backend, call: Call, group: Group, inputs: Inputs, result: Result) -> Rung | None:
     if result.findings is not None:
         operands = _choose_blocks(backend, call, group, inputs, result.findings)
+    elif call.sink is not None:
+        operands = prepare_sink(backend, inputs, call.sink, group, DENSE_BLOCK)
     else:
         block_size = call.block_size or DENSE_BLOCK
         operands = prepare(backend, inputs, call.mode, block_size, Moments(), for_lse=call.return_lse)
         if call.pattern is not None:
             given = Ranking(torch.where(group.of_q(call.pattern.kept), math.inf, 0.0).float(), kept=0)
             operands = operands._replace(lookup=backend.select(given, None, None))
-    lse = backend.attend(operands._replace(causal=call.causal), group.of_q(result.out), call.return_lse)
+    operands = operands._replace(causal=call.causal, normalize=call.normalize)
+    lse, row_sum, rung = backend.attend(operands, group.of_q(result.out), call.return_lse)
     if result.lse is not None:
         group.of_q(result.lse).copy_(_lse_of_given_keys(lse, inputs, operands))
+    if result.row_sum is not None:
+        group.of_q(result.row_sum).copy_(row_sum)
+    return rung
 
 
 def _choose_blocks(backend: Backend, call: Call, group: Group, inputs: Inputs, findings: Findings) -> Operands:

@@ -20,10 +20,15 @@ class Mode:
         return FP8 in (self.qk, self.pv)
 
 
-# int8 takes P.V in bfloat16 even for float16 inputs: only its exponent has the range for a fixed softmax reference,
-# and its rounding is a fifth of INT8's.
+# After 8-bit Q.K, a 16-bit P.V is in bfloat16 even for float16 inputs: only its exponent has the range for a fixed
+# softmax reference, and its rounding is a fifth of INT8's.
 MODES = {
     mode.name: mode
-    for mode in (Mode("16-bit", None, None), Mode("int8", torch.int8, torch.bfloat16), Mode("fp8", FP8, FP8))
+    for mode in (
+        Mode("16-bit", None, None),
+        Mode("int8", torch.int8, torch.bfloat16),
+        Mode("fp8", FP8, FP8),
+        Mode("fp8-qk", FP8, torch.bfloat16),
+    )
 }
 MODES["auto"] = MODES["int8"]

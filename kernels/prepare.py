@@ -7,14 +7,16 @@ the rotation from FlashAttention-3.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from .backend import Backend
 from .call import Call
 from .groups import Group, head_groups
 from .masks import in_key_order, key_bias
-from .operands import LOG2_E, TINY, Keys, Operands, Recipe
+from .operands import LOG2_E, TINY, Keys, Operands, Packed, Recipe, blocks_in
 from .precision import FP8, LARGEST, Mode
+from .quantized import Quantized
 from .sparsity import Plan
 
 
@@ -29,6 +31,7 @@ class Inputs(NamedTuple):
     bias_offset: Tensor | None = None
     q_order: Tensor | None = None
     k_order: Tensor | None = None
+    quantized: tuple[Quantized, Quantized] | None = None  # the caller's; a sparse call has them widened in q and k
 
 
 class Moments(NamedTuple):
@@ -45,6 +48,12 @@ def inputs_by_group(call: Call, fitting: int, plan: Plan | None = None) -> Itera
     unshared = bias is not None and bias.values.shape[1] > 1
     for group in head_groups(q, k, fitting, unshared=unshared):
         inputs = Inputs(group.of_q(q), group.of_kv(k), group.of_kv(v), call.softmax_scale)
+        if call.scales is not None:
+            q_scale, k_scale = group.of_q(call.scales[0]), group.of_kv(call.scales[1])
+            given = Quantized(inputs.q, q_scale), Quantized(inputs.k, k_scale)
+            inputs = inputs._replace(quantized=given)
+            if call.request is not None:
+                inputs = inputs._replace(q=given[0].dequantize(v.dtype), k=given[1].dequantize(v.dtype))
         if bias is not None:
             inputs = inputs._replace(bias=group.of_q(bias.values), bias_offset=group.of_q(bias.offset))
         if plan is not None and plan.q_order is not None and plan.k_order is not None:
@@ -70,7 +79,8 @@ def prepare(
     q_recipe = Recipe(block_q, mode.qk or q.dtype, inputs.q_order, moments=moments.q)
     k_recipe = Recipe(block_k, mode.qk or k.dtype, inputs.k_order, bias=bias, moments=moments.k)
     v_recipe = Recipe(block_k, mode.pv or v.dtype, inputs.k_order, bias=bias, moments=moments.v)
-    if mode.qk is not None:
+    given = inputs.quantized if mode.qk == FP8 else None
+    if mode.qk is not None and given is None:
         # q.(k - centre) shifts a row's logits equally, which softmax ignores: all 8 bits go to what tells keys apart.
         centre, balance = backend.survey(q, k, inputs.bias)
         # FP8's error is relative, so a few loud channels would set it. Rotated, they are spread over all the channels.
@@ -81,6 +91,23 @@ def prepare(
     if mode.pv == FP8:
         v_scale = backend.channel_peaks(v, inputs.bias).clamp_min(TINY) / LARGEST[FP8]
         v_recipe = v_recipe._replace(gain=v_scale.reciprocal())
-    keys = Keys(backend.pack(k, k_recipe), backend.pack_values(v, v_recipe), bias)
-    queries = backend.pack(q, q_recipe)
-    return Operands(queries, keys, inputs.scale * LOG2_E, block_size, v_scale=v_scale, q_order=inputs.q_order)
+    if given is None:
+        packed_k, packed_q = backend.pack(k, k_recipe), backend.pack(q, q_recipe)
+    else:
+        packed_k = _as_given(backend, given[1], k, k_recipe, by_block=given[1].scale.ndim == 2)
+        packed_q = _as_given(backend, given[0], q, q_recipe, by_block=False)
+    keys = Keys(packed_k, backend.pack_values(v, v_recipe), bias)
+    return Operands(packed_q, keys, inputs.scale * LOG2_E, block_size, v_scale=v_scale, q_order=inputs.q_order)
+
+
+def _as_given(backend: Backend, x: Quantized, plain: Tensor, recipe: Recipe, *, by_block: bool) -> Packed:
+    """The caller's own bytes and scales, as rounding them again would add as much error. `plain` gives the moments."""
+    packed = backend.pack(x.values, recipe._replace(moments=()))
+    if recipe.moments:
+        packed = backend.pack(plain, recipe)._replace(values=packed.values)
+    blocks = blocks_in(packed.length, recipe.block)
+    packed = packed._replace(scaled_by_row=not by_block)
+    if x.scale.ndim == 2:
+        return packed._replace(scale=x.scale[..., None].repeat(1, 1, blocks if by_block else blocks * recipe.block))
+    scale = x.scale if recipe.order is None else x.scale.gather(2, recipe.order.long())
+    return packed._replace(scale=F.pad(scale, (0, blocks * recipe.block - packed.length)).contiguous())

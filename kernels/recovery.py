@@ -62,7 +62,8 @@ def forget() -> None:
 def _kind(call: Call) -> Hashable:
     """What decides which kernels a call needs. Its lengths do not."""
     q, method = call.q, call.request and call.request.method
-    return q.device, q.dtype, q.shape[3], call.mode, method, call.block_size, call.mask is None, call.causal
+    absent = call.mask is None, call.scales is None, call.sink is None
+    return q.device, call.v.dtype, q.shape[3], call.mode, method, call.block_size, call.causal, absent
 
 
 def _release_frames(error: BaseException | None) -> None:

@@ -21,11 +21,11 @@ def for_ordering(call: Call) -> int:
     (_, heads, q_len, head_dim), (_, kv_heads, kv_len, _) = call.q.shape, call.k.shape
     sharing = heads // kv_heads
     needed = 64 * (sharing * q_len + kv_len) + 16 * sharing * PLAN_ROWS * head_dim + _aligned_copy(call)
-    return _budget(call, outputs=1) // needed
+    return _budget(call, outputs=1) // (needed + _dequantized(call))
 
 
 def _budget(call: Call, outputs: int = 0) -> int:
-    usual = max(SMALL_SCRATCH, (SCRATCH_PER_Q + outputs) * call.q.numel() * call.q.element_size())
+    usual = max(SMALL_SCRATCH, (SCRATCH_PER_Q + outputs) * call.q.numel() * call.v.element_size())
     return int(call.scratch_share * usual)
 
 
@@ -35,8 +35,11 @@ def _attending_bytes(call: Call, mode: Mode, q_len: int, guarded: bool) -> int:
     sharing, width = heads // kv_heads, padded_width(head_dim)
     qk_bytes, v_bytes = (dtype.itemsize if dtype else 2 for dtype in (mode.qk, mode.pv))
     packed = (width * qk_bytes + 4) * (sharing * q_len + kv_len) + width * v_bytes * kv_len
+    if call.sink is not None:
+        packed += 4 * width * call.sink.k.shape[2]
     if call.block_size is None:
-        return packed
+        in_place = mode.qk is None and all(map(is_aligned, (call.q, call.k, call.v, *(call.sink or ())[:2])))
+        return 4 * sharing * (q_len + kv_len) if in_place else packed
     q_blocks, key_blocks = blocks_in(q_len, call.block_size[0]), blocks_in(kv_len, call.block_size[1])
     tables = 12 * sharing * q_blocks * key_blocks
     if call.request is None:
@@ -44,7 +47,12 @@ def _attending_bytes(call: Call, mode: Mode, q_len: int, guarded: bool) -> int:
     moments = 4 * width * (2 * sharing * q_blocks + 4 * key_blocks)
     passes = 1 + (len(guard_counts(max(1, int(call.request.density * key_blocks)), key_blocks)) if guarded else 1)
     audit = 2 * width * AUDIT_PARTS * passes * sharing * q_blocks * audit_rows_per_block(q_len, call.block_size[0])
-    return packed + tables + moments + audit + 2 * _aligned_copy(call)
+    return packed + tables + moments + audit + 2 * _aligned_copy(call) + _dequantized(call)
+
+
+def _dequantized(call: Call) -> int:
+    """A sparse call widens `Quantized` q and k, and packs each a second time for its moments."""
+    return 0 if call.scales is None else 3 * (call.q[0].numel() + call.k[0].numel()) // call.k.shape[1]
 
 
 def _aligned_copy(call: Call) -> int:

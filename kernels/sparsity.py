@@ -6,6 +6,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
+from .quantized import Quantized
 from .spans import Spans, checked_spans
 
 METHODS = ("clustered", "sla", "window")
@@ -52,7 +53,13 @@ class Sparsity:
         return self.method == "clustered"
 
     def plan(
-        self, q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor | None = None, scale: float | None = None
+        self,
+        q: Tensor | Quantized,
+        k: Tensor | Quantized,
+        v: Tensor,
+        *,
+        mask: Tensor | None = None,
+        scale: float | None = None,
     ) -> "Plan":
         """Token orders for these inputs, to pass as `sparsity` for them and for the same layer's next few steps."""
         from .api import plan

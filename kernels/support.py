@@ -9,7 +9,7 @@ import subprocess
 import torch
 
 from . import cures
-from .call import Call, wants_gradients
+from .call import Call
 
 MAX_HEAD_DIM = 256
 OLDEST_TRITON = (3, 6)
@@ -22,13 +22,13 @@ def refusal(call: Call) -> str | None:
     q, k, v, mask = call.q, call.k, call.v, call.mask
     if reason := device_refusal(q.device):
         return reason
-    if q.dtype not in HALVES and not (q.is_cpu and q.dtype == torch.float32):
-        return dtype_refusal(q.dtype)
+    if v.dtype not in HALVES and not (v.is_cpu and v.dtype == torch.float32):
+        return dtype_refusal(v.dtype)
     if call.mode.needs_fp8 and not has_fp8(q.device):
         return "FP8 needs an RTX 40 or newer (compute capability 8.9); use int8"
-    if wants_gradients(q, k, v, mask):
+    if call.wants_gradients:
         return "the kernels compute no gradients; use torch.no_grad()"
-    if not (q.numel() and k.numel()):
+    if not (q.numel() and (k.numel() or (call.sink and call.sink.k.numel()))):
         return "there are no queries or no keys"
     if q.shape[3] > MAX_HEAD_DIM:
         return f"head dim {q.shape[3]} is above the kernels' {MAX_HEAD_DIM}"
@@ -71,7 +71,7 @@ def device_kind(device: torch.device) -> str:
 def uses_triton(call: Call) -> bool:
     """False where the torch twins run the call. Triton's interpreter misreads bfloat16, so that goes to them too."""
     if call.q.is_cpu:
-        return os.environ.get("TRITON_INTERPRET") == "1" and call.q.dtype != torch.bfloat16 and not triton_problem()
+        return os.environ.get("TRITON_INTERPRET") == "1" and call.v.dtype != torch.bfloat16 and not triton_problem()
     return True
 
 

@@ -4,8 +4,6 @@ import gc
 import importlib
 import importlib.util
 import os
-import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,9 +12,7 @@ from hypothesis import HealthCheck, settings
 
 gc.set_threshold(50_000)  # the default scans PyTorch's and ComfyUI's many objects far too often
 
-spec = importlib.util.spec_from_file_location("winnow_attention", Path(__file__).parents[1] / "__init__.py")
-sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules[spec.name])
+importlib.import_module("package")
 
 if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     # A kernel is interpreted or compiled from the moment it is defined, Triton's own included.

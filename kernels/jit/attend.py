@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ladder import Rung
-from ..operands import CORRECTION_GROUP, Operands, blocks_in
+from ..operands import CORRECTION_GROUP, Operands, Rung, Walked, blocks_in
 from .launch import launch_on_ladder
 from .rows import head_start, load_channels, load_rows, strides_of
 from .softmax import UNSET, add_tile, add_tile_at_reference, empty_state, finish, is_sound
@@ -15,26 +14,28 @@ from .sources import column_bias, is_transposed, load_tile, place_in, score_tile
 LN_2, GROUP = tl.constexpr(0.6931471805599453), tl.constexpr(CORRECTION_GROUP)
 
 
-def attend(operands: Operands, out: Tensor, return_lse: bool) -> Tensor | None:
+def attend(operands: Operands, out: Tensor, return_lse: bool) -> Walked:
     batch, heads, q_len, head_dim = out.shape
     q, keys, lookup = operands.q, operands.keys, operands.lookup
-    lse = out.new_empty(batch, heads, q_len, dtype=torch.float32) if return_lse else None
-    fixed_reference = keys.v.values.dtype in (torch.bfloat16, torch.float32)
+    lse, row_sum = (
+        out.new_empty(batch, heads, q_len, dtype=torch.float32) if wanted else None
+        for wanted in (return_lse, not operands.normalize)
+    )
+    fixed_reference = operands.normalize and keys.v.values.dtype in (torch.bfloat16, torch.float32)
 
     def arguments(rung: Rung, tma: bool) -> tuple[int, tuple]:
         return batch * heads * blocks_in(q_len, rung.tile_q), (
             q.values, strides_of(q.values), q.scale, operands.scale,
             *source_arguments(keys, rung.tile_k, tma), *source_arguments(operands.extra, rung.tile_k, tma),
             *(lookup or (None, None)), lookup.blocks.shape[3] if lookup else 0,
-            operands.v_scale, operands.correction, operands.q_order, out, strides_of(out), lse,
+            operands.v_scale, operands.correction, operands.q_order, out, strides_of(out), lse, row_sum,
             heads, keys.k.values.shape[1], q_len,
             head_dim, q.values.shape[3], *operands.block_size, rung.tile_q, rung.tile_k,
             operands.causal, is_transposed(keys.v), fixed_reference, torch.finfo(out.dtype).max,
             rung.stages // 2 + 1 if lookup else rung.stages,
         )  # fmt: skip
 
-    launch_on_ladder(_attend, operands, arguments, "attend")
-    return lse
+    return Walked(lse, row_sum, launch_on_ladder(_attend, operands, arguments, "attend"))
 
 
 @triton.jit(
@@ -46,7 +47,7 @@ def _attend(
     K, V, k_strides, v_strides, KScale, Bias, bias_strides, bias_heads, kv_len,
     K2, V2, k2_strides, v2_strides, KScale2, Bias2, bias2_strides, extra_heads, extra_len,
     Lut, Counts, lut_width,
-    VScale, Correction, QOrder, Out, out_strides, Lse,
+    VScale, Correction, QOrder, Out, out_strides, Lse, RowSum,
     heads, kv_heads, q_len,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
@@ -92,6 +93,9 @@ def _attend(
         extra = K2, V2, k2_strides, v2_strides, KScale2, Bias2, place
         whole = extra_len // TILE_K
         if whole > 0:
+            if FIXED_REFERENCE and Lut is None:
+                if inner == 0:
+                    state = state[0], state[1], _first_reference(q, q_factor, extra, None, BLOCK_K, TILE_K)
             state = _walk_quickly(
                 state, q, q_factor, extra, None, whole, BLOCK_K, TILE_K, FP8_PV, FIXED_REFERENCE, EXTRA_STAGES
             )
@@ -105,6 +109,9 @@ def _attend(
         state = _walk_with_care(state, q, q_factor, extra, None, first, total, rows, BLOCK_K, TILE_K, FP8_PV, False)
 
     out, lse = finish(state)
+    if RowSum is not None:
+        out = state[0]
+        tl.store(RowSum + pair.to(tl.int64) * q_len + rows, tl.where(state[1] == 0, 1.0, state[1]), rows < q_len)
     if VScale is not None:
         out *= load_channels(VScale, pair // (heads // kv_heads), HEAD_DIM, WIDTH)[None, :]
     if Correction is not None:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from ..ladder import Rung, Shape, Work, climb, hardware_of
-from ..operands import Operands
+from ..ladder import Shape, Work, climb, hardware_of
+from ..operands import Operands, Rung
 
 Arguments = Callable[[Rung, bool], tuple[int, tuple]]  # given a rung and whether to use TMA: programs, arguments
 
@@ -33,4 +33,5 @@ def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Argumen
 
     lookup, tail, bias = (part is not None for part in (operands.lookup, operands.extra, operands.keys.bias))
     shape = Shape(operands.block_size, v.shape[3], q.element_size(), v.element_size(), lookup, work, tail)
-    return climb(q.device, shape, (q.dtype, v.dtype, operands.causal, bias), shared_bytes, launch)
+    variant = q.dtype, v.dtype, operands.causal, bias, operands.normalize, operands.keys.k.scaled_by_row
+    return climb(q.device, shape, variant, shared_bytes, launch)

@@ -29,6 +29,7 @@ def storage_type(dtype: torch.dtype, beside: Tensor) -> torch.dtype:
 
 
 def _pack(x: Tensor, recipe: Recipe, transposed: bool) -> Packed:
+    x = x.to(storage_type(FP8, x)) if x.dtype == FP8 else x
     batch, heads, length, head_dim = x.shape
     length = length if recipe.order is None else recipe.order.shape[2]
     blocks, width = blocks_in(length, recipe.block), padded_width(head_dim)
@@ -57,12 +58,13 @@ def _pack(x: Tensor, recipe: Recipe, transposed: bool) -> Packed:
             width.bit_length() - 1 if recipe.rotate else 0,
             num_warps=max(1, recipe.block * width // 4096),  # few, as sums across warps cost more than the reading
         )  # fmt: skip
-    return Packed(x if values is None else values.mT if transposed else values, length, recipe.dtype, *by_products)
+    values = x if values is None else values.mT if transposed else values
+    return Packed(values, length, recipe.dtype, *by_products, recipe.rotate, recipe.scale_by == "row")
 
 
 def _readable_as_it_is(x: Tensor, recipe: Recipe) -> bool:
-    unchanged = x.dtype == recipe.dtype and all(step is None for step in (recipe.order, recipe.centre, recipe.gain))
-    return unchanged and is_aligned(x)
+    steps = recipe.order, recipe.centre, recipe.gain, recipe.scale_by
+    return x.dtype == recipe.dtype and all(step is None for step in steps) and is_aligned(x)
 
 
 @triton.jit(do_not_specialize=["heads", "sharing", "length"], do_not_specialize_on_alignment=["Order"])

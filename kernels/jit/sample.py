@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ladder import Rung
-from ..operands import AUDIT_PARTS, AUDIT_STEP, Operands, Ranking, blocks_in, index_mask
+from ..operands import AUDIT_PARTS, AUDIT_STEP, Operands, Ranking, Rung, blocks_in, index_mask
 from .judge import needs_more
 from .launch import launch_on_ladder
 from .priorities import count_at, find_cutoff, load_priorities

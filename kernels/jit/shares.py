@@ -5,12 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ladder import Rung
-from ..operands import SHARE_ROWS, Operands, blocks_in
+from ..operands import SHARE_ROWS, Operands, Rung, blocks_in
 from .launch import launch_on_ladder
 from .rows import head_start, load_rows, strides_of
 from .softmax import UNSET
-from .sources import column_bias, key_scale, load_tile, place_in, products_of, source_arguments, tile_logits
+from .sources import block_scale, column_bias, load_tile, place_in, products_of, source_arguments, tile_logits
 
 
 def shares(operands: Operands) -> Tensor:
@@ -58,7 +57,7 @@ def _shares(
     # With the keys as rows, a key's sum stays within a few threads.
     for start in range(0, padded, TILE_K):
         k = load_tile(K, k_strides, source, start, TILE_K, WIDTH, False, True)
-        factor = q_factor * key_scale(source, start, BLOCK_K)
+        factor = q_factor * block_scale(source, start, BLOCK_K)
         sums = tl.sum(tl.exp2(products_of(k, q) * factor[None, :] - lse[None, :]), 1)
         places = Out + tl.program_id(0).to(tl.int64) * padded + start + tl.arange(0, TILE_K)
         tl.store(places, tl.minimum(sums, 1e30) * tl.exp2(column_bias(source, start, TILE_K)))

@@ -1,7 +1,7 @@
 """Reading a source of keys, tile by tile, through TMA or through pointers.
 
-In a kernel, a source is the tuple (K, V, k_strides, v_strides, KScale, Bias, place). KScale and Bias may be None, and
-`place_in` gives the place.
+In a kernel, a source is the tuple (K, V, k_strides, v_strides, KScale, Bias, place). KScale is (a scale for each block,
+a scale for each key). Either of those and Bias may be None, and `place_in` gives the place.
 """
 
 import triton
@@ -19,7 +19,8 @@ def source_arguments(keys: Keys | None, tile_k: int, tma: bool) -> tuple:
     k, v = (x and (_descriptor(x, tile_k) if tma else x.values) for x in (keys.k, keys.v))
     strides = (None if tma or x is None else strides_of(x.values) for x in (keys.k, keys.v))
     bias = (None,) * 3 if keys.bias is None else (keys.bias, strides_of(keys.bias), keys.bias.shape[1])
-    return k, v, *strides, keys.k.scale, *bias, keys.k.length
+    scales = (None, keys.k.scale) if keys.k.scaled_by_row else (keys.k.scale, None)
+    return k, v, *strides, scales, *bias, keys.k.length
 
 
 def is_transposed(v: Packed) -> bool:
@@ -74,7 +75,10 @@ def load_tile(
 def score_tile(q, q_factor, source, start, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, AT_EDGE: tl.constexpr):
     """Products [rows, TILE_K], and the factor [rows] that makes them logits in log2 units."""
     k = load_tile(source[0], source[2], source, start, TILE_K, q.shape[1], False, AT_EDGE)
-    return products_of(q, k), q_factor * key_scale(source, start, BLOCK_K)
+    products = products_of(q, k)
+    if source[4][1] is not None:
+        products *= tl.load(source[4][1] + source[6][3].to(tl.int64) * BLOCK_K + start + tl.arange(0, TILE_K))[None, :]
+    return products, q_factor * block_scale(source, start, BLOCK_K)
 
 
 @triton.jit
@@ -95,8 +99,8 @@ def products_of(a, b):
 
 
 @triton.jit
-def key_scale(source, start, BLOCK_K: tl.constexpr):
-    return 1.0 if source[4] is None else tl.load(source[4] + source[6][3] + start // BLOCK_K)
+def block_scale(source, start, BLOCK_K: tl.constexpr):
+    return 1.0 if source[4][0] is None else tl.load(source[4][0] + source[6][3] + start // BLOCK_K)
 
 
 @triton.jit

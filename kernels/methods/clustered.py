@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..backend import Backend
 from ..operands import LOG2_E, Keys, Operands, Recipe, blocks_in
-from ..precision import FP8, LARGEST
+from ..precision import LARGEST
 from ..prepare import Moments
 from ..spans import clipped, total
 from ..sparsity import Sparsity
@@ -48,7 +48,7 @@ def _pooled_keys(backend: Backend, operands: Operands) -> Keys:
         out=bias.unflatten(1, by_kv_head)[..., :key_blocks],
     )
 
-    recipe = Recipe(block, k.dtype, scale_by="block" if k.dtype in LARGEST else None, rotate=k.dtype == FP8)
+    recipe = Recipe(block, k.dtype, scale_by="block" if k.dtype in LARGEST else None, rotate=k.rotated)
     means = backend.pack(k.mean, recipe)
     values = backend.pack_values(v.mean, Recipe(block, v.dtype))
     return Keys(means._replace(length=padded), values._replace(length=padded), bias)  # the bias hides the padding

@@ -6,29 +6,30 @@ import math
 import torch
 from torch import Tensor
 
-from ..operands import CORRECTION_GROUP, TINY, Keys, Operands, blocks_in
+from ..operands import CORRECTION_GROUP, TINY, Keys, Operands, Walked, blocks_in
 from ..precision import FP8, FP8_HEADROOM
 from .layout import in_blocks, unpacked
 
 CHUNK_SCORES = 2**22  # logits held at once
 
 
-def attend(operands: Operands, out: Tensor, return_lse: bool) -> Tensor | None:
-    """Write the output into `out`, (batch, heads, q_len, head_dim), and return the LSE of the keys as packed."""
-    lse = out.new_empty(out.shape[:3], dtype=torch.float32)
+def attend(operands: Operands, out: Tensor, return_lse: bool) -> Walked:
+    """Write the output into `out`, (batch, heads, q_len, head_dim)."""
+    lse, row_sum = (out.new_empty(out.shape[:3], dtype=torch.float32) for _ in range(2))
     q = in_blocks(unpacked(operands.q), operands.block_size[0]) * operands.scale
     sources = [Source(keys, operands, out.shape[1]) for keys in (operands.keys, operands.extra) if keys is not None]
-    step = max(1, CHUNK_SCORES // (operands.block_size[0] * operands.keys.k.length))
+    step = max(1, CHUNK_SCORES // (operands.block_size[0] * sum(source.k.shape[2] for source in sources)))
     for item, head, first in itertools.product(*map(range, out.shape[:2]), range(0, q.shape[2], step)):
         blocks = slice(first, min(first + step, q.shape[2]))
-        rows, row_lse = _attend_blocks(operands, q[item, head, blocks], sources, (item, head, blocks))
+        rows, row_lse, sums = _attend_blocks(operands, q[item, head, blocks], sources, (item, head, blocks))
         place = torch.arange(first * q.shape[3], min(blocks.stop * q.shape[3], out.shape[2]), device=out.device)
         if operands.q_order is not None:
             place = operands.q_order[item, head, place]
         largest = torch.finfo(out.dtype).max
         out[item, head, place] = rows.flatten(0, 1)[: len(place)].clamp(-largest, largest).to(out.dtype)
         lse[item, head, place] = row_lse.flatten()[: len(place)]
-    return lse if return_lse else None
+        row_sum[item, head, place] = sums.flatten()[: len(place)]
+    return Walked(lse if return_lse else None, None if operands.normalize else row_sum)
 
 
 class Source:
@@ -48,7 +49,7 @@ class Source:
 
 def _attend_blocks(
     operands: Operands, q: Tensor, sources: list[Source], where: tuple[int, int, slice]
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """q is (blocks, block, head_dim), already scaled."""
     (block_q, block_k), (item, head, blocks) = operands.block_size, where
     k, v, bias = sources[0].at(*where)
@@ -71,7 +72,8 @@ def _attend_blocks(
     row_sum = torch.stack([p.sum(2, keepdim=True) for p in weights]).sum(0)
     if operands.keys.v.values.dtype == FP8:
         weights = [_through_fp8(p, block_k) for p in weights]
-    out = torch.stack([p / row_sum.clamp_min(1) @ v for p, v in zip(weights, values, strict=True)]).sum(0)
+    divisor = row_sum.clamp_min(1)
+    out = torch.stack([p / divisor @ v for p, v in zip(weights, values, strict=True)]).sum(0)
     if operands.v_scale is not None:
         out = out * operands.v_scale[item, head * operands.v_scale.shape[1] // operands.q.values.shape[1]]
     if operands.correction is not None:
@@ -79,7 +81,7 @@ def _attend_blocks(
         skips = operands.lookup.counts[where] < blocks_in(operands.keys.k.length, block_k)
         correction = operands.correction[item, head].repeat_interleave(CORRECTION_GROUP, 0)[blocks]
         out = out + correction.where(skips[:, None], 0)[:, None]
-    return out, (row_max + row_sum.log2()) * math.log(2)
+    return out if operands.normalize else out * divisor, (row_max + row_sum.log2()) * math.log(2), divisor
 
 
 def _through_fp8(weights: Tensor, block: int) -> Tensor:

@@ -11,7 +11,7 @@ from .layout import for_heads, in_blocks, take_rows
 
 
 def pack(x: Tensor, recipe: Recipe) -> Packed:
-    x = (x if recipe.order is None else take_rows(x, recipe.order)).float()
+    x = x.float() if recipe.order is None else take_rows(x.float(), recipe.order)
     heads, length = x.shape[1:3]
     products = None if recipe.probe is None else (x * for_heads(recipe.probe, heads)[:, :, None]).sum(3)
     if recipe.centre is not None:
@@ -36,7 +36,9 @@ def pack(x: Tensor, recipe: Recipe) -> Packed:
         scale = peak.clamp_min(TINY) / LARGEST[recipe.dtype]
         x, scale = x / scale, scale.flatten(2)
     values = (x.round() if recipe.dtype == torch.int8 else x).to(recipe.dtype).flatten(2, 3)
-    return Packed(values, length, recipe.dtype, scale, mean, power, log_weight, products)
+    return Packed(
+        values, length, recipe.dtype, scale, mean, power, log_weight, products, recipe.rotate, recipe.scale_by == "row"
+    )
 
 
 def _rotated(x: Tensor) -> Tensor:

@@ -2,11 +2,12 @@
 
     offline.py ARCH CASES
 
-CASES is a JSON list of {"precision", "dim", "dtype", "sparsity", "tokens", "masked"}. It prints, as JSON, each case's
+CASES is a JSON list of {"precision", "dim", "dtype", "sparsity", "tokens", "masked", "causal", "quantized", "window"}.
+"quantized" is a granularity, and "window" the `window_length` of a call with a prefix. It prints, as JSON, each case's
 compiled kernels.
 """
 
-import importlib.util
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -16,13 +17,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-spec = importlib.util.spec_from_file_location("winnow_attention", Path(__file__).parents[2] / "__init__.py")
-sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules[spec.name])
+sys.path.insert(0, str(Path(__file__).parents[1]))
+importlib.import_module("package")
 
 from winnow_attention import Sparsity  # noqa: E402
-from winnow_attention.kernels import ladder, pipeline  # noqa: E402
-from winnow_attention.kernels.call import Call  # noqa: E402
+from winnow_attention.kernels import jit, ladder, pipeline, quantizer  # noqa: E402
+from winnow_attention.kernels.call import Sink, make_call  # noqa: E402
 
 
 class AbsentGpu:
@@ -60,10 +60,26 @@ def hardware(arch):
     return ladder.Hardware(warpgroups=arch == 90, tma=arch >= 90, shared=ladder.GEFORCE_SHARED)
 
 
-def run_case(precision, dim, dtype="bfloat16", sparsity=None, tokens=4000, masked=False):
+def run_case(
+    precision,
+    dim,
+    dtype="bfloat16",
+    sparsity=None,
+    tokens=4000,
+    masked=False,
+    causal=False,
+    quantized=None,
+    window=None,
+):
     x = torch.empty(1, tokens, 4, dim, dtype=getattr(torch, dtype), device="meta").transpose(1, 2)
     mask = x.new_empty(tokens) if masked else None
-    pipeline.run(Call(x, x, x, mask, precision=precision, sparsity=None if sparsity is None else Sparsity(**sparsity)))
+    q = k = x if quantized is None else quantizer.quantize(jit, x, quantized)
+    options = {"mask": mask, "causal": causal, "precision": precision}
+    options["sparsity"] = None if sparsity is None else Sparsity(**sparsity)
+    if window is not None:
+        options["sink"] = Sink(x, x, x.new_empty(1, 4, dtype=torch.float32), normalize=True)
+        k = x = x[:, :, :window]
+    pipeline.run(make_call(q, k, x, **options))
 
 
 def main(arch, cases):

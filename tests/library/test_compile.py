@@ -5,7 +5,15 @@ import torch
 from numerics import DEVICE, GPU, gaussian, qkv
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from winnow_attention import Sparsity, attention, block_sparse_attention
+from winnow_attention import (
+    FusedSelfAttention,
+    Sparsity,
+    attention,
+    block_sparse_attention,
+    merge_attention,
+    quantize_fp8,
+    sink_attention,
+)
 
 
 @pytest.fixture
@@ -20,7 +28,19 @@ def with_the_lse(q, k, v):
     return out * lse[..., None]
 
 
+def unnormalized(q, k, v):
+    return sink_attention(q, k, v, prefix=(v, k), bias=0.5, causal=True, normalize=False)[0]
+
+
+def quantized_and_planned(q, k, v):
+    q, k = quantize_fp8(q), quantize_fp8(k, "head")
+    return attention(q, k, v, sparsity=Sparsity(error_limit=0).plan(q, k, v), strict=True)
+
+
 CALLS = {
+    "quantized": quantized_and_planned,
+    "a prefix": lambda q, k, v: sink_attention(q, k, v, prefix=(v, k), bias=q[0, :, 0, 0], window_length=99)[0],
+    "unnormalized": unnormalized,
     "dense": lambda q, k, v: attention(q, k, v, precision="int8", strict=True),
     "with the lse": with_the_lse,
     "masked": lambda q, k, v: attention(q, k, v, mask=k[:1, :1, None, :, 0] > 0, scale=0.2, strict=True),
@@ -49,6 +69,26 @@ def test_f14_one_dynamic_graph_runs_the_kernels_at_any_length(kernels, counter):
     assert counter.frame_count == 1 and len(kernels) == 6
 
 
+def test_one_dynamic_graph_takes_any_window_length(counter):
+    def sink(q, k, v, length):
+        return sink_attention(q, k, v, prefix=(v, k), window_length=length)[0]
+
+    compiled, inputs = torch.compile(sink, fullgraph=True, dynamic=True, backend=counter), qkv(100)
+    for length in (40, 0, 1, 64, 500):
+        assert torch.equal(compiled(*inputs, length), sink(*inputs, length))
+    assert counter.frame_count == 1
+
+
+@torch.no_grad()
+def test_the_module_and_merging_compile_whole(counter):
+    module, x = FusedSelfAttention(128, 2, precision="int8").to(DEVICE, torch.float16), gaussian(1, 70, 128)
+    parts = gaussian(3, 1, 2, 70, 64), gaussian(3, 1, 2, 70, dtype=torch.float32)
+    for function, arguments in ((module, (x,)), (merge_attention, parts)):
+        compiled = torch.compile(function, fullgraph=True, backend=counter)
+        torch.testing.assert_close(compiled(*arguments), function(*arguments), rtol=2e-3, atol=2e-3)
+    assert any("winnow" in str(node.target) for node in counter.graphs[0].graph.nodes)
+
+
 def test_gradients_flow_through_a_compiled_call():
     q, k, v = qkv(40, dtype=torch.float32)
     q.requires_grad_()
@@ -69,6 +109,7 @@ def test_the_fakes_have_the_real_shapes_types_and_strides(dtype, return_lse):
     for op, arguments in (
         (ops.attention, (None, None, None, False, None, "16-bit", return_lse, False, *sparsity)),
         (ops.plan, (None, None, *sparsity)),
+        (ops.sink_attention, (k, v, None, return_lse, 9, False, None)),
         (ops.block_sparse_attention, (lut, None, [128, 64], None, "16-bit")),
     ):
         results = torch.library.opcheck(

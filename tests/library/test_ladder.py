@@ -97,7 +97,7 @@ def compile_offline(arch, cases):
 
 
 def check_that_cases_compile_and_fit(arch, cases):
-    cases = [case for case in cases if arch >= 89 or case["precision"] != "fp8"]
+    cases = [case for case in cases if arch >= 89 or "fp8" not in case["precision"]]
     for case, compiled in zip(cases, compile_offline(arch, cases), strict=True):
         assert "_attend" in [kernel["name"] for kernel in compiled], case
         assert max(kernel["shared"] for kernel in compiled) <= ladder.GEFORCE_SHARED, case
@@ -123,6 +123,15 @@ def test_every_block_size_and_head_dim_compiles_to_fit_geforce(arch, dim):
     patterns = [None, *({"method": method, "block_size": size} for method in METHODS for size in BLOCK_SIZES)]
     cases = [{"precision": p, "dim": dim, "sparsity": sparsity} for p in PRECISIONS for sparsity in patterns]
     check_that_cases_compile_and_fit(arch, [*cases, {"precision": "16-bit", "dim": dim, "dtype": "float16"}])
+
+
+@pytest.mark.parametrize("arch", [89, *(pytest.param(arch, marks=pytest.mark.exhaustive) for arch in (86, 90, 120))])
+def test_given_scales_compile_and_a_new_window_length_compiles_to_no_new_kernel(arch):
+    windows = [{"precision": "16-bit", "dim": 64, "causal": True, "window": n} for n in (96, 0, 1, 16, 17, 128, 4000)]
+    given = [{"precision": "fp8-qk", "dim": 64, "quantized": "token"}] if arch >= 89 else []
+    compiled = compile_offline(arch, windows + given)
+    assert all(kernels[-1]["name"] == "_attend" for kernels in compiled)
+    assert len({kernel["hash"] for kernels in compiled[: len(windows)] for kernel in kernels}) == 1
 
 
 @pytest.mark.parametrize("masked", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
