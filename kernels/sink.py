@@ -1,6 +1,5 @@
 """A prefix and a window as the main loop's two sources. The window is the first, as `causal` hides only its keys."""
 
-import operator
 from typing import Any
 
 import torch
@@ -41,9 +40,11 @@ def _checked_bias(bias: Any, q: Tensor) -> Tensor:
 
 def checked_window_length(length: Any) -> int | None:
     """A length past the window's end hides nothing."""
-    if length is not None and not (hasattr(length, "__index__") and length >= 0):
+    if not (length is None or isinstance(length, int)) and hasattr(length, "tolist"):  # a tensor's or NumPy's number
+        length = length.tolist()
+    if not (length is None or (isinstance(length, int) and length >= 0)):
         raise ValueError(f"window_length is {length!r}. Give the number of the window's keys that count, from 0.")
-    return length if length is None or isinstance(length, int) else operator.index(length)
+    return length
 
 
 def prepare_sink(backend: Backend, inputs: Inputs, sink: Sink, group: Group, block_size: tuple[int, int]) -> Operands:

@@ -89,7 +89,8 @@ def test_a_call_that_the_kernels_refuse_is_not_timed_in_their_name():
 
 @pytest.mark.gpu
 def test_the_proxy_compiles_geforce_instructions_into_its_own_cache(tmp_path):
-    done = bench("--proxy", "--json", "--input=1x640x2x128", "--only=int8", TRITON_CACHE_DIR=str(tmp_path))
+    cache = {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_STORE_BINARY_ONLY": "0"}
+    done = bench("--proxy", "--json", "--input=1x640x2x128", "--only=int8", **cache)
     results = json.loads(done.stdout)
     assert results["machine"]["proxy"]
     assert results["calls"][0]["rows"][1]["error"] < 0.03
