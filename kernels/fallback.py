@@ -25,9 +25,15 @@ def run_in_pytorch(call: Call) -> Result:
     if fits_sdpa and call.pattern is None and not call.return_lse and call.softmax_scale > 0 and k.numel():
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=call.causal, scale=call.softmax_scale)
         return Result(out.transpose(1, 2).contiguous().transpose(1, 2))
+    with torch.autocast(q.device.type, enabled=False):
+        return _in_chunks(call, q, k, v, mask)
+
+
+def _in_chunks(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Result:
+    """One chunk under torch.compile, where a loop would tie the graph to the number of keys."""
     wide = torch.promote_types(q.dtype, torch.float32)
     k, v = k.to(wide), v.to(wide)
-    step = max(1, CHUNK_SCORES // max(1, k.shape[:3].numel()))
+    step = max(1, q.shape[2] if torch.compiler.is_compiling() else CHUNK_SCORES // max(1, k.shape[:3].numel()))
     outs, lses, row_sums = [], [], []
     for start in range(0, max(1, q.shape[2]), step):
         rows = torch.arange(start, min(start + step, q.shape[2]), device=q.device)

@@ -85,7 +85,7 @@ def _check_convertible(mha: nn.MultiheadAttention) -> None:
         "kdim or vdim": not mha.kdim == mha.vdim == mha.embed_dim,
         "add_bias_kv": mha.bias_k is not None,
         "add_zero_attn": mha.add_zero_attn,
-        "a forward of its own": type(mha).forward is not nn.MultiheadAttention.forward,
+        "a forward of its own": type(mha).forward is not nn.MultiheadAttention.forward or "forward" in vars(mha),
     }
     if found := [option for option, is_set in refused.items() if is_set]:
         raise ValueError(f"This layer has {' and '.join(found)}, which FusedSelfAttention lacks. Keep it in PyTorch.")

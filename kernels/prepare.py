@@ -4,6 +4,7 @@ Centring the keys and balancing the channels are from SageAttention (Zhang et al
 the rotation from FlashAttention-3.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -110,4 +111,5 @@ def _as_given(backend: Backend, x: Quantized, plain: Tensor, recipe: Recipe, *, 
     if x.scale.ndim == 2:
         return packed._replace(scale=x.scale[..., None].repeat(1, 1, blocks if by_block else blocks * recipe.block))
     scale = x.scale if recipe.order is None else x.scale.gather(2, recipe.order.long())
-    return packed._replace(scale=F.pad(scale, (0, blocks * recipe.block - packed.length)).contiguous())
+    scale = F.pad(scale, (0, blocks * recipe.block - packed.length)).contiguous()
+    return packed._replace(scale=scale if recipe.bias is None else scale.where(recipe.bias[:, :, 0] > -math.inf, 0))

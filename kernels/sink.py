@@ -10,9 +10,12 @@ from .call import Sink, check_inputs
 from .groups import Group
 from .operands import LOG2_E, Keys, Operands, Recipe, blocks_in
 from .prepare import Inputs
+from .quantized import Quantized
 
 
 def checked_sink(q: Tensor, k: Tensor, v: Tensor, prefix: Any, bias: Any, normalize: bool) -> Sink:
+    if isinstance(q, Quantized) or isinstance(k, Quantized):
+        raise ValueError("sink_attention is 16-bit. For Quantized q and k, use attention and merge_attention.")
     check_inputs(q, k, v)
     if not (isinstance(prefix, tuple | list) and len(prefix) == 2 and all(isinstance(x, Tensor) for x in prefix)):
         raise ValueError("prefix must be a pair of tensors, (k, v). For none, give both with no tokens.")
@@ -31,7 +34,7 @@ def checked_sink(q: Tensor, k: Tensor, v: Tensor, prefix: Any, bias: Any, normal
 def _checked_bias(bias: Any, q: Tensor) -> Tensor:
     problem = f"bias must be a number, or one for each of the {q.shape[1]} heads: (heads,) or (batch, heads)."
     if isinstance(bias, int | float):  # copying it to a GPU would wait for the GPU
-        return q.new_full(q.shape[:2], bias, dtype=torch.float32)
+        return q.new_zeros(q.shape[:2], dtype=torch.float32) + bias
     try:
         return torch.as_tensor(bias, dtype=torch.float32).to(q.device).expand(q.shape[:2])
     except (TypeError, ValueError, RuntimeError) as error:

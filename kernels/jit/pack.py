@@ -51,8 +51,9 @@ def _pack(x: Tensor, recipe: Recipe, transposed: bool) -> Packed:
     )
     if values is not None or recipe.moments:
         tables = [t for t in (recipe.centre, recipe.gain, recipe.probe) if t is not None]
+        strides = (*strides_of(x)[:2], *x.stride()[2:])  # so that a slice of one token compiles nothing new
         _pack_block[(batch * heads * blocks,)](
-            x, strides_of(x), recipe.order, recipe.centre, recipe.gain, recipe.bias, recipe.probe, values, *by_products,
+            x, strides, recipe.order, recipe.centre, recipe.gain, recipe.bias, recipe.probe, values, *by_products,
             heads, heads // tables[0].shape[1] if tables else 1, length,
             head_dim, width, recipe.block, recipe.scale_by == "row", LARGEST.get(recipe.dtype), transposed,
             width.bit_length() - 1 if recipe.rotate else 0,
@@ -63,7 +64,8 @@ def _pack(x: Tensor, recipe: Recipe, transposed: bool) -> Packed:
 
 
 def _readable_as_it_is(x: Tensor, recipe: Recipe) -> bool:
-    steps = recipe.order, recipe.centre, recipe.gain, recipe.scale_by
+    hiding = recipe.bias if x.dtype == FP8 else None  # a cache's unwritten bytes often read as NaN
+    steps = recipe.order, recipe.centre, recipe.gain, recipe.scale_by, hiding
     return x.dtype == recipe.dtype and all(step is None for step in steps) and is_aligned(x)
 
 

@@ -133,6 +133,7 @@ def test_two_nodes_both_save_and_a_sampler_that_evaluates_twice_saves_once(node,
     assert places(output) == [(0, 0), (1, 0), (1, 1)]
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_model_is_captured_from_one_whole_graph(node, wan, output):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("eager")

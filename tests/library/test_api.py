@@ -40,6 +40,13 @@ def test_gradients_flow():
     assert error(ours, due) < 1e-3
 
 
+def test_autocast_does_not_round_the_logits_of_a_call_with_gradients():
+    q, k, v = (4 * x.requires_grad_() for x in qkv(20, dtype=torch.bfloat16))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        lse = attention(q, k, v, return_lse=True)[1]
+    assert (lse - exact_logits(q, k).logsumexp(3)).abs().max() < 1e-3
+
+
 def test_no_queries_give_nothing_and_no_keys_give_zeros():
     assert attention(*qkv(0, 5)).shape == (1, 2, 0, 64)
     assert torch.equal(attention(*qkv(5, 0)), torch.zeros_like(qkv(5)[0]))

@@ -106,6 +106,18 @@ def test_given_bytes_and_scales_are_used_exactly(kernels, lengths, heads, scalin
     torch.testing.assert_close(lse, exact_logits(*widened(q, k), **options).logsumexp(3).float(), rtol=2e-3, atol=0.01)
 
 
+@each_scaling
+def test_a_mask_hides_a_caches_unwritten_end(kernels, granularity):
+    q, k, v = qkv(20, 200)
+    q, k = quantized(q, k, granularity)
+    mask = torch.arange(200, device=DEVICE) < 150
+    due = exact(*widened(q, k), v, mask=mask)
+    k.values.view(torch.uint8)[:, :, 150:] = 255  # NaN
+    if granularity == "token":
+        k.scale[:, :, 150:] = math.nan
+    assert error(attention(q, k, v, mask=mask), due) < ROUNDING
+
+
 def test_strided_values_from_another_quantiser_are_read_in_place_or_copied(kernels):
     q, k, v = qkv(1, 150, dim=40)
     for pad in (0, 24):  # to a width that the main loop can read, or not

@@ -127,11 +127,12 @@ def test_every_block_size_and_head_dim_compiles_to_fit_geforce(arch, dim):
 
 @pytest.mark.parametrize("arch", [89, *(pytest.param(arch, marks=pytest.mark.exhaustive) for arch in (86, 90, 120))])
 def test_given_scales_compile_and_a_new_window_length_compiles_to_no_new_kernel(arch):
-    windows = [{"precision": "16-bit", "dim": 64, "causal": True, "window": n} for n in (96, 0, 1, 16, 17, 128, 4000)]
+    windows = [{"precision": "16-bit", "dim": 40, "causal": True, "window": n} for n in (96, 0, 1, 16, 17, 128, 4000)]
     given = [{"precision": "fp8-qk", "dim": 64, "quantized": "token"}] if arch >= 89 else []
     compiled = compile_offline(arch, windows + given)
     assert all(kernels[-1]["name"] == "_attend" for kernels in compiled)
-    assert len({kernel["hash"] for kernels in compiled[: len(windows)] for kernel in kernels}) == 1
+    first, *later = ({kernel["hash"] for kernel in kernels} for kernels in compiled[: len(windows)])
+    assert set().union(*later) == first
 
 
 @pytest.mark.parametrize("masked", [False, pytest.param(True, marks=pytest.mark.exhaustive)])

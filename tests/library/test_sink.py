@@ -135,6 +135,7 @@ NONSENSE = {
     "type or device": lambda prefix: {"prefix": [x.float() for x in prefix]},
     "one for each of the 2 heads": lambda prefix: {"prefix": prefix, "bias": [1, 2, 3]},
     "window_length is -1": lambda prefix: {"prefix": prefix, "window_length": -1},
+    "window_length is .5, 9.": lambda prefix: {"prefix": prefix, "window_length": torch.tensor([5, 9])},
     "window_length is 0.5": lambda prefix: {"prefix": prefix, "window_length": 0.5},
 }
 
