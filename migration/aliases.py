@@ -1,0 +1,53 @@
+"""The user's own names for known nodes: a fork's id, or one from before a rename."""
+
+import difflib
+import re
+from collections.abc import Mapping
+
+from .table import NO_COUNTERPART, TABLE
+from .target import LOADER_OUTPUTS, WINNOW
+from .text import shown
+
+_KNOWN = {node_type.lower(): node_type for node_type in (*TABLE, *NO_COUNTERPART)}
+_WRAPPING = " \t\u00a0\ufeff\"'`\u2018\u2019\u201c\u201d{}"
+# No known id holds a sign, so the last one divides the entry, and the old id may hold others.
+_ENTRY = re.compile(r"(.*)(?:->|=>|[=:\u2192])(.*)")
+
+
+def parse_aliases(text: str) -> dict[str, str]:
+    """Reads entries such as `Old = Known`, `Old: Known` or `Old -> Known`, between newlines, commas or semicolons."""
+    aliases: dict[str, str] = {}
+    for entry in (entry for line in text.splitlines() for entry in re.split("[,;]", line)):
+        if not entry.strip(_WRAPPING):
+            continue
+        match = _ENTRY.fullmatch(entry)
+        old, known = (side.strip(_WRAPPING) for side in match.groups()) if match else ("", "")
+        if not old or not known or "=" in old or "->" in old:
+            raise ValueError(
+                f"The alias '{shown(entry)}' is not one pair of node ids. "
+                "Write each as 'MyFork = H3SLAAttention', with commas between them."
+            )
+        known = _known_id(old, known)
+        if aliases.setdefault(old, known) != known:
+            raise ValueError(f"'{shown(old)}' is an alias of both {aliases[old]} and {known}. Remove one of the two.")
+    return aliases
+
+
+def checked_aliases(aliases: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(aliases, Mapping | None):
+        raise ValueError("The aliases are not a mapping. Give them as {'MyFork': 'H3SLAAttention'}.")
+    return {old: _known_id(old, str(known)) for old, known in (aliases or {}).items()}
+
+
+def _known_id(old: str, known: str) -> str:
+    if old == WINNOW or old in LOADER_OUTPUTS:
+        raise ValueError(f"{old} is what old nodes become, so it cannot be an alias. Remove that entry.")
+    if known.lower() in _KNOWN:
+        return _KNOWN[known.lower()]
+    if str(old).lower() in _KNOWN:
+        cure = f"Put the known id last: '{shown(known)} = {old}'."
+    elif close := difflib.get_close_matches(shown(known).lower(), _KNOWN, n=1):
+        cure = f"Did you mean {_KNOWN[close[0]]}?"
+    else:
+        cure = "Use an id from the table in docs/migration.md."
+    raise ValueError(f"The alias '{shown(old)}' points to '{shown(known)}', which Winnow does not know. {cure}")

@@ -1,0 +1,143 @@
+"""API prompts: `{id: {"class_type": ..., "inputs": {...}}}`, where an input of `[id, slot]` is a link."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .chains import downstream
+from .ids import next_id
+from .plan import Feed, Plan, make_plan
+from .primitives import PRIMITIVES, is_scalar
+from .saved import Unconvertible
+from .table import Entry
+from .target import DEFAULTS, RECORD, TITLE, WINNOW
+from .text import node_name
+
+
+@dataclass(eq=False)
+class ApiNode:
+    id: str
+    data: dict[str, Any]
+    type: str
+
+    @property
+    def name(self) -> str:
+        return node_name(self.id, self.meta.get("title"), self.type)
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        meta = self.data.get("_meta")
+        return meta if isinstance(meta, dict) else {}
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        inputs = self.data.get("inputs")
+        return inputs if isinstance(inputs, dict) else {}
+
+    @property
+    def runs(self) -> bool:
+        return True
+
+
+class ApiPrompt:
+    def __init__(self, prompt: dict[str, Any]) -> None:
+        self._prompt = prompt
+        self._by_id = {
+            node_id: ApiNode(node_id, data, data["class_type"]) for node_id, data in prompt.items() if is_node(data)
+        }
+        self.nodes = list(self._by_id.values())
+        self._next_id = next_id(prompt)
+        self._bypassed: dict[str, list[Any]] = {}  # the link that brings each its model
+        self._readers: dict[str, list[list[Any]]] = defaultdict(list)  # the links from each node
+        for node in self.nodes:
+            for link in filter(_is_link, node.inputs.values()):
+                self._readers[str(link[0])].append(link)
+                self._next_id = max(self._next_id, next_id(link[:1]))
+
+    def plan(self, node: ApiNode, entry: Entry) -> Plan:
+        if not isinstance(node.data.get("inputs"), dict):
+            raise Unconvertible("its inputs are damaged")
+        links = {name: value for name, value in node.inputs.items() if _is_link(value)}
+        values = {name: value for name, value in node.inputs.items() if name not in links}
+        feeds = {name: self._feed(link) for name, link in links.items() if name != "model"}
+        outputs_used = max((link[1] + 1 for link in self._readers[node.id]), default=0)
+        if entry.loader is None and outputs_used > 1:
+            raise Unconvertible(f"a second output is in use, and {WINNOW} has only the model")
+        return make_plan(entry, {**entry.omitted, **values}, feeds, outputs_used)
+
+    def after_sparse(self, plans: dict[ApiNode, Plan]) -> list[ApiNode]:
+        sparse = [node.id for node, plan in plans.items() if plan.is_sparse]
+        sparse += [node.id for node in self.nodes if node.type == WINNOW and node.inputs.get("sparsity")]
+        reached = downstream(sparse, self._model_edges())
+        return [node for node in plans if node.id in reached and _is_link(node.inputs.get("model"))]
+
+    def apply(self, node: ApiNode, plan: Plan) -> None:
+        old = node.inputs
+        record = {"type": node.type, "inputs": {name: _detached(value) for name, value in old.items()}}
+        links = {new: old[name] for name, new in plan.rewired.items()}
+        inputs = plan.inputs | {new: link for new, link in links.items() if new in DEFAULTS}
+        loader = plan.entry.loader
+        if loader is None:
+            _retype(node, WINNOW, TITLE, ({"model": old["model"]} if "model" in old else {}) | inputs)
+            if plan.bypassed:  # a prompt has no bypass: the node stays, and nothing reads it
+                self._bypassed[node.id] = old["model"]
+        else:
+            self._insert_after(node, inputs)
+            if plan.kept_for or loader.core_type is None:
+                old.update({name: off for name, off in loader.switch_off.items() if name in old})
+            else:
+                loader_inputs = {name: links.get(name, value) for name, value in plan.loader_inputs.items()}
+                _retype(node, loader.core_type, loader.core_type, loader_inputs)
+        node.data["_meta"] = node.meta | {"title": node.meta.get("title", node.type), RECORD: record}
+
+    def finish(self) -> None:
+        """Lead the links from bypassed nodes round them."""
+        for node_id in list(self._bypassed):
+            origin, passed = self._bypassed[node_id], {node_id}
+            while str(origin[0]) in self._bypassed and str(origin[0]) not in passed:
+                passed.add(str(origin[0]))
+                origin = self._bypassed[str(origin[0])]
+            self._bypassed.update(dict.fromkeys(passed, list(origin)))  # so that a long chain is walked once
+        for node_id, origin in self._bypassed.items():
+            for link in self._readers[node_id]:
+                link[:] = origin
+
+    def _insert_after(self, loader: ApiNode, inputs: dict[str, Any]) -> None:
+        patch_id, self._next_id = str(self._next_id), self._next_id + 1
+        for link in self._readers[loader.id]:
+            if link[1] == 0:
+                link[0] = patch_id
+        inputs = {"model": [loader.id, 0]} | inputs
+        self._prompt[patch_id] = {"class_type": WINNOW, "inputs": inputs, "_meta": {"title": TITLE}}
+
+    def _feed(self, link: list[Any]) -> Feed:
+        origin = self._by_id.get(str(link[0]))
+        value = origin.inputs.get("value") if origin and origin.type in PRIMITIVES else None
+        return Feed((value,)) if is_scalar(value) else Feed()
+
+    def _model_edges(self) -> Iterator[tuple[Hashable, Hashable]]:
+        """A prompt's links have no types: a model is what enters an input named for one, or a switch."""
+        for node in self.nodes:
+            for name, value in node.inputs.items():
+                if _is_link(value) and ("model" in str(name).lower() or "switch" in node.type.lower()):
+                    yield str(value[0]), node.id
+
+
+def is_node(data: Any) -> bool:
+    return isinstance(data, dict) and isinstance(data.get("class_type"), str)
+
+
+def _is_link(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and type(value[0]) in (str, int) and type(value[1]) is int
+
+
+def _detached(value: Any) -> Any:
+    return list(value) if _is_link(value) else value
+
+
+def _retype(node: ApiNode, new_type: str, title: str, inputs: dict[str, Any]) -> None:
+    meta = node.meta
+    if meta.get("title") in (None, node.type):
+        meta["title"] = title
+    node.data.update(class_type=new_type, inputs=inputs, _meta=meta)

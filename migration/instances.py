@@ -1,0 +1,57 @@
+"""Where a subgraph's instance keeps the values of its promoted widgets."""
+
+from typing import Any
+
+from .ui_graph import UiNode, listed, objects
+
+OWN = "-1"  # in proxyWidgets: the widget is an input of the subgraph, not a view of an inner node's
+Key = tuple[str, str]  # OWN and an input's name, or an inner node's id and its widget's name
+
+
+class Instance:
+    """Values are saved in the order of `proxyWidgets` if there is one, else in that of the inputs that are widgets."""
+
+    def __init__(self, node: UiNode, widget_inputs: list[str]) -> None:
+        self.node = node
+        self._proxies = listed(node.meta, "proxyWidgets")
+        self.keys = [_key(proxy) for proxy in self._proxies] or [(OWN, name) for name in widget_inputs]
+
+    def get(self, key: Key) -> Any:
+        """None if nothing is saved, and the inner widget's value therefore counts."""
+        return next((owner[at] for owner, at in self._places(key) if owner[at] is not None), None)
+
+    def set(self, key: Key, value: Any) -> None:
+        for owner, at in self._places(key):
+            owner[at] = value
+
+    def rename(self, key: Key, node_id: Any, name: str) -> None:
+        """Point a view of an inner widget at the widget that replaces it."""
+        if key[0] != OWN and key in self.keys:
+            self._proxies[self.keys.index(key)][:2] = [str(node_id), name]
+
+    def remove(self, key: Key) -> None:
+        for owner, at in self._places(key):
+            del owner[at]
+        if key in self.keys:
+            index = self.keys.index(key)
+            del self.keys[index], self._proxies[index : index + 1]
+
+    def _places(self, key: Key) -> list[tuple[Any, Any]]:
+        """Every copy of the value, the one that the frontend prefers first."""
+        data = self.node.data
+        places: list[tuple[Any, Any]] = [
+            (entry, "hostValue")
+            for entry in objects(self.node.meta, "proxyWidgetErrorQuarantine")
+            if "hostValue" in entry and key[0] == OWN and _key(entry.get("originalEntry")) == key
+        ]
+        values = listed(data, "widgets_values")
+        if key in self.keys[: len(values)]:
+            places.append((values, self.keys.index(key)))
+        for named in (data.get("widgets_values"), data.get("widgets_values_named")):
+            if isinstance(named, dict) and key[0] == OWN and key[1] in named:
+                places.append((named, key[1]))
+        return places
+
+
+def _key(proxy: Any) -> Key:
+    return (str(proxy[0]), str(proxy[1])) if isinstance(proxy, list) and len(proxy) > 1 else ("", "")

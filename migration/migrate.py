@@ -1,0 +1,112 @@
+"""Finds the old nodes of a workflow in either format, plans them all, and only then rewrites them."""
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .aliases import checked_aliases
+from .api_format import ApiPrompt, is_node
+from .limits import check_node_count, checked_copy
+from .plan import NothingToConvert, Plan
+from .saved import Unconvertible
+from .table import NO_COUNTERPART, TABLE
+from .target import RECORD
+from .text import node_name, shown
+from .ui_format import UiWorkflow, grouped_nodes
+from .ui_graph import graphs_of, listed
+
+
+@dataclass(frozen=True)
+class Migration:
+    workflow: dict[str, Any]
+    notes: list[str]  # one line for each node that was converted or left
+    changed: int  # nodes converted
+
+
+def migrate_workflow(
+    workflow: Any, *, aliases: Mapping[str, str] | None = None, core: bool = False, keep: Container[str] = ()
+) -> Migration:
+    """A copy of `workflow` in which WinnowAttention stands for other packs' attention nodes.
+
+    `workflow` is parsed JSON: a UI workflow, an API prompt, or a /prompt body. `aliases` maps a renamed or forked
+    node id to a known one. `core` converts ComfyUI's own attention nodes too. The types in `keep` are passed over.
+    Raises ValueError, in one line, for what is not a workflow or is past the limits.
+    """
+    aliases = checked_aliases(aliases)
+    result, document = _read(workflow)
+    outcomes = dict(_outcomes(document, aliases, core, keep))
+    plans = {node: plan for node, plan in outcomes.items() if isinstance(plan, Plan)}
+    for node in document.after_sparse(plans):
+        plans[node].bypassed = not plans[node].is_sparse and plans[node].entry.loader is None
+    notes = [
+        f"{node.name} {outcome.note()}." if isinstance(outcome, Plan) else f"{node.name} was left: {outcome}."
+        for node, outcome in outcomes.items()
+    ]
+    for group, inner in grouped_nodes(result):
+        node_type = str(inner.get("type"))
+        if _known_as(node_type, aliases, core, keep):
+            name = node_name(inner.get("index"), inner.get("title"), node_type, f' in group node "{shown(group)}"')
+            notes.append(f"{name} was left: convert the group to nodes, and migrate again.")
+    for node, plan in plans.items():
+        document.apply(node, plan)
+    document.finish()
+    return Migration(result, notes, len(plans))
+
+
+def legacy_nodes(workflow: Any, aliases: Mapping[str, str] | None = None) -> dict[str, tuple[str, ...]]:
+    """Each type of which a node can be converted, with the packages that its nodes import when the workflow runs.
+
+    Core nodes are listed, and need nothing that ComfyUI does not bring.
+    """
+    needs: dict[str, dict[str, None]] = {}
+    for node, plan in _outcomes(_read(workflow)[1], checked_aliases(aliases), True, ()):
+        if isinstance(plan, Plan):
+            packages = plan.recipe.needs if node.runs and not plan.entry.core else ()
+            needs.setdefault(node.type, {}).update(dict.fromkeys(packages))
+    return {node_type: tuple(packages) for node_type, packages in needs.items()}
+
+
+def _read(workflow: Any) -> tuple[dict[str, Any], Any]:
+    """A copy, and the ApiPrompt or UiWorkflow that edits it."""
+    if isinstance(workflow, dict):
+        if isinstance(workflow.get("nodes"), list):
+            check_node_count(len(workflow["nodes"]))
+            result = checked_copy(workflow)
+            check_node_count(sum(len(listed(graph, "nodes")) for graph in graphs_of(result)))
+            return result, UiWorkflow(result)
+        in_body = isinstance(workflow.get("prompt"), dict) and not is_node(workflow["prompt"])
+        prompt = workflow["prompt"] if in_body else workflow
+        if any(map(is_node, prompt.values())):
+            check_node_count(len(prompt))
+            result = checked_copy(workflow)
+            return result, ApiPrompt(result["prompt"] if in_body else result)
+    raise ValueError(
+        "This is not a ComfyUI workflow: it has no list of nodes, and no entry with a class_type. "
+        "Use a file from ComfyUI's Export or Export (API)."
+    )
+
+
+def _known_as(node_type: str, aliases: Mapping[str, str], core: bool, keep: Container[str]) -> str | None:
+    """The table's id for a type that this migration is to look at."""
+    known = aliases.get(node_type, node_type)
+    if (known not in TABLE and known not in NO_COUNTERPART) or node_type in keep:
+        return None
+    return None if node_type in TABLE and TABLE[node_type].core and not core else known
+
+
+def _outcomes(
+    document: Any, aliases: Mapping[str, str], core: bool, keep: Container[str]
+) -> Iterator[tuple[Any, Plan | str]]:
+    """Each old node with its plan, or with the reason that it is left."""
+    for node in document.nodes:
+        known = _known_as(node.type, aliases, core, keep)
+        if known in NO_COUNTERPART:
+            yield node, NO_COUNTERPART[known]
+        elif known:
+            try:
+                yield node, document.plan(node, TABLE[known])
+            except NothingToConvert as reason:
+                if RECORD not in node.meta:  # else an earlier migration switched it off, and said so
+                    yield node, str(reason)
+            except Unconvertible as reason:
+                yield node, str(reason)

@@ -1,0 +1,42 @@
+"""What a rule makes of an old node's values, and the parts that rules share."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .saved import Saved
+from .target import DEFAULTS, MAX_MIN_TOKENS, MIN_DENSITY
+
+
+@dataclass
+class Recipe:
+    inputs: dict[str, Any]  # of WinnowAttention, where they are not its defaults
+    needs: tuple[str, ...] = ()  # the packages that the old node imports
+    differences: list[str] = field(default_factory=list)
+    idle: bool = False  # the old node patched nothing
+
+    def drop(self, names: list[str]) -> None:
+        self.differences += [f"{name} has no counterpart" for name in names]
+
+    def unless_disabled(self, old: Saved) -> "Recipe":
+        """A disabled node keeps its settings, ready to be switched on. Only 16-bit leaves the output as it was."""
+        if old.flag("enabled", True):
+            return self
+        return Recipe(self.inputs | idle().inputs, idle=True)
+
+    def keep_share(self, share: Any) -> None:
+        density = max(round(share, 6), MIN_DENSITY) if isinstance(share, float) else share
+        self.inputs.update(quality="custom", method="sla", density=density, error_limit=0.0)
+
+    def replace_threshold(self) -> None:
+        self.inputs.update(quality="balanced", method="clustered")
+        self.differences.append("tau is a threshold and gives no density, so this is clustered at balanced quality")
+
+    def carry_min_tokens(self, old: Saved, name: str) -> None:
+        if name in old:
+            self.inputs["min_tokens"] = old.carry(name, lambda name: min(old.count(name), MAX_MIN_TOKENS))
+        else:
+            self.differences.append(f"calls under {DEFAULTS['min_tokens']:,} tokens now stay dense")
+
+
+def idle() -> Recipe:
+    return Recipe({"sparsity": False, "precision": "16-bit"}, idle=True)

@@ -1,0 +1,81 @@
+"""H3 SLA and its ports, which drop a fixed share of the key blocks."""
+
+from .dense_rules import registered_backend
+from .index_lists import joined, last, read_list
+from .recipe import Recipe
+from .saved import Saved, Unconvertible
+
+_ON_KITCHEN = {"comfy_kitchen": True, "triton": False, "hybrid": False}
+_BLOCK_SIZES = {"32": "32x32", "64": "64x64", "128": "128x64"}
+# Some saves hold the boolean true, which was the light setting, and others the word, which was the heavy one.
+_REFERENCES = {
+    **dict.fromkeys(("Off", "off", "False"), "off"),
+    **dict.fromkeys(("Light", "light", "Manual"), "light"),
+    **dict.fromkeys(("Heavy Enforcement", "heavy", "True"), "heavy"),
+}
+
+
+def h3_sla(old: Saved) -> Recipe:
+    recipe = _engine(old, "")
+    recipe.keep_share(1 - old.number("sparsity_ratio", 0, 1))
+    _protect(recipe, old, "protect_audio", "reference_protection")
+    recipe.carry_min_tokens(old, "min_seq_len")
+    if tail := last(old.count("dense_last_steps")):
+        recipe.inputs["dense_steps"] = joined(read_list(old, "dense_steps"), tail)
+    else:
+        recipe.inputs["dense_steps"] = old.carry("dense_steps", lambda name: read_list(old, name))
+    if old.used("dense_backend", idle=("auto",)):
+        recipe.differences.append("dense calls follow precision, not dense_backend")
+        if str(old.values.get("dense_backend")).startswith("sage:"):
+            recipe.needs += ("sageattention",)
+    recipe.drop(old.used("stabilize_motion", "tail_correction", "use_int8_pv", "disable_fp16_accum"))
+    recipe = recipe.unless_disabled(old)
+    recipe.drop(old.used("h3_cache"))  # it ran on a disabled node too
+    return recipe
+
+
+def fun_loader(old: Saved) -> Recipe:
+    dense = registered_backend(old)
+    if not old.flag("sla"):
+        return dense
+    recipe = _engine(old, "sla_")
+    method = old.choice("sla_method", {name: name for name in ("sla", "sol-attn", "vsa", "veda")}, "sla")
+    if method == "sla":
+        recipe.keep_share(1 - old.number("sla_sparsity", 0, 1))
+    elif method == "sol-attn":
+        recipe.replace_threshold()
+    else:
+        raise Unconvertible(f"{method} relies on trained weights, and Winnow has no such method")
+    _protect(recipe, old, "sla_protect_audio", "sla_references")
+    recipe.carry_min_tokens(old, "sla_min_seq_len")
+    steps = read_list(old, "sla_dense_steps", base=1)
+    recipe.inputs["dense_steps"] = joined(steps, last(old.count("sla_dense_last_steps")))
+    if not dense.idle:
+        recipe.differences.append("dense calls follow precision, not attention")
+        recipe.needs += dense.needs
+    recipe.drop(old.used("sla_tail", "sla_stabilize_motion", "sla_sparsity_start"))
+    return recipe
+
+
+def _engine(old: Saved, prefix: str) -> Recipe:
+    if old.choice(prefix + "engine", _ON_KITCHEN, "triton"):
+        return Recipe({"precision": "int8", "block_size": "64x64"}, ("comfy_kitchen",))
+    precision = "int8" if old.flag("use_int8_qk") else "16-bit"
+    block_size = old.choice(prefix + "block_size", _BLOCK_SIZES, "64")
+    return Recipe({"precision": precision, "block_size": block_size}, ("triton",))
+
+
+def _protect(recipe: Recipe, old: Saved, audio_name: str, references_name: str) -> None:
+    audio = old.flag(audio_name)
+    if references_name not in old:  # the audio switch then covered references too
+        recipe.inputs["protect"] = "all" if audio else "off"
+        return
+    references = "light" if old.get(references_name) is True else old.choice(references_name, _REFERENCES)
+    if references == "off":
+        recipe.inputs["protect"] = "text and audio" if audio else "off"
+        return
+    recipe.inputs["protect"] = "all"
+    if references == "light":
+        recipe.differences.append("every reference token is protected, not the best 15%")
+    if not audio:
+        recipe.differences.append("text and audio are protected along with the references")

@@ -1,0 +1,61 @@
+"""The Sol-Attn nodes and core's BlockSparseAttention: a threshold or a fixed share, within part of the denoising."""
+
+from .index_lists import first, joined, last, read_list
+from .recipe import Recipe
+from .saved import Saved, Unconvertible
+from .target import DEFAULTS
+
+_SELECTIONS = {
+    **dict.fromkeys(("sol-attn", "adaptive tau", "Sol-Attn (adaptive tau)"), "threshold"),
+    **dict.fromkeys(("sla", "top-k (SLA)"), "share"),
+    **dict.fromkeys(("vsa", "VSA (FastVideo)"), "vsa"),
+}
+_SINKS = {"exact_kv": "all", "exact_kv_and_rows": "all", "off": "off"}
+
+
+def sol_triton(old: Saved) -> Recipe:
+    return _with_layer_list(_sol(old, old.flag("int8_qk"), ("triton",)), old)
+
+
+def sol_kitchen(old: Saved) -> Recipe:
+    return _with_layer_list(_sol(old, True, ("comfy_kitchen",)), old)
+
+
+def sol_shared_id(old: Saved) -> Recipe:
+    """Two packs' SolAttentionPatch. Here dense_blocks is a count of the layers at each end."""
+    flex = old.values.get("backend") == "flex"
+    recipe = _sol(old, old.flag("int8_qk"), ("triton",))
+    if flex:
+        recipe.inputs["block_size"] = "128x128"
+    ends = old.count("dense_blocks")
+    recipe.inputs["dense_layers"] = read_list(old, "dense_block_ranges") or joined(first(ends), last(ends))
+    return recipe.unless_disabled(old)
+
+
+def _with_layer_list(recipe: Recipe, old: Saved) -> Recipe:
+    recipe.inputs["dense_layers"] = old.carry("dense_blocks", lambda name: read_list(old, name))
+    return recipe
+
+
+def _sol(old: Saved, int8: bool, needs: tuple[str, ...]) -> Recipe:
+    recipe = Recipe({"precision": "int8" if int8 else "16-bit"}, needs)
+    selection = old.choice("selection", _SELECTIONS, "sol-attn")
+    if selection == "vsa":
+        raise Unconvertible("vsa relies on trained weights, and Winnow has no such method")
+    if selection == "share":
+        recipe.keep_share(old.number("selection.keep_percent", 0, 100, 10) / 100)
+        recipe.inputs["block_size"] = "64x64"
+        recipe.differences.append("skipped blocks add no pooled term")
+    else:
+        recipe.replace_threshold()
+    for name in ("start_percent", "end_percent"):
+        recipe.inputs[name] = old.carry(name, lambda name: old.number(name, 0, 1, DEFAULTS[name]))
+    start, end = recipe.inputs["start_percent"], recipe.inputs["end_percent"]
+    if isinstance(start, float) and isinstance(end, float) and start > end:
+        raise Unconvertible("its start_percent is after its end_percent. Swap them and migrate again")
+    recipe.carry_min_tokens(old, "min_tokens")
+    recipe.inputs["protect"] = old.choice("sink_conditioning", _SINKS, "exact_kv")
+    recipe.drop(old.used("morton", "extra_tokens", "routed_cap_percent", "tau_end", "tau_profile"))
+    if int8:
+        recipe.drop(old.used("int8_pv"))
+    return recipe

@@ -1,0 +1,194 @@
+"""Every node that a migration knows: its widget orders, as `layouts` reads them, and the rule that converts it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import dense_rules, sla_rules, sol_rules, video_rules
+from .recipe import Recipe
+from .saved import Saved
+from .target import CHECKPOINT_LOADER, UNET_LOADER
+
+
+@dataclass(frozen=True)
+class Loader:
+    pack: str
+    core_type: str | None  # the core loader that can stand in
+    switch_off: Mapping[str, Any]  # the values with which it leaves attention alone
+
+
+@dataclass(frozen=True)
+class Entry:
+    rule: Callable[[Saved], Recipe]
+    layouts: tuple[str, ...] = ("",)
+    omitted: Mapping[str, Any] = field(default_factory=dict)  # what it runs with where an API prompt says nothing
+    loader: Loader | None = None
+    core: bool = False
+
+
+_H3_SLA = (
+    "sparsity_ratio:n block_size:sn min_seq_len:n dense_last_steps:n protect_audio:bs enabled:b dense_steps:s "
+    "dense_backend:s disable_fp16_accum:b stabilize_motion:b"
+)
+_H3_SLA_LATER = f"{_H3_SLA} reference_protection:sb tail_correction:b use_int8_qk:b"
+_FUN_HEAD = "model_name:s weight_dtype:s compute_dtype:s attention:s"
+_FUN_SLA = (
+    "fp16_accumulation:b sla:b sla_sparsity:n sla_block_size:sn sla_protect_audio:b sla_min_seq_len:n "
+    "sla_dense_last_steps:n"
+)
+_FUN = (
+    f"{_FUN_HEAD} {_FUN_SLA} int8_convrot:b sla_engine:s sla_dense_steps:s sla_references:s sla_tail:b "
+    "sla_stabilize_motion:b sla_method:s sla_tau:n sla_sparsity_start:n mxfp8:b veda_predictor:s veda_timing:b"
+)
+_FUN_OMITTED = {"sla_sparsity": 0.9, "sla_protect_audio": True, "sla_min_seq_len": 8192}
+_FUN_OFF = {"attention": "default", "sla": False}
+_KJ = "ComfyUI-KJNodes"
+_KJ_SAGE = "patch_cublaslinear:b sage_attention:sb"
+_KJ_OPTIONS = f"weight_dtype:s compute_dtype:s {_KJ_SAGE} enable_fp16_accumulation:b"
+_KJ_OFF = {"sage_attention": "disabled"}
+_WINDOW = "start_percent:n end_percent:n"
+_SINK = "sink_conditioning:s"
+_MORTON = "morton:b morton_curve:s"
+_SOL_TRITON = f"tau:n {_WINDOW} min_tokens:n int8_qk:b {_SINK} {_MORTON}"
+_SOL_SELECTION = f"selection:s selection.*:n {_WINDOW}"
+_SOL_OMITTED = {"start_percent": 0.2, "end_percent": 0.9, "min_tokens": 12288}
+
+TABLE = {
+    "H3SLAAttention": Entry(
+        sla_rules.h3_sla,
+        (f"{_H3_SLA_LATER} engine:s", f"{_H3_SLA_LATER} use_int8_pv:b engine:s"),
+        {
+            "sparsity_ratio": 0.8,
+            "block_size": "32",
+            "min_seq_len": 12228,
+            "dense_steps": "1",
+            "dense_backend": "comfy_kitchen",
+            "reference_protection": "Off",
+            "use_int8_qk": True,
+            "engine": "comfy_kitchen",
+        },
+    ),
+    "H3SLAAttentionROCM": Entry(
+        sla_rules.h3_sla,
+        (f"{_H3_SLA} h3_cache:b reference_protection:b",),
+        {
+            "sparsity_ratio": 0.9,
+            "min_seq_len": 8192,
+            "dense_last_steps": 1,
+            "protect_audio": True,
+            "dense_backend": "comfy_kitchen",
+            "reference_protection": False,
+        },
+    ),
+    "FunUIDiffusionModelLoader": Entry(
+        sla_rules.fun_loader,
+        (_FUN,),
+        _FUN_OMITTED | {"sla_engine": "comfy_kitchen", "sla_dense_steps": "1", "sla_references": "off"},
+        Loader("FunUI", UNET_LOADER, _FUN_OFF),
+    ),
+    "FunPackDiffusionModelLoader": Entry(
+        sla_rules.fun_loader,
+        (_FUN, f"{_FUN_HEAD} raven_lora:s {_FUN_SLA}"),
+        _FUN_OMITTED,
+        Loader("ComfyUI-FunPack", UNET_LOADER, _FUN_OFF),
+    ),
+    "PathchSageAttentionKJ": Entry(dense_rules.sage, ("sage_attention:sb allow_compile:b",)),  # sic
+    "PatchFlashAttentionKJ": Entry(dense_rules.flash, ("allow_compile:b", "deterministic:b allow_compile:b")),
+    "MiniMaxH3MemoryEfficientSageAttentionPatch": Entry(dense_rules.lean_sage),
+    "WanVideoMemoryEfficientSageAttentionPatch": Entry(dense_rules.lean_sage),
+    "LTX2MemoryEfficientSageAttentionPatch": Entry(dense_rules.lean_sage, ("triton_kernels:b",)),
+    "DiffusionModelLoaderKJ": Entry(
+        dense_rules.sage,
+        (f"model_name:s {_KJ_OPTIONS}", f"ckpt_name:s weight_dtype:s {_KJ_SAGE}"),
+        loader=Loader(_KJ, UNET_LOADER, _KJ_OFF),
+    ),
+    "CheckpointLoaderKJ": Entry(
+        dense_rules.sage,
+        (f"ckpt_name:s {_KJ_OPTIONS}", f"ckpt_name:s {_KJ_SAGE}"),
+        loader=Loader(_KJ, CHECKPOINT_LOADER, _KJ_OFF),
+    ),
+    "GGUFLoaderKJ": Entry(
+        dense_rules.gguf_override,
+        (
+            "model_name:s extra_model_name:s dequant_dtype:s patch_dtype:s patch_on_device:b "
+            "enable_fp16_accumulation:b attention_override:s",
+        ),
+        loader=Loader(_KJ, None, {"attention_override": "none"}),
+    ),
+    "SolAttnPatch": Entry(
+        sol_rules.sol_triton,
+        (
+            f"{_SOL_TRITON} verbose:b use_tma:b dense_blocks:s",
+            f"{_SOL_TRITON} dense_blocks:s verbose:b use_tma:b",
+            f"{_SOL_TRITON} int8_pv:b verbose:b use_tma:b dense_blocks:s",
+        ),
+        _SOL_OMITTED | {"min_tokens": 4096, "int8_qk": True},
+    ),
+    "SolAttnMiniMax": Entry(
+        sol_rules.sol_kitchen,
+        (
+            f"tau:n {_WINDOW} min_tokens:n {_SINK} {_MORTON} centroid_tail:b routed_cap_percent:n "
+            "reuse_qkv_memory:b verbose:b dense_blocks:s",
+            f"{_SOL_SELECTION} min_tokens:n {_SINK} verbose:b",
+            f"{_SOL_SELECTION} min_tokens:n {_SINK} {_MORTON} centroid_tail:b reuse_qkv_memory:b verbose:b "
+            "dense_blocks:s",
+        ),
+        _SOL_OMITTED,
+    ),
+    "SolAttentionPatch": Entry(
+        sol_rules.sol_shared_id,
+        (
+            f"enabled:b tau:n backend:s {_WINDOW} tau_end:n dense_blocks:n dense_block_ranges:s {_SINK} "
+            "min_tokens:n thresh_type:s",
+            "enabled:b tau:n min_tokens:n strict:b thresh_type:s int8_qk:b int8_pv:b",
+        ),
+        {"min_tokens": 4096},
+    ),
+    "H3SparseAttention": Entry(
+        video_rules.h3_sparse,
+        (
+            "video_budget:n denser_early_late_steps:b layer_video_budgets:s",
+            "enabled:b video_budget:n denser_early_late_steps:b",
+        ),
+        {"video_budget": 0.15, "denser_early_late_steps": True},
+    ),
+    "H3SparseAttentionAdvanced": Entry(
+        video_rules.h3_sparse_advanced,
+        (
+            "video_budget:n early_steps:n early_kv:n late_steps:n late_kv:n backend:s early_schedule:s "
+            "video_token_order:s",
+        ),
+        {"video_budget": 0.15, "early_steps": 4, "early_kv": 0.5, "late_kv": 0.5, "backend": "Kitchen INT8"},
+    ),
+    "PatchRadialAttn": Entry(
+        video_rules.radial,
+        (
+            "dense_block:n dense_timestep:n block_size:ns decay_factor:n",
+            "dense_block:n dense_timestep:n last_dense_timestep:n block_size:ns decay_factor:n allow_compile:b",
+        ),
+        {"dense_block": 1, "dense_timestep": 1},
+    ),
+    "BlockSparseAttention": Entry(
+        sol_rules.sol_kitchen,
+        (f"{_SOL_SELECTION} dense_blocks:s min_tokens:n extra_tokens:n {_SINK} verbose:b",),
+        _SOL_OMITTED | {"end_percent": 1.0},
+        core=True,
+    ),
+    "ModelAttentionBackend": Entry(dense_rules.core_backend, ("attention:s",), core=True),
+}
+
+NO_COUNTERPART = {
+    "NABLA_AttentionKJ": "it keeps a share of the attention's mass plus a window, and Winnow has no such method",
+    "SolAttnBlockProbe": "it only measures error. Remove it, and use Winnow Report for those figures",
+}
+
+# A promoted widget whose values need converting stays promoted, as this input of WinnowAttention.
+PROMOTED_AS = {
+    **dict.fromkeys(("sage_attention", "attention", "attention_override", "int8_qk", "use_int8_qk"), "precision"),
+    **dict.fromkeys(("sparsity_ratio", "sla_sparsity", "selection.keep_percent"), "density"),
+    **dict.fromkeys(("block_size", "sla_block_size"), "block_size"),
+    **dict.fromkeys(("protect_audio", "sla_protect_audio", "sink_conditioning"), "protect"),
+    **dict.fromkeys(("dense_steps", "sla_dense_steps", "dense_timestep", "dense_last_steps"), "dense_steps"),
+    **dict.fromkeys(("dense_block", "dense_blocks", "dense_block_ranges"), "dense_layers"),
+    "enabled": "sparsity",
+}

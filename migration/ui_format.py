@@ -1,0 +1,215 @@
+"""UI workflows, with their subgraphs: plans each old node from what feeds it, and then rewrites it."""
+
+import copy
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from .chains import downstream
+from .ids import next_id
+from .placement import SIZE, Canvas, pair
+from .plan import Feed, Plan, make_plan
+from .primitives import is_scalar
+from .promotion import Promotions, Slot, Source
+from .saved import Unconvertible
+from .table import Entry
+from .target import DEFAULTS, LOADER_OUTPUTS, RECORD, WINNOW, socket_type
+from .ui_graph import BYPASSED, SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS, Graph, UiNode, graphs_of, input_name, listed, objects
+from .ui_values import LIST, NAMED, change_values, read_values, replace_values
+
+_SEARCH_NAME = "Node name for S&R"
+_PACK_PROPERTIES = ("cnr_id", "aux_id", "ver")  # from which the Manager works out what to install
+_COUNTERS = {"node": ("last_node_id", "lastNodeId"), "link": ("last_link_id", "lastLinkId")}
+
+
+class UiWorkflow:
+    def __init__(self, workflow: dict[str, Any]) -> None:
+        self._graphs = [Graph(data, data is workflow) for data in graphs_of(workflow)]
+        self.nodes = [node for graph in self._graphs for node in graph.nodes]
+        self._promotions = Promotions(self._graphs)
+        self._sources: dict[UiNode, dict[str, Source]] = {}
+        self._rewritable: dict[Source, bool] = {}
+        self._recoded: set[Source] = set()
+        self._cut_slots: list[Slot] = []
+        self._canvases: dict[Graph, Canvas] = {}
+        self._next_ids: dict[str, int] = {}
+
+    def plan(self, node: UiNode, entry: Entry) -> Plan:
+        sockets = (node.data.get(key) or [] for key in ("inputs", "outputs"))
+        if not all(isinstance(side, list) and all(isinstance(socket, dict) for socket in side) for side in sockets):
+            raise Unconvertible("its inputs or outputs are damaged")
+        if node.graph.by_id[node.id] is not node or type(node.data.get("id")) not in (int, str):
+            raise Unconvertible("it has no id of its own")
+        slots = range(len(listed(node.data, "outputs")))
+        outputs_used = max((slot + 1 for slot in slots if node.graph.leaving((node.id, str(slot)))), default=0)
+        if entry.loader is None and outputs_used > 1:
+            raise Unconvertible(f"a second output is in use, and {WINNOW} has only the model")
+        values, remarks = read_values(node.data, entry)
+        self._sources[node] = self._promotions.sources(node)
+        feeds = {name: self._feed(source, values.get(name)) for name, source in self._sources[node].items()}
+        plan = make_plan(entry, values, feeds, outputs_used)
+        plan.remarks += remarks
+        return plan
+
+    def after_sparse(self, plans: dict[UiNode, Plan]) -> list[UiNode]:
+        sparse = [node for node, plan in plans.items() if plan.is_sparse]
+        sparse += [node for node in self.nodes if node.type == WINNOW and listed(node.data, LIST)[:1] != [False]]
+        reached = downstream([(node.graph, node.id) for node in sparse if node.runs], self._model_edges())
+        return [node for node in plans if node.runs and (node.graph, node.id) in reached]
+
+    def apply(self, node: UiNode, plan: Plan) -> None:
+        data, loader = node.data, plan.entry.loader
+        record = {"type": node.type} | {key: copy.deepcopy(data[key]) for key in (LIST, NAMED) if key in data}
+        data["properties"] = node.meta
+        patch = data if loader is None else self._insert_after(node)
+        self._rewire(node, plan, patch)
+        if loader is None:
+            record |= _retype(data, WINNOW, plan.inputs, 1)
+            data["size"] = [max(pair(data, "size")[0], SIZE[0]), SIZE[1]]
+        else:
+            replace_values(patch, plan.inputs)
+            if plan.kept_for or loader.core_type is None:
+                change_values(data, plan.entry, dict(loader.switch_off))
+            else:
+                record |= _retype(data, loader.core_type, plan.loader_inputs, LOADER_OUTPUTS[loader.core_type])
+        if plan.bypassed:
+            patch["mode"] = BYPASSED
+        data["properties"][RECORD] = record
+
+    def finish(self) -> None:
+        self._promotions.retire(self._cut_slots)
+        for graph in self._graphs:
+            graph.finish()
+
+    def _feed(self, source: Source, own: Any) -> Feed:
+        # The node's own value comes first where it counts, so that the new widget gets it.
+        fed = [own] * (None in source.values) + [value for value in source.values if value is not None]
+        if not source.known or not all(map(is_scalar, fed)):
+            return Feed()
+        if source not in self._rewritable:
+            self._rewritable[source] = source.rewritable and self._read_alike(source)
+        return Feed(tuple(dict.fromkeys(fed)), self._rewritable[source])
+
+    def _read_alike(self, source: Source) -> bool:
+        """Whether only copies of one node read the source, so that all of them convert it in the same way."""
+        kinds = set()
+        for reader in self._promotions.readers(source):
+            if reader is None:
+                return False
+            node, socket = reader
+            origins = {name: link.origin for name, link in node.links_in().items() if name != "model"}
+            kinds.add((node.graph, node.type, input_name(socket), str(node.data.get(LIST)), str(origins)))
+        return len(kinds) <= 1
+
+    def _rewire(self, node: UiNode, plan: Plan, patch: dict[str, Any]) -> None:
+        """Give each link to the new input that takes it, and remove those that none does."""
+        graph, links, sources = node.graph, node.links_in(), self._sources[node]
+        for name, new in plan.rewired.items():
+            if name in plan.recoded and sources[name] not in self._recoded:
+                self._recoded.add(sources[name])
+                self._promotions.recode(sources[name], plan.recoded[name], new, socket_type(new))
+            self._promotions.rename_views(node, name, patch["id"] if new in DEFAULTS else node.id, new)
+        for name in plan.cut:
+            self._promotions.remove_views(node, name)
+            if name in links:
+                graph.remove_link(links[name])
+                if links[name].origin[0] == SUBGRAPH_INPUTS:
+                    self._cut_slots.append((graph, links[name].origin[1]))
+
+        if plan.kept_for:
+            for socket in node.inputs:
+                if input_name(socket) in (*plan.rewired, *plan.cut):
+                    socket["link"] = None
+        else:
+            node.data["inputs"] = [socket for socket in node.inputs if input_name(socket) == "model"]
+            if "model" in links:
+                links["model"].update(target_slot=0)
+        for name, new in plan.rewired.items():
+            if name in links:
+                owner = patch if new in DEFAULTS else node.data
+                links[name].update(target_id=owner["id"], target_slot=len(owner["inputs"]))
+                socket = {"name": new, "type": socket_type(new), "widget": {"name": new}, "link": links[name]["id"]}
+                owner["inputs"].append(socket)
+
+    def _insert_after(self, loader: UiNode) -> dict[str, Any]:
+        """A WinnowAttention that takes over the links from the loader's model."""
+        graph, data = loader.graph, loader.data
+        if graph not in self._canvases:
+            self._canvases[graph] = Canvas([node.data for node in graph.nodes])
+        patch_id, link_id = self._new_id("node", graph), self._new_id("link", graph)
+        taken_over = graph.leaving((loader.id, "0"))
+        for link in taken_over:
+            link.update(origin_id=patch_id)
+        graph.add_link(link_id, data["id"], 0, patch_id, 0, "MODEL")
+        data["outputs"] = data.get("outputs") or [{"name": "MODEL", "type": "MODEL"}]
+        data["outputs"][0]["links"] = [link_id]
+        patch = {
+            "id": patch_id,
+            "type": WINNOW,
+            "pos": self._canvases[graph].place_beside(data),
+            "size": list(SIZE),
+            "flags": {},
+            "order": data.get("order", 0),
+            "mode": data.get("mode", 0),
+            "inputs": [{"name": "model", "type": "MODEL", "link": link_id}],
+            "outputs": [{"name": "MODEL", "type": "MODEL", "links": [link["id"] for link in taken_over]}],
+            "properties": {_SEARCH_NAME: WINNOW},
+        }
+        graph.data["nodes"].append(patch)
+        return patch
+
+    def _new_id(self, kind: str, graph: Graph) -> int:
+        """The frontend counts ids across all the graphs of a workflow."""
+        if kind not in self._next_ids:
+            taken: list[Any] = [owner[key] for each in self._graphs for owner, key in _counters(each, kind)]
+            taken += [used for each in self._graphs for used in (each.by_id if kind == "node" else each.links)]
+            self._next_ids[kind] = next_id(taken)
+        new_id = self._next_ids[kind]
+        self._next_ids[kind] += 1
+        for owner, key in _counters(self._graphs[0], kind) + _counters(graph, kind):
+            owner[key] = new_id
+        return new_id
+
+    def _model_edges(self) -> Iterator[tuple[Hashable, Hashable]]:
+        """Between nodes, and through the inputs and outputs of subgraphs."""
+        for graph in self._graphs:
+            for link in graph.links.values():
+                if link["type"] not in ("MODEL", "*"):
+                    continue
+                origin_id, origin_slot = link.origin
+                origin: Hashable = (graph, origin_id)
+                if origin_id == SUBGRAPH_INPUTS:
+                    origin = (SUBGRAPH_INPUTS, (graph, origin_slot))
+                elif origin_id in graph.by_id and graph.by_id[origin_id].type in self._promotions.subgraphs:
+                    origin = (SUBGRAPH_OUTPUTS, (self._promotions.subgraphs[graph.by_id[origin_id].type], origin_slot))
+                if str(link["target_id"]) == SUBGRAPH_OUTPUTS:
+                    yield origin, (SUBGRAPH_OUTPUTS, (graph, str(link["target_slot"])))
+                elif target := graph.target(link):
+                    slot = self._promotions.slot_entered(*target)
+                    yield origin, (SUBGRAPH_INPUTS, slot) if slot else (graph, target[0].id)
+
+
+def grouped_nodes(workflow: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The nodes inside group nodes, the forerunner of subgraphs, each with its group's name."""
+    extra = workflow.get("extra")
+    groups = extra.get("groupNodes") if isinstance(extra, dict) else None
+    for name, group in groups.items() if isinstance(groups, dict) else ():
+        for node in objects(group, "nodes"):
+            yield name, node
+
+
+def _counters(graph: Graph, kind: str) -> list[tuple[dict[str, Any], str]]:
+    places = zip((graph.data, graph.data.get("state")), _COUNTERS[kind], strict=True)
+    return [(owner, key) for owner, key in places if isinstance(owner, dict) and key in owner]
+
+
+def _retype(node: dict[str, Any], new_type: str, values: dict[str, Any], outputs: int) -> dict[str, Any]:
+    """Returns the properties that tied the node to its old pack."""
+    properties = node["properties"]
+    if node.get("title") == node["type"]:
+        del node["title"]
+    if properties.get(_SEARCH_NAME) in (None, node["type"]):  # any other is the user's, and file names refer to it
+        properties[_SEARCH_NAME] = new_type
+    node["type"] = new_type
+    replace_values(node, values)
+    del listed(node, "outputs")[outputs:]
+    return {key: properties.pop(key) for key in _PACK_PROPERTIES if key in properties}

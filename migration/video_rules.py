@@ -1,0 +1,66 @@
+"""H3SparseAttention and Radial attention, which thin out video tokens only."""
+
+from .index_lists import first, joined, last
+from .recipe import Recipe
+from .saved import Saved
+from .target import MIN_DENSITY
+
+_KITCHEN, _TRITON, _SPARGE = ("comfy_kitchen",), ("triton",), ("spas_sage_attn",)
+_BACKENDS = {  # precision, block size, packages
+    "auto": ("auto", "64x64", ()),
+    "Kitchen INT8": ("int8", "64x64", _KITCHEN),
+    "Kitchen INT8 (experimental)": ("int8", "64x64", _KITCHEN),
+    "Kitchen INT8 64Q x 64KV (Quality)": ("int8", "64x64", _KITCHEN),
+    "Kitchen INT8 64x128 (experimental)": ("int8", "64x128", _KITCHEN),
+    "Sparse Sage": ("int8", "128x64", _SPARGE),
+    "FROST BF16 (SM89)": ("16-bit", "64x64", ()),
+    "BF16 Triton": ("16-bit", "64x64", _TRITON),
+    "INT8 Triton": ("16-bit", "64x64", _TRITON),  # its pack runs this as BF16
+    "FP8 FlexAttention": ("fp8", "64x64", _TRITON),
+}
+
+
+def h3_sparse(old: Saved) -> Recipe:
+    recipe = _budget(old)
+    if "enabled" in old or "layer_video_budgets" in old:  # widgets of the releases that had larger tiles
+        recipe.inputs["block_size"] = "128x64"
+    recipe.drop(old.used("denser_early_late_steps", "layer_video_budgets"))
+    return recipe.unless_disabled(old)
+
+
+def h3_sparse_advanced(old: Saved) -> Recipe:
+    recipe = _budget(old)
+    held = old.choice("early_schedule", {"Hold": True, "Ramp": False}, "Hold")
+    dense = {}
+    for end in ("early", "late"):
+        steps = old.count(f"{end}_steps")
+        whole = steps and old.number(f"{end}_kv", 0, 1, 0) == 1 and (held or end == "late")
+        dense[end] = steps if whole else 0
+        if steps and not whole:
+            recipe.differences.append(f"the {end} steps run at the same density as the others")
+    recipe.inputs["dense_steps"] = joined(first(dense["early"]), last(dense["late"]))
+    return recipe
+
+
+def radial(old: Saved) -> Recipe:
+    inputs = {
+        "method": "window",
+        "precision": "int8",
+        "dense_layers": first(old.count("dense_block")),
+        "dense_steps": joined(first(old.count("dense_timestep")), last(old.count("last_dense_timestep"))),
+        "block_size": old.choice("block_size", {"64": "64x64", "128": "128x128"}, "128"),
+    }
+    difference = "the mask is Winnow's window at balanced quality, as decay_factor gives no density"
+    recipe = Recipe(inputs, _SPARGE, [difference])
+    recipe.carry_min_tokens(old, "min_tokens")
+    return recipe
+
+
+def _budget(old: Saved) -> Recipe:
+    precision, block_size, needs = old.choice("backend", _BACKENDS, "auto")
+    recipe = Recipe({"precision": precision, "block_size": block_size, "protect": "all"}, needs)
+    recipe.keep_share(old.carry("video_budget", lambda name: max(old.number(name, 0, 1), MIN_DENSITY)))
+    if old.values.get("video_token_order") != "Raster (stock H3 order)":
+        recipe.differences.append("video tokens are not reordered into tiles")
+    recipe.carry_min_tokens(old, "min_tokens")
+    return recipe
