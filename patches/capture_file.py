@@ -3,6 +3,7 @@
 Readers ignore what they do not know, so a field may be added. What an older reader would misread needs a new VERSION.
 """
 
+import errno
 import json
 import math
 import os
@@ -28,9 +29,6 @@ VERSION = 1
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MOST_HEADER_BYTES = 2**22  # a capture's header has about a thousand
 TENSOR_TABLE_BYTES = 1024  # more than a header spends on anything but the metadata
-
-# Both fail if the name is taken. Elsewhere than on Windows a rename would replace the file.
-_publish = os.rename if os.name == "nt" else os.link
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +96,16 @@ def write_capture(capture: Capture, path: str | os.PathLike[str]) -> None:
         _publish(draft, path)
     finally:
         shutil.rmtree(draft.parent, ignore_errors=True)
+
+
+def _publish(draft: Path, path: str | os.PathLike[str]) -> None:
+    """Both ways fail if the name is taken. Elsewhere than on Windows a rename would replace the file."""
+    try:
+        (os.rename if os.name == "nt" else os.link)(draft, path)
+    except OSError as error:
+        if error.errno in (errno.EPERM, errno.ENOTSUP):
+            raise OSError("this drive has no hard links, so start ComfyUI with another --output-directory") from error
+        raise
 
 
 def read_capture(path: str | os.PathLike[str]) -> Capture:
