@@ -7,6 +7,7 @@ from .kernels.merge import merge_attention
 from .kernels.module import FusedSelfAttention
 from .kernels.quantized import Quantized
 from .kernels.sparsity import Plan, Sparsity
+from .migration import Migration, migrate_workflow
 from .patches import host_version
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "FusedSelfAttention",
+    "Migration",
     "Plan",
     "Quantized",
     "Sparsity",
@@ -21,10 +23,13 @@ __all__ = [
     "block_sparse_attention",
     "comfy_entrypoint",
     "merge_attention",
+    "migrate_workflow",
     "quantize_fp8",
     "sink_attention",
     "unsupported_reason",
 ]
+
+WEB_DIRECTORY = "web"
 
 
 def comfy_entrypoint() -> "WinnowExtension":

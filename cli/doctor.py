@@ -30,13 +30,14 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
         machine = describe_machine(_comfyui_version())
-        print(_machine_text(machine), file=text, flush=True)  # at once, as a bad compile can abort Python
+        print(facts := _machine_text(machine), file=text, flush=True)  # at once, as a bad compile can abort Python
         if machine.gpus:
             say("The first run compiles each mode, which can take minutes")
         checks = check_modes(machine, say)
-    print(_checks_text(checks), file=text, flush=True)
+    print(findings := _checks_text(checks), file=text, flush=True)
     if args.json:
-        print(json.dumps({"machine": asdict(machine), "checks": [asdict(check) for check in checks]}, indent=2))
+        found = {"machine": asdict(machine), "checks": [asdict(check) for check in checks]}
+        print(json.dumps({**found, "text": f"{facts}\n{findings}"}, indent=2))
 
 
 def _comfyui_version() -> str | None:

@@ -5,12 +5,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import bench, demo, doctor
+from . import bench, demo, doctor, migrate
 
 COMMANDS = {
     "demo": (demo, "sample the toy video model in ComfyUI, with and without Winnow"),
     "bench": (bench, "measure each mode beside PyTorch and any installed rival"),
     "doctor": (doctor, "compile and check each mode, and print what a bug report needs"),
+    "migrate": (migrate, "convert other packs' attention nodes in a workflow to Winnow's"),
 }
 
 

@@ -1,4 +1,6 @@
-"""The ComfyUI nodes. Each is a schema and one call."""
+"""The ComfyUI nodes, each a schema and one call, and the server's routes."""
+
+import sys
 
 from comfy_api.latest import ComfyExtension, io
 
@@ -10,5 +12,11 @@ from .report import WinnowReport
 
 
 class WinnowExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        if "server" in sys.modules:  # a program may load the nodes with no web server
+            from .routes import serve
+
+            serve(sys.modules["server"].PromptServer.instance)
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [WinnowAttention, WinnowReport, WinnowEmphasis, WinnowCapture, WinnowDemoModel, WinnowDemoDecode]

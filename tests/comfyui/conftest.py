@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from live_server import running_server
 from workflow_parts import decoded, denoised
 
 from winnow_attention.cli.host import start_comfyui
@@ -60,6 +61,13 @@ def toy(comfyui):
 @pytest.fixture(scope="session")
 def unpatched_clip(toy):
     return toy.sample(toy.model)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """In a process of its own. Its tests are marked with `live_server.NEEDS_SERVER`."""
+    with running_server(tmp_path_factory.mktemp("comfyui")) as started:
+        yield started
 
 
 @pytest.fixture

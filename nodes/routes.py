@@ -1,0 +1,71 @@
+"""What the browser asks of the server. Each route takes and gives JSON, and none takes a path."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from aiohttp import web
+
+from ..migration import parse_aliases
+from ..migration.parsing import check_size, parse_json
+from ..patches.history import latest_report
+from . import doctor, legacy
+
+_examination: asyncio.Future[dict[str, Any]] | None = None
+
+
+def serve(server: Any) -> None:
+    """`server` is ComfyUI's PromptServer."""
+    server.routes.post("/winnow/migrate")(_migrate)
+    server.routes.post("/winnow/aliases")(_aliases)
+    server.routes.post("/winnow/doctor")(_doctor)
+    server.routes.get("/winnow/report")(_report)
+    server.add_on_prompt_handler(legacy.on_prompt)
+
+
+async def _migrate(request: web.Request) -> web.Response:
+    return await _answer(
+        request, lambda body: legacy.convert(body.get("workflow"), _alias_text(body), body.get("convert", "missing"))
+    )
+
+
+async def _aliases(request: web.Request) -> web.Response:
+    return await _answer(request, lambda body: {"aliases": parse_aliases(_alias_text(body))})
+
+
+async def _doctor(request: web.Request) -> web.Response:
+    """A second request waits for the check that is running."""
+    global _examination
+    if _examination is None or _examination.done():
+        _examination = asyncio.ensure_future(asyncio.to_thread(doctor.examine))
+    try:
+        return web.json_response(await asyncio.shield(_examination))
+    except doctor.DoctorFailed as failure:
+        return web.json_response({"error": str(failure)}, status=500)
+
+
+async def _report(request: web.Request) -> web.Response:
+    report = latest_report()
+    passes = [{"title": one.title(n), "warnings": one.warnings, "lines": one.lines} for n, one in report.numbered]
+    return web.json_response({"prompt_id": report.prompt_id, "text": report.text, "passes": passes})
+
+
+async def _answer(request: web.Request, work: Callable[[dict[str, Any]], Any]) -> web.Response:
+    """In a thread, so that a large workflow or a slow import does not hold up the server."""
+
+    def respond(data: bytes) -> web.Response:
+        if not isinstance(body := parse_json(data), dict):
+            raise ValueError("The request's body must be a JSON object.")
+        return web.json_response(work(body))
+
+    try:
+        check_size(request.content_length or 0)
+        return await asyncio.to_thread(respond, await request.read())
+    except ValueError as error:
+        return web.json_response({"error": str(error)}, status=400)
+
+
+def _alias_text(body: dict[str, Any]) -> str:
+    if not isinstance(text := body.get("aliases") or "", str):
+        raise ValueError("aliases must be text, such as MyFork = PathchSageAttentionKJ.")
+    return text

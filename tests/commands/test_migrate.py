@@ -1,0 +1,114 @@
+"""`winnow migrate`, on files as people really have them."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from winnow_attention import migrate_workflow
+from winnow_attention.cli.main import main
+from winnow_attention.migration import MAX_BYTES
+
+LEGACY = Path(__file__).parents[1] / "fixtures" / "legacy"
+UI, API = (
+    json.loads((LEGACY / f"{name}.json").read_bytes()) for name in ("sla_short_list_ui", "sla_after_backend_api")
+)
+UI["extra"] = {"author's note": "vidéo 视频"}
+
+
+@pytest.fixture
+def migrate(capsys, tmp_path):
+    """Runs the command on a file with these bytes, and gives its status, output and notes."""
+
+    def run(data, *arguments):
+        source = tmp_path / "my workflow; $HOME.json"
+        source.write_bytes(data)
+        status = main(["migrate", str(source), *map(str, arguments)])
+        assert source.read_bytes() == data
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def png(tmp_path, frames=1, **texts):
+    info, images = PngInfo(), [Image.new("RGB", (8, 8), (50 * n, 0, 0)) for n in range(frames)]
+    for key, value in texts.items():
+        if frames > 1:  # as ComfyUI's Save Animated PNG does
+            info.add(b"comf", f"{key}\0{json.dumps(value)}".encode(), after_idat=True)
+        else:
+            info.add_text(key, json.dumps(value), zip=key == "prompt")
+    images[0].save(tmp_path / "image.png", pnginfo=info, save_all=frames > 1, append_images=images[1:])
+    return (tmp_path / "image.png").read_bytes()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_json_goes_to_standard_output_and_notes_to_standard_error_whatever_the_encoding(migrate, encoding):
+    status, out, err = migrate(json.dumps(UI, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding))
+    due = migrate_workflow(UI)
+    assert status == 0 and json.loads(out) == due.workflow != UI
+    assert err.splitlines() == [*due.notes, "Converted 1 node."]
+
+
+def test_core_nodes_and_aliases_are_converted_on_request(migrate):
+    forked = json.dumps(API).replace("H3SLAAttention", "My Fork").encode()
+
+    def types(*arguments):
+        return [node["class_type"] for node in json.loads(migrate(forked, *arguments)[1]).values()][1:3]
+
+    assert types() == ["ModelAttentionBackend", "My Fork"]
+    assert types("--core") == ["WinnowAttention", "My Fork"]
+    assert types("--alias", "My Fork = H3SLAAttention") == ["ModelAttentionBackend", "WinnowAttention"]
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+def test_a_png_gives_its_workflow_or_else_its_prompt(migrate, tmp_path, frames):
+    assert json.loads(migrate(png(tmp_path, frames, prompt=API, workflow=UI))[1]) == migrate_workflow(UI).workflow
+    assert json.loads(migrate(png(tmp_path, frames, prompt=API))[1]) == migrate_workflow(API).workflow
+
+
+BAD = {
+    "it is empty": lambda folder: b"",
+    "line 1, column": lambda folder: json.dumps(UI).encode()[:200],
+    "not UTF-8 or UTF-16": lambda folder: b"\xff\xd8\xff\xe0 a JPEG",
+    "nested too deeply": lambda folder: b"[" * 200_000,
+    "larger than the limit": lambda folder: b" " * (MAX_BYTES + 1),
+    "workflow": lambda folder: b'{"name": "a package"}',
+    "holds no workflow": png,
+    "cut off or damaged": lambda folder: png(folder, workflow=UI)[:300],
+}
+
+
+@pytest.mark.parametrize("cause", BAD)
+def test_what_is_no_workflow_gets_one_line_and_nothing_is_written(migrate, tmp_path, cause):
+    status, out, err = migrate(BAD[cause](tmp_path), "-o", tmp_path / "out.json")
+    (line,) = err.splitlines()
+    assert (status, out) == (2, "") and cause in line.partition("$HOME.json: ")[2]
+    assert not (tmp_path / "out.json").exists()
+
+
+def test_a_missing_file_or_a_folder_gets_one_line(capsys, tmp_path):
+    for path in (tmp_path / "absent.json", tmp_path):
+        assert main(["migrate", str(path)]) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        assert str(path) in line and "cannot be read" in line
+
+
+def test_the_output_is_written_whole_or_not_at_all_and_never_over_the_original(migrate, tmp_path, monkeypatch):
+    data, out = json.dumps(UI).encode(), tmp_path / "out.json"
+    assert migrate(data, "-o", out)[:2] == (0, "")
+    assert json.loads(out.read_bytes()) == migrate_workflow(UI).workflow
+    assert "is the original" in migrate(data, "-o", tmp_path / "." / "my workflow; $HOME.json")[2]
+    assert "no JSON file" in migrate(data, "-o", tmp_path / "out.png")[2]
+    assert "was not written" in migrate(data, "-o", tmp_path / "absent" / "out.json")[2]
+
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    out.write_text("what was there")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    status, _, err = migrate(data, "-o", out)
+    assert status == 2 and "No space left" in err
+    assert out.read_text() == "what was there" and len(list(tmp_path.iterdir())) == 2
