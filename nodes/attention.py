@@ -8,11 +8,12 @@ from comfy_api.latest import io
 from ..kernels.sparsity import METHODS
 from ..patches.index_list import IndexList
 from ..patches.install import patch_model
-from ..patches.settings import BLOCK_SIZE_NAMES, PRECISIONS, PROTECTED_KINDS, QUALITIES, Inputs, Settings
+from ..patches.settings import BLOCK_SIZE_NAMES, IGNORED_WHEN, PRECISIONS, PROTECTED_KINDS, QUALITIES, Inputs, Settings
 
 
 def _basic(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
-    return kind.Input(name, default=getattr(Inputs, name), tooltip=tooltip, **options)
+    extra = {"ignored_when": IGNORED_WHEN.get(name)}  # the browser greys the widget out
+    return kind.Input(name, default=getattr(Inputs, name), tooltip=tooltip, extra_dict=extra, **options)
 
 
 def _advanced(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
@@ -22,7 +23,11 @@ def _advanced(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
 def _widgets() -> list[io.Input]:
     fraction = {"min": 0.0, "max": 1.0, "step": 0.01}
     return [
-        _basic(io.Boolean, "sparsity", "Skip the blocks of attention that matter least. Most of the gain is here."),
+        _basic(
+            io.Boolean,
+            "sparsity",
+            "Skip the blocks of attention that matter least: up to 90% of them at balanced. Most of the gain is here.",
+        ),
         _basic(
             io.Combo,
             "precision",
@@ -41,13 +46,15 @@ def _widgets() -> list[io.Input]:
             io.Combo,
             "method",
             "How blocks are chosen. clustered sorts similar tokens together and estimates what it skips: it is much "
-            "closer to dense. sla is for LoRAs that were distilled with it. window keeps what is near in the clip.",
+            "closer to dense. sla is for LoRAs that were distilled with it, and keeps a preset's 6%, 10% or 20% "
+            "fixed. window keeps what is near in the clip.",
             options=list(METHODS),
         ),
         _advanced(
             io.Float,
             "density",
-            "With quality custom: the share of key blocks that each query block keeps, at least. 1 keeps them all.",
+            "With quality custom: the share of key blocks that each query block keeps, at least. 0.1 is balanced, "
+            "and 1 keeps them all.",
             min=0.001,
             max=1.0,
             step=0.01,
@@ -56,17 +63,22 @@ def _widgets() -> list[io.Input]:
         _advanced(
             io.Float,
             "error_limit",
-            "With quality custom: a head whose measured relative error is above this gets more blocks. 0 keeps the "
-            "density fixed.",
+            "With quality custom: a head whose measured relative error is above this gets 1.5 times the blocks "
+            "until it is under. 0.2 is balanced, and 0 keeps the density fixed.",
             **fraction,
         ),
         _advanced(
             io.Float,
             "start_percent",
-            "Attention is dense before this point of the denoising. Try 0.2 if the composition changes.",
+            "Attention is dense before this point of the denoising, from 0 to 1. Try 0.2 if the composition changes.",
             **fraction,
         ),
-        _advanced(io.Float, "end_percent", "Attention is dense after this point of the denoising.", **fraction),
+        _advanced(
+            io.Float,
+            "end_percent",
+            "Attention is dense after this point of the denoising. 1 is sparse to the end; 0.9 leaves the last tenth.",
+            **fraction,
+        ),
         _advanced(
             io.String, "dense_steps", "Steps of this sampler that stay dense, such as 0-2, 7, -1. -1 is the last."
         ),
@@ -81,14 +93,15 @@ def _widgets() -> list[io.Input]:
         _advanced(
             io.Combo,
             "block_size",
-            "Queries x keys in a block. Smaller blocks choose more finely, and run slower.",
+            "Queries x keys in a block. Smaller blocks choose more finely, and run slower: 32x32 makes 8 times as "
+            "many as 128x64.",
             options=list(BLOCK_SIZE_NAMES),
         ),
         _advanced(
             io.Combo,
             "protect",
             "Tokens that are never skipped, on top of the density. all is text, audio and references. With a long "
-            "reference clip, text and audio is faster.",
+            "reference clip, text and audio is faster: protecting 10% of the tokens computes 19% of the scores.",
             options=list(PROTECTED_KINDS),
         ),
     ]

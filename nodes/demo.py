@@ -10,7 +10,8 @@ from ..patches.toy import PIXELS_PER_TOKEN, decode_frames, empty_conditioning, e
 class WinnowDemoModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        pixels = {"min": 16, "max": 512, "step": PIXELS_PER_TOKEN, "tooltip": "In pixels. A token is 4x4 pixels."}
+        size = "In pixels. A token is 4x4 pixels, so 8 frames of 128x64 are 4,096 tokens."
+        pixels = {"min": 16, "max": 512, "step": PIXELS_PER_TOKEN, "tooltip": size}
         return io.Schema(
             node_id="WinnowDemoModel",
             display_name="Winnow Demo Model",
@@ -22,7 +23,7 @@ class WinnowDemoModel(io.ComfyNode):
                 io.Int.Input("frames", default=8, min=1, max=64, tooltip="It was trained on up to 21."),
             ],
             outputs=[
-                io.Model.Output(),
+                io.Model.Output(tooltip="5.8M parameters, in 8 layers. It runs on a CPU."),
                 io.Conditioning.Output(tooltip="For both positive and negative: the model takes no prompt."),
                 io.Latent.Output(tooltip="An empty latent of this size."),
             ],
@@ -42,7 +43,7 @@ class WinnowDemoDecode(io.ComfyNode):
             category="Winnow/demo",
             description="Turns the demo model's latent into frames. That model has no VAE.",
             inputs=[io.Latent.Input("latent", tooltip="Sampled from Winnow Demo Model.")],
-            outputs=[io.Image.Output()],
+            outputs=[io.Image.Output(tooltip="One image for each frame: 8 of 128x64 at the default size.")],
         )
 
     @classmethod

@@ -18,8 +18,10 @@ class WinnowReport(io.ComfyNode):
             inputs=[io.Latent.Input("latent", tooltip="From the last sampler, so that the report comes after it.")],
             outputs=[
                 io.Latent.Output(display_name="latent", tooltip="The same latent, unchanged."),
-                io.String.Output(display_name="text", tooltip="The report in words."),
-                io.Image.Output(display_name="image", tooltip="Density and error by layer and step."),
+                io.String.Output(display_name="text", tooltip="The report in words, for up to 64 passes."),
+                io.Image.Output(
+                    display_name="image", tooltip="Density and error by layer and step, of up to 8 passes."
+                ),
             ],
             is_output_node=True,
         )

@@ -1,6 +1,6 @@
 """What the user chose on Winnow's nodes, checked and resolved."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING
 
 from ..kernels.sparsity import BLOCK_SIZES, METHODS, PRESETS, Sparsity
@@ -34,6 +34,14 @@ class Inputs:
     min_tokens: int = 12288
     block_size: str = next(iter(BLOCK_SIZE_NAMES))
     protect: str = "all"
+
+
+_DENSE: dict[str, list[bool | str]] = {"sparsity": [False]}
+# For each input, the values of other inputs of which any one leaves it without effect.
+IGNORED_WHEN = {
+    **{field.name: _DENSE for field in fields(Inputs) if field.name not in ("sparsity", "precision")},
+    **dict.fromkeys(("density", "error_limit"), _DENSE | {"quality": list(PRESETS)}),
+}
 
 
 @dataclass(frozen=True)
