@@ -1,7 +1,7 @@
 """API prompts: `{id: {"class_type": ..., "inputs": {...}}}`, where an input of `[id, slot]` is a link."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,7 @@ class ApiPrompt:
         }
         self.nodes = list(self._by_id.values())
         self._next_id = next_id(prompt)
-        self._bypassed: dict[str, list[Any]] = {}  # the link that brings each its model
+        self._bypassed: dict[str, Sequence[Any]] = {}  # the link that brings each its model
         self._readers: dict[str, list[list[Any]]] = defaultdict(list)  # the links from each node
         for node in self.nodes:
             for link in filter(_is_link, node.inputs.values()):
@@ -98,7 +98,7 @@ class ApiPrompt:
             while str(origin[0]) in self._bypassed and str(origin[0]) not in passed:
                 passed.add(str(origin[0]))
                 origin = self._bypassed[str(origin[0])]
-            self._bypassed.update(dict.fromkeys(passed, list(origin)))  # so that a long chain is walked once
+            self._bypassed.update(dict.fromkeys(passed, tuple(origin)))  # so that a long chain is walked once
         for node_id, origin in self._bypassed.items():
             for link in self._readers[node_id]:
                 link[:] = origin

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from .ui_graph import listed
+
 SIZE = (300, 370)  # WinnowAttention with every widget showing
 _GAP = 60  # more than a title bar, which is drawn above a node's position
 _CELL = 50
@@ -14,7 +16,8 @@ _FARTHEST = 1e9
 def pair(node: dict[str, Any], key: str) -> tuple[float, float]:
     """`pos` or `size`, which old saves hold as {"0": x, "1": y}."""
     value = node.get(key)
-    x, y, *_ = [*(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()), 0, 0]
+    numbers = list(value.values()) if isinstance(value, dict) else listed(node, key)
+    x, y, *_ = [*numbers, 0, 0]
     if all(isinstance(number, (int, float)) and abs(number) < _FARTHEST for number in (x, y)):
         return x, y
     return 0, 0

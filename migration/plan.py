@@ -105,6 +105,8 @@ def make_plan(entry: Entry, values: Mapping[str, Any], feeds: Mapping[str, Feed]
             if not (entry.loader and plan.kept_for) or name in entry.loader.switch_off:
                 plan.cut.append(name)
 
+    if foreign := [shown(name) for name in plan.cut if name in unknown and not entry.has_input(str(name))]:
+        raise Unconvertible(f"no known version of it has the linked input {', '.join(foreign)}")
     recoded = {plan.rewired[name] for name in plan.recoded}
     shared = [{new: value for new, value in variant.values.items() if new not in recoded} for variant in variants]
     if any(other != shared[0] for other in shared):

@@ -25,6 +25,11 @@ class Entry:
     loader: Loader | None = None
     core: bool = False
 
+    def has_input(self, name: str) -> bool:
+        name = "selection.*" if name.startswith("selection.") else name
+        widgets = (widget.split(":")[0] for layout in self.layouts for widget in layout.split())
+        return name in ("tau_profile", "extra_state_dict") or name in widgets  # those two are sockets
+
 
 _H3_SLA = (
     "sparsity_ratio:n block_size:sn min_seq_len:n dense_last_steps:n protect_audio:bs enabled:b dense_steps:s "

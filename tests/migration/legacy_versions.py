@@ -1,0 +1,134 @@
+"""A save from each version of each known node: its type, its widgets_values, and the inputs that it must give."""
+
+from legacy_graphs import FP16, SAGE
+
+
+def dense(precision):
+    return {"sparsity": False, "precision": precision}
+
+
+def share(density, precision, block_size, protect, min_tokens=12288, **others):
+    fixed = {"sparsity": True, "quality": "custom", "method": "sla", "error_limit": 0, "density": density}
+    return (
+        fixed
+        | others
+        | {"precision": precision, "block_size": block_size, "protect": protect, "min_tokens": min_tokens}
+    )
+
+
+def threshold(precision, protect, min_tokens, start=0, end=1, layers=""):
+    chosen = {"sparsity": True, "quality": "balanced", "method": "clustered", "precision": precision}
+    limits = {"start_percent": start, "end_percent": end, "dense_layers": layers, "dense_steps": ""}
+    return chosen | limits | {"protect": protect, "min_tokens": min_tokens}
+
+
+def window(layers, steps, block_size):
+    return {
+        "sparsity": True,
+        "method": "window",
+        "dense_layers": layers,
+        "dense_steps": steps,
+        "block_size": block_size,
+    }
+
+
+H3, ROCM, FUN_UI = "H3SLAAttention", "H3SLAAttentionROCM", "FunUIDiffusionModelLoader"
+FUN_PACK, ADVANCED = "FunPackDiffusionModelLoader", "H3SparseAttentionAdvanced"
+SLA_6 = [0.9, "32", 8000, 0, True, True]
+SLA_10 = [0.7, "128", 4096, 2, True, True, "1", "auto", False, False]
+FUN_4 = ["m.safetensors", "default", "default", "default"]
+FUN_11 = [*FUN_4, False, True, 0.8, "128", True, 5000, 0]
+FUN_19 = [*FUN_11, False, "comfy_kitchen", "0, 1, 3-4", "off", False, False, "sla", 1.3]
+SOL_8 = [1.3, 0.1, 0.8, 5000, True, "off", False, "3d"]
+SOL = threshold("int8", "off", 5000, 0.1, 0.8)
+MINIMAX_12 = [0.1, 0.8, 5000, "off", False, "3d", True, False, False, "3"]
+BLOCK_9 = [0.1, 0.8, "1 - 2", 5000, 256, "off", False]
+TOP_K = share(0.2, "int8", "64x64", "off", 5000, start_percent=0.1, end_percent=0.8)
+SLA_STEPS = {"dense_steps": "1, -2, -1"}
+
+VERSIONS = [
+    (H3, SLA_6, share(0.1, "16-bit", "32x32", "all", 8000, dense_steps="")),
+    (H3, [*SLA_6[:4], "off", True], share(0.1, "16-bit", "32x32", "off", 8000)),
+    (H3, [*SLA_6[:5], False], dense("16-bit") | {"density": 0.1}),
+    (H3, SLA_10, share(0.3, "16-bit", "128x64", "all", 4096, **SLA_STEPS)),
+    (H3, [*SLA_10, False], {"protect": "text and audio"}),
+    *[(H3, [*SLA_10, references], {"protect": "all"}) for references in (True, "True", "Manual", "Heavy Enforcement")],
+    (H3, [*SLA_10, "Off", False, True, "hybrid"], share(0.3, "int8", "128x64", "text and audio", 4096)),
+    (H3, [*SLA_10, "Off", False, False, "comfy_kitchen"], {"precision": "int8", "block_size": "64x64"}),
+    (H3, [*SLA_10, "Off", False, False, True, "comfy_kitchen"], {"precision": "int8", "block_size": "64x64"}),
+    (H3, [1.0, "64", 10**9, 9], {"density": 0.001, "min_tokens": 2**24, "dense_steps": "-9--1"}),
+    (ROCM, [*SLA_10, True, False], share(0.3, "16-bit", "128x64", "text and audio", 4096, **SLA_STEPS)),
+    (ROCM, [*SLA_10, False, True], {"protect": "all"}),
+    (FUN_UI, [*FUN_19, 0.0, False, "auto", False], share(0.2, "int8", "64x64", "text and audio", 5000)),
+    (FUN_UI, [*FUN_19[:17], "sol-attn", 1.3], {"method": "clustered", "quality": "balanced"}),
+    (FUN_UI, [*FUN_4[:3], "comfy_kitchen_int8", False, False, 0.8], dense("int8")),
+    (FUN_PACK, [*FUN_4, "None", *FUN_11[4:]], share(0.2, "16-bit", "128x64", "all", 5000)),
+    (FUN_PACK, [*FUN_4[:3], "sage", False], dense("auto")),
+    (FUN_PACK, FUN_11, share(0.2, "16-bit", "128x64", "all", 5000, dense_steps="")),
+    (FUN_PACK, FUN_19, share(0.2, "int8", "64x64", "text and audio", 5000, dense_steps="0, 2-3")),
+    (SAGE, ["auto"], dense("auto")),
+    (SAGE, [FP16, True], dense("int8")),
+    (SAGE, ["sageattn_qk_int8_pv_fp8_cuda++", False], dense("int8")),
+    (SAGE, ["sageattn3", False], dense("fp8")),
+    *[(SAGE, values, dense("16-bit")) for values in (["disabled", False], [False], None)],
+    *[("PatchFlashAttentionKJ", values, dense("16-bit")) for values in ([True], [True, False])],
+    ("MiniMaxH3MemoryEfficientSageAttentionPatch", [], dense("auto")),
+    ("WanVideoMemoryEfficientSageAttentionPatch", None, dense("auto")),
+    *[("LTX2MemoryEfficientSageAttentionPatch", values, dense("auto")) for values in ([True], [])],
+    ("DiffusionModelLoaderKJ", ["m", "default", "default", False, FP16, False], dense("int8")),
+    ("DiffusionModelLoaderKJ", ["m", "fp8_e5m2", False, "auto"], dense("auto")),
+    ("CheckpointLoaderKJ", ["m", "default", "default", False, FP16, False], dense("int8")),
+    ("CheckpointLoaderKJ", ["m", False, FP16], dense("int8")),
+    ("CheckpointLoaderKJ", ["m", False, True], dense("auto")),
+    ("GGUFLoaderKJ", ["m.gguf", "none", "default", "default", False, False, "sageattn"], dense("auto")),
+    ("GGUFLoaderKJ", ["m.gguf", "none", "default", "default", False, False, "flashattn"], dense("16-bit")),
+    ("SolAttnPatch", [*SOL_8, True, False, False, "0-2,-1"], SOL | {"dense_layers": "0-2, -1"}),
+    ("SolAttnPatch", [*SOL_8, False], SOL),
+    ("SolAttnPatch", [*SOL_8[:4], False, "exact_kv", False, "3d", False, True], {"precision": "16-bit"}),
+    ("SolAttnPatch", [*SOL_8, False, False, "4"], SOL | {"dense_layers": "4"}),
+    ("SolAttnPatch", [*SOL_8, "7-5", False, False], SOL | {"dense_layers": "5-7"}),
+    ("SolAttnMiniMax", [1.3, *MINIMAX_12[:7], 0, *MINIMAX_12[7:]], SOL | {"dense_layers": "3"}),
+    ("SolAttnMiniMax", ["adaptive tau", 1.3, *MINIMAX_12], SOL | {"dense_layers": "3"}),
+    ("SolAttnMiniMax", ["top-k (SLA)", 20, *MINIMAX_12], TOP_K | {"dense_layers": "3"}),
+    ("SolAttnMiniMax", ["top-k (SLA)", 20, *MINIMAX_12[:5]], TOP_K | {"dense_layers": ""}),
+    ("SolAttentionPatch", [True, 1.0], threshold("16-bit", "all", 12288)),
+    ("SolAttentionPatch", [False, 1.0, "triton"], dense("16-bit")),
+    ("SolAttentionPatch", [True, 1.0, "flex", 0.3, 0.7], {"start_percent": 0.3, "block_size": "128x128"}),
+    (
+        "SolAttentionPatch",
+        [True, 1.0, "triton", 0.1, 0.8, 0.0, 2, "5, 9", "off", 5000, "diag"],
+        threshold("16-bit", "off", 5000, 0.1, 0.8, "5, 9"),
+    ),
+    ("SolAttentionPatch", [True, 1.3, 5000, False, "diag", True, False], threshold("int8", "all", 5000)),
+    ("H3SparseAttention", [0.3, True], share(0.3, "auto", "64x64", "all", dense_steps="")),
+    ("H3SparseAttention", [0.3, False, ""], share(0.3, "auto", "128x64", "all")),
+    ("H3SparseAttention", [True, 0.5, False], share(0.5, "auto", "128x64", "all")),
+    ("H3SparseAttention", [False, 0.5, False], dense("16-bit")),
+    (ADVANCED, [0.3, 2, 1, 2, 0.5], share(0.3, "auto", "64x64", "all", dense_steps="0-1")),
+    (ADVANCED, [0.3, 2, 1, 1, 1, "INT8 Triton", "Ramp"], share(0.3, "16-bit", "64x64", "all", dense_steps="-1")),
+    (ADVANCED, [0.3, 0, 1, 0, 1, "Kitchen INT8 64x128 (experimental)", "Hold", "4x4x4"], {"block_size": "64x128"}),
+    ("PatchRadialAttn", [0, 2, 64, 0.2], window("", "0-1", "64x64")),
+    ("PatchRadialAttn", [3, 1, 2, 128, 0.2], window("0-2", "0, -2, -1", "128x128")),
+    ("PatchRadialAttn", [1, 0, 1, 64, 0.2, True], window("0", "-1", "64x64")),
+    ("BlockSparseAttention", ["sol-attn", 1.3, *BLOCK_9], SOL | {"dense_layers": "1-2"}),
+    ("BlockSparseAttention", ["Sol-Attn (adaptive tau)", 1.3, *BLOCK_9], SOL | {"dense_layers": "1-2"}),
+    ("BlockSparseAttention", ["sla", 20, *BLOCK_9], TOP_K | {"dense_layers": "1-2"}),
+    ("ModelAttentionBackend", ["comfy kitchen attention"], dense("int8")),
+    *[("ModelAttentionBackend", [name], dense("16-bit")) for name in ("pytorch attention", "any other")],
+]
+
+# With a word of the reason.
+LEFT = [
+    ("NABLA_AttentionKJ", [11, 3, 3, 0.9, True], "mass"),
+    ("SolAttnBlockProbe", [], "measures"),
+    ("SolAttnMiniMax", ["VSA (FastVideo)", 10, *MINIMAX_12[:5]], "trained"),
+    ("BlockSparseAttention", ["vsa", 10, *BLOCK_9], "trained"),
+    (FUN_UI, [*FUN_19[:17], "veda"], "trained"),
+    (FUN_PACK, [*FUN_4[:3], "sla_h3", "None"], "sla_h3"),
+    ("DiffusionModelLoaderKJ", ["m", "default", "default", False, "disabled", False], "nothing to convert"),
+    (SAGE, ["sageattn9"], "sageattn9"),
+    (H3, ["64", 0.9], "no known version"),
+    (H3, [90, "64"], "between 0 and 1"),
+    (H3, [*SLA_6, "first"], "not a list"),
+    ("SolAttnPatch", [1.3, 0.9, 0.2], "after its end_percent"),
+]

@@ -1,0 +1,191 @@
+"""What each old node becomes."""
+
+import json
+
+import pytest
+from legacy_graphs import EXPECTED, FP16, SAGE, api_chain, chain, find, fixture, migrated, nearest_inputs, node
+from legacy_versions import FUN_11, FUN_PACK, H3, LEFT, ROCM, SLA_6, SLA_10, VERSIONS
+
+from winnow_attention.migration import legacy_nodes, migrate_workflow, parse_aliases
+from winnow_attention.migration.table import NO_COUNTERPART, TABLE
+from winnow_attention.patches.index_list import IndexList
+
+KJ_LOADER = "DiffusionModelLoaderKJ"
+
+
+def indices(text):
+    return {index for low, high in IndexList.parse(text, "list").ranges for index in range(low, high + 1)}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_fixture_gives_its_expected_values_and_keeps_the_rest(name):
+    workflow, expected = fixture(name), EXPECTED[name]
+    result = migrated(workflow, core=True)
+    inputs = nearest_inputs(result.workflow)
+    for key, value in expected["inputs"].items():
+        if key.startswith("dense_"):
+            assert indices(inputs[key]) == indices(value)
+        else:
+            assert inputs[key] == pytest.approx(value, abs=1e-6)
+    assert list(legacy_nodes(workflow)) == expected["legacy_ids"] and not legacy_nodes(result.workflow)
+    assert result.changed == len(result.notes) == len(expected["legacy_ids"])
+    for old in workflow.get("nodes", []):
+        if old["type"] in ("KSampler", "CLIPTextEncode", "UNETLoader"):
+            assert find(result.workflow, old["id"]) == old
+
+
+def test_each_version_of_each_node_converts(subtests):
+    assert {case[0] for case in VERSIONS + LEFT} == {*TABLE, *NO_COUNTERPART}
+    for node_type, values, expected in VERSIONS:
+        with subtests.test(node_type, values=values):
+            result = migrated(chain(node(2, node_type, values)), core=True)
+            inputs = nearest_inputs(result.workflow)
+            assert {name: inputs[name] for name in expected} == expected
+            assert "ignored" not in result.notes[0]
+
+
+@pytest.mark.parametrize(("node_type", "values", "reason"), LEFT)
+def test_a_node_without_a_faithful_counterpart_is_left_with_the_reason(node_type, values, reason):
+    workflow = chain(node(2, node_type, values, title="My\n<b>patch</b>"))
+    result = migrated(workflow, core=True)
+    assert (result.workflow, result.changed, legacy_nodes(workflow)) == (workflow, 0, {})
+    (note,) = result.notes
+    assert note.startswith(f'Node 2 "My <b>patch</b>" ({node_type}) was left: ') and reason in note
+
+
+def test_the_note_says_what_is_not_equivalent():
+    (note,) = migrated(chain(node(2, ROCM, [*SLA_10[:9], True, True, True]))).notes
+    assert all(words in note for words in ("Not equivalent", "stabilize_motion", "h3_cache", "15%"))
+
+
+def test_an_api_prompt_gets_the_defaults_that_it_ran_with():
+    inputs = nearest_inputs(migrated(api_chain((ROCM, {"sparsity_ratio": "0.75", "unheard_of": 1}))).workflow)
+    assert (inputs["density"], inputs["dense_steps"], inputs["protect"]) == (0.25, "-1", "text and audio")
+
+
+def test_values_by_name_serve_where_there_is_no_list_and_lose_to_one():
+    named = {"sage_attention": FP16}
+    for saved in (node(2, SAGE, named), node(2, SAGE, widgets_values_named=named)):
+        assert nearest_inputs(migrated(chain(saved)).workflow)["precision"] == "int8"
+    result = migrated(chain(node(2, SAGE, ["auto", False, "removed"], widgets_values_named=named)))
+    assert find(result.workflow, 2)["widgets_values_named"] == nearest_inputs(result.workflow)
+    assert nearest_inputs(result.workflow)["precision"] == "auto"
+    assert "disagreed on sage_attention" in result.notes[0] and "past the first 2" in result.notes[0]
+
+
+@pytest.mark.parametrize("mode", [0, 2, 4])
+def test_a_node_keeps_its_mode_fields_and_key_order_and_records_what_it_was(mode):
+    properties = {"cnr_id": "comfyui-kjnodes", "ver": "1", "Node name for S&R": SAGE, "mine": 1}
+    old = node(2, SAGE, ["auto"], mode=mode, properties=properties, title="Fast", unknown={"b": 1, "a": 2})
+    workflow = {"zebra": [1]} | chain(old)
+    result = migrated(workflow).workflow
+    new = find(result, 2)
+    assert (list(result), list(new)) == (list(workflow), list(old))
+    assert {key for key in old if json.dumps(old[key]) != json.dumps(new[key])} == {
+        "type",
+        "size",
+        "properties",
+        "widgets_values",
+    }
+    record = {"type": SAGE, "widgets_values": ["auto"], "cnr_id": "comfyui-kjnodes", "ver": "1"}
+    assert new["properties"] == {"Node name for S&R": "WinnowAttention", "mine": 1, "winnow_migrated_from": record}
+
+
+def test_a_prompt_body_keeps_its_other_fields_and_gains_meta():
+    prompt = api_chain(("UNETLoader", {}), (SAGE, {"sage_attention": "auto"}))
+    body = migrate_workflow({"client_id": "me", "prompt": prompt}).workflow
+    record = {"type": SAGE, "inputs": prompt["2"]["inputs"]}
+    assert body["client_id"] == "me"
+    assert body["prompt"]["2"]["_meta"] == {"title": "Winnow Attention", "winnow_migrated_from": record}
+
+
+def test_core_and_kept_types_are_passed_over_in_silence():
+    workflow = fixture("sla_after_backend_api.json")
+    assert migrated(workflow).workflow["20:3"] == workflow["20:3"]
+    result = migrated(workflow, keep={H3})
+    assert (result.workflow, result.notes) == (workflow, [])
+
+
+def test_an_alias_converts_a_fork_unless_that_is_installed():
+    workflow, aliases = chain(node(2, "My Sage", ["auto"])), {"My Sage": SAGE}
+    assert migrated(workflow).changed == migrated(workflow, aliases=aliases, keep={"My Sage"}).changed == 0
+    assert migrated(workflow, aliases=aliases, keep={SAGE}).changed == 1
+    assert legacy_nodes(workflow, aliases) == {"My Sage": ("sageattention",)}
+
+
+def test_only_nodes_that_run_need_their_kernel_package():
+    assert legacy_nodes(chain(node(1, SAGE, ["disabled"]), node(2, SAGE, ["auto"], mode=4))) == {SAGE: ()}
+    workflow = chain(node(1, SAGE, ["auto"]), node(2, SAGE, ["sageattn3"]), node(3, H3, [*SLA_6[:5], False]))
+    assert legacy_nodes(workflow) == {SAGE: ("sageattention", "sageattn3"), H3: ()}
+
+
+def test_a_split_loader_gets_a_patch_on_free_canvas_with_fresh_ids():
+    workflow = fixture("kj_loader_ui.json")
+    workflow["nodes"][0]["mode"] = 4
+    result = migrated(workflow).workflow
+    loader, *others, patch = result["nodes"]
+    assert (loader["type"], loader["widgets_values"]) == ("UNETLoader", ["model.safetensors", "fp8_e4m3fn"])
+    assert (patch["id"], patch["mode"], result["last_node_id"], result["last_link_id"]) == (6, 4, 6, 6)
+    for other in (loader, *others):
+        ends = [[(each["pos"][i], each["pos"][i] + each["size"][i]) for each in (patch, other)] for i in (0, 1)]
+        assert any(a[1] <= b[0] or b[1] <= a[0] for a, b in ends)
+
+
+def test_a_checkpoint_loaders_other_outputs_stay_on_it():
+    prompt = api_chain(("CheckpointLoaderKJ", {"ckpt_name": "m", "sage_attention": "auto"}))
+    prompt["text"] = {"class_type": "CLIPTextEncode", "inputs": {"clip": ["1", 1]}}
+    result = migrated(prompt).workflow
+    assert (result["1"]["class_type"], result["1"]["inputs"]) == ("CheckpointLoaderSimple", {"ckpt_name": "m"})
+    assert result["text"] == prompt["text"] and nearest_inputs(result)["model"] == ["1", 0]
+
+
+@pytest.mark.parametrize(
+    ("node_type", "values", "changes", "reason"),
+    [
+        (KJ_LOADER, ["m", "bf16", "default", False, "auto", False], {4: "disabled"}, "weight_dtype"),
+        (KJ_LOADER, ["m", "default", "fp16", False, "auto", False], {4: "disabled"}, "compute_dtype"),
+        (KJ_LOADER, ["m", "default", "default", False, "auto", True], {4: "disabled"}, "fp16_accumulation"),
+        ("CheckpointLoaderKJ", ["m", "fp8_e5m2", "default", False, "auto"], {4: "disabled"}, "weight_dtype"),
+        (FUN_PACK, ["m.GGUF", "default", "default", "sage", *FUN_11[4:]], {3: "default", 5: False}, "GGUF"),
+        (FUN_PACK, [*FUN_11[:4], "raven.safetensors", *FUN_11[4:]], {6: False}, "raven_lora"),
+    ],
+)
+def test_a_loader_that_core_cannot_replace_stays_with_its_attention_off(node_type, values, changes, reason):
+    result = migrated(chain(node(1, node_type, values)))
+    loader = find(result.workflow, 1)
+    assert loader["type"] == node_type and nearest_inputs(result.workflow)
+    assert loader["widgets_values"] == [changes.get(index, value) for index, value in enumerate(values)]
+    assert reason in result.notes[0] and "still missing" in result.notes[0]
+    assert migrated(result.workflow).notes == []
+
+
+def test_a_loader_whose_status_is_read_stays():
+    prompt = api_chain((FUN_PACK, {"model_name": "m", "sla": True}))
+    prompt["show"] = {"class_type": "PreviewAny", "inputs": {"source": ["1", 1]}}
+    result = migrated(prompt).workflow
+    assert (result["1"]["class_type"], result["1"]["inputs"]["sla"]) == (FUN_PACK, False)
+    assert result["show"] == prompt["show"] and nearest_inputs(result)["sparsity"]
+
+
+def test_aliases_are_read_as_people_type_them():
+    text = f" \"My Sage\" = {SAGE} ,, Fork|v2: h3slaattention;\r\n\n\u201cns:Old\u201d -> 'SolAttnPatch' ;"
+    assert parse_aliases(text) == {"My Sage": SAGE, "Fork|v2": H3, "ns:Old": "SolAttnPatch"}
+    assert parse_aliases(" \n") == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "cure"),
+    [
+        ("MyFork", "Write each as"),
+        (f"= {H3}", "Write each as"),
+        (f"A = {H3} B = {H3}", "commas"),
+        ("A = PatchSageAttentionKJ", f"Did you mean {SAGE}"),
+        (f"{H3} = MyFork", "known id last"),
+        ("A = zzz", "table"),
+        (f"A = {H3}, A = {SAGE}", "Remove one"),
+        (f"WinnowAttention = {H3}", "Remove that"),
+    ],
+)
+def test_a_bad_alias_gets_one_line_with_a_cure(text, cure):
+    with pytest.raises(ValueError, match=rf"^[^\n]*{cure}[^\n]*$"):
+        parse_aliases(text)

@@ -1,0 +1,156 @@
+"""Linked and promoted widgets, subgraphs, and chains of patches."""
+
+import pytest
+from legacy_graphs import FP16, SAGE, api_chain, chain, connect, find, migrated, nearest_inputs, node, subgraph, widgets
+from legacy_versions import H3, SLA_6, SOL_8
+
+MODE = "sage_attention"
+
+
+def linked(node_type, values, name, origin):
+    workflow = chain(node(2, node_type, values))
+    workflow["nodes"].append(origin)
+    connect(workflow, origin["id"], 0, 2, name, "FLOAT")
+    return workflow
+
+
+def values_of(workflow, *ids):
+    return [find(workflow, node_id)["widgets_values"] for node_id in ids]
+
+
+def sage_subgraph(*ids):
+    return subgraph("inner", [node(each, SAGE, ["sageattn3", False]) for each in ids], [(MODE, "COMBO", ids)])
+
+
+def test_a_link_that_means_the_same_moves_to_the_new_input():
+    result = migrated(linked(H3, SLA_6, "min_seq_len", node(5, "Maths"))).workflow
+    assert [socket["widget"] for socket in find(result, 2)["inputs"]] == [{"name": "min_tokens"}]
+    prompt = api_chain(("Maths", {}), ("SolAttnPatch", {"dense_blocks": ["1", 0]}))
+    assert nearest_inputs(migrated(prompt).workflow)["dense_layers"] == ["1", 0]
+
+
+def test_a_primitives_value_wins_over_the_stale_slot_and_its_link_goes():
+    workflow = linked(H3, SLA_6, "sparsity_ratio", node(5, "PrimitiveNode", [0.6, "fixed"]))
+    workflow["extra"] = {"reroutes": [{"id": 1, "linkIds": [2]}], "linkExtensions": [{"id": 2, "parentId": 1}]}
+    result = migrated(workflow)
+    assert nearest_inputs(result.workflow)["density"] == 0.4
+    assert "outside the node: sparsity_ratio" in result.notes[0]
+    assert result.workflow["extra"] == {"reroutes": [{"id": 1, "linkIds": []}], "linkExtensions": []}
+    prompt = api_chain(("PrimitiveFloat", {"value": 0.6}), (H3, {"sparsity_ratio": ["1", 0]}))
+    assert nearest_inputs(migrated(prompt).workflow)["density"] == 0.4
+
+
+@pytest.mark.parametrize("origin", [node(5, "Maths", [0.6]), node(5, "PrimitiveNode", [0.6, "randomize"])])
+def test_a_computed_value_that_needs_converting_leaves_the_node(origin):
+    workflow = linked(H3, SLA_6, "sparsity_ratio", origin)
+    result = migrated(workflow)
+    assert result.workflow == workflow and "sparsity_ratio needs converting" in result.notes[0]
+
+
+def test_a_computed_value_without_a_counterpart_loses_its_link():
+    result = migrated(linked("SolAttnPatch", SOL_8, "tau", node(5, "Maths")))
+    assert result.changed == 1 and len(result.workflow["links"]) == 1
+
+
+def test_a_link_into_an_input_of_unknown_meaning_leaves_the_node():
+    workflow = linked(SAGE, ["auto"], "sigmas", node(5, "BasicScheduler"))
+    result = migrated(workflow)
+    assert result.workflow == workflow and "linked input sigmas" in result.notes[0]
+
+
+def test_each_instance_keeps_its_own_promoted_value():
+    instances = [node(1, "inner", [FP16]), node(2, "inner", ["disabled"]), node(3, "inner", [])]
+    result = migrated(chain(*instances, subgraphs=[sage_subgraph(10, 11)])).workflow
+    assert values_of(result, 1, 2, 3) == [["int8"], ["16-bit"], []]
+    assert widgets(find(result, 10))["precision"] == widgets(find(result, 11))["precision"] == "fp8"
+    assert result["definitions"]["subgraphs"][0]["inputs"][1]["label"] == "precision"
+
+
+def test_a_value_promoted_through_two_subgraphs_is_converted_in_every_copy():
+    outer = subgraph("outer", [node(20, "inner", ["auto"])], [(MODE, "COMBO", [20])])
+    quarantine = [{"originalEntry": ["-1", MODE], "hostValue": FP16}]
+    instance = node(1, "outer", ["auto"], widgets_values_named={MODE: "auto"})
+    instance["properties"]["proxyWidgetErrorQuarantine"] = quarantine
+    result = migrated(chain(instance, node(2, "outer", ["disabled"]), subgraphs=[outer, sage_subgraph(10)])).workflow
+    assert values_of(result, 1, 2, 20) == [["int8"], ["16-bit"], ["int8"]]
+    assert find(result, 1)["widgets_values_named"] == {MODE: "int8"}
+    assert find(result, 1)["properties"]["proxyWidgetErrorQuarantine"][0]["hostValue"] == "int8"
+
+
+def test_a_promoted_widget_without_a_counterpart_does_not_shift_the_others():
+    promoted = [("tau", "FLOAT"), ("min_tokens", "INT")]
+    inner = subgraph("inner", [node(10, "SolAttnPatch", SOL_8)], [(*each, [10]) for each in promoted])
+    outer = subgraph("outer", [node(20, "inner", [1.1, 11])], [(*each, [20]) for each in promoted])
+    by_proxy = node(2, "outer", [33, 1.3], properties={"proxyWidgets": [["-1", "min_tokens"], ["-1", "tau"]]})
+    result = migrated(chain(node(1, "outer", [1.2, 22]), by_proxy, subgraphs=[inner, outer])).workflow
+    assert values_of(result, 20, 1, 2) == [[11], [22], [33]]
+    assert find(result, 2)["properties"]["proxyWidgets"] == [["-1", "min_tokens"]]
+
+
+def test_a_view_of_the_inner_widget_follows_it():
+    views = {"proxyWidgets": [["10", "allow_compile"], ["10", MODE]]}
+    inner = subgraph("inner", [node(10, SAGE, ["auto", False])])
+    result = migrated(chain(node(1, "inner", [True, FP16], properties=views), subgraphs=[inner])).workflow
+    assert (find(result, 1)["properties"], *values_of(result, 1)) == ({"proxyWidgets": [["10", "precision"]]}, ["int8"])
+
+
+def test_an_input_shared_with_another_kind_of_node_is_not_rewritten():
+    def workflow(*modes):
+        inner = subgraph("inner", [node(10, "Other"), node(11, SAGE, ["auto"])], [(MODE, "COMBO", [10, 11])])
+        return chain(*(node(index, "inner", [mode]) for index, mode in enumerate(modes, 1)), subgraphs=[inner])
+
+    result = migrated(workflow(FP16, FP16)).workflow
+    assert values_of(result, 1, 2) == [[FP16], [FP16]] and nearest_inputs(result)["precision"] == "int8"
+    result = migrated(workflow(FP16, "auto"))
+    assert result.workflow == workflow(FP16, "auto") and "differ in sage_attention" in result.notes[0]
+
+
+@pytest.mark.parametrize(("dtype", "loader_type"), [("default", "UNETLoader"), ("bf16", "DiffusionModelLoaderKJ")])
+def test_a_loaders_promoted_widgets_go_to_the_half_that_takes_them(dtype, loader_type):
+    loader = node(10, "DiffusionModelLoaderKJ", ["stale", dtype, "default", False, "disabled", False])
+    inner = subgraph("inner", [loader], [("model_name", "COMBO", [10]), (MODE, "COMBO", [10])])
+    result = migrated(chain(node(1, "inner", ["a", "auto"]), node(2, "inner", ["b", FP16]), subgraphs=[inner])).workflow
+    assert values_of(result, 1, 2) == [["a", "auto"], ["b", "int8"]]
+    assert find(result, 10)["type"] == loader_type and nearest_inputs(result)["precision"] == "int8"
+    assert result["last_node_id"] == result["definitions"]["subgraphs"][0]["state"]["lastNodeId"] == 100
+
+
+def test_subgraphs_that_hold_each_other_end():
+    first = subgraph("first", [node(10, SAGE, ["auto"]), node(11, "second", ["auto"])], [(MODE, "COMBO", [10, 11])])
+    second = subgraph("second", [node(20, "first", ["auto"]), node(21, SAGE, ["auto"])], [(MODE, "COMBO", [20])])
+    result = migrated(chain(node(1, "first", ["auto"]), subgraphs=[first, second]))
+    assert (find(result.workflow, 10)["type"], find(result.workflow, 21)["type"]) == (SAGE, "WinnowAttention")
+
+
+def test_a_widget_promoted_through_hundreds_of_subgraphs_is_left():
+    levels = [subgraph(f"s{n}", [node(20, f"s{n - 1}" if n else "inner")], [(MODE, "COMBO", [20])]) for n in range(400)]
+    assert migrated(chain(node(1, "s399", ["auto"]), subgraphs=[sage_subgraph(10), *levels])).changed == 0
+
+
+def test_a_dense_patch_serves_a_later_sparse_one_and_never_undoes_an_earlier_one():
+    inner = subgraph("inner", [node(10, SAGE, ["disabled"])])
+    nodes = [node(1, SAGE, ["auto"]), node(2, H3, SLA_6), node(3, "LoraLoaderModelOnly"), node(4, "inner")]
+    result = migrated(chain(*nodes, node(5, SAGE, ["auto"]), subgraphs=[inner]))
+    assert [find(result.workflow, node_id)["mode"] for node_id in (1, 2, 10, 5)] == [0, 0, 4, 4]
+    assert sum("bypassed" in note for note in result.notes) == 2
+    assert find(migrated(chain(node(2, H3, SLA_6, mode=4), node(5, SAGE, ["auto"]))).workflow, 5)["mode"] == 0
+
+
+def test_a_prompt_is_led_round_dense_patches_that_follow_a_sparse_one():
+    prompt = api_chain(("UNETLoader", {}), (H3, {}), (SAGE, {MODE: "disabled"}), (SAGE, {MODE: "auto"}))
+    assert migrated(prompt).workflow["5"]["inputs"]["model"] == ["2", 0]
+
+
+def test_the_branches_of_a_switch_stay_apart():
+    workflow = chain(node(1, "UNETLoader"), node(2, H3, SLA_6), node(4, "ComfySwitchNode"))
+    workflow["nodes"].append(node(3, SAGE, ["auto"]))
+    connect(workflow, 1, 0, 3)
+    connect(workflow, 3, 0, 4, "on_false")
+    result = migrated(workflow).workflow
+    assert result["links"] == workflow["links"] and find(result, 3)["mode"] == 0
+    assert [widgets(find(result, node_id))["sparsity"] for node_id in (2, 3)] == [True, False]
+
+
+def test_a_node_in_a_group_node_is_left_with_the_cure():
+    workflow = chain() | {"extra": {"groupNodes": {"Speed": {"nodes": [{"index": 0, "type": SAGE}]}}}}
+    assert "convert the group" in migrated(workflow).notes[0]
