@@ -42,7 +42,7 @@ export async function agreed(answer) {
   const broken = answer.broken.map(({ type, package: name }) => `${type} cannot run here: it needs ${name}.`);
   const yes = await app.extensionManager.dialog.confirm({
     title: `Convert ${nodes(answer.changed)} to Winnow?`,
-    message: [...broken, "What would change:"].join("\n"),
+    message: [...broken, "Notes on the converted workflow:"].join("\n"),
     itemList: answer.notes,
     hint: "Your file stays as it is until you save.",
   });

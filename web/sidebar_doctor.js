@@ -30,6 +30,7 @@ function deviceCard(device, { machine, checks }) {
     { class: "winnow-card" },
     element("h4", {}, gpu?.name ?? (machine.gpus.length ? "CPU" : "No GPU found")),
     hint(`On ${device} with ${here[0].engine} · PyTorch ${machine.torch} (${machine.torch_build})`),
+    device === "cpu" ? warning("No kernel ran on a GPU. These results are the CPU's.") : null,
     table(here),
     problems(here),
   );

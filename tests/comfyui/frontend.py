@@ -1,0 +1,110 @@
+"""ComfyUI's real frontend in headless Chromium."""
+
+import contextlib
+import json
+import os
+import shutil
+from importlib.util import find_spec
+
+import pytest
+
+PATIENCE_MS = 120_000
+BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
+QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
+SETTLED = """() => {
+    const tracker = window.app?.extensionManager?.workflow.activeWorkflow?.changeTracker;
+    return tracker && !tracker.constructor.isLoadingGraph && !tracker._restoringState;
+}"""
+
+
+class Frontend:
+    def __init__(self, page):
+        self.page = page
+        self.errors = []  # of ours: the frontend has its own, such as for the templates that are not installed
+        self.dialog = page.get_by_role("dialog").filter(has_text="to Winnow?")
+        self.sidebar = page.locator(".winnow-sidebar")
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("pageerror", lambda error: self._note(f"{error.message} {error.stack}"))
+        page.on(
+            "console", lambda line: line.type in ("error", "warning") and self._note(f"{line.text} {line.location}")
+        )
+
+    def _note(self, text):
+        if "winnow" in text.lower():
+            self.errors.append(text)
+
+    def until(self, condition):
+        self.page.wait_for_function(condition, polling=50)
+
+    def reload(self):
+        self.page.reload()
+        self.until(SETTLED)
+
+    def set(self, settings):
+        self.page.evaluate(
+            "all => Promise.all(all.map(one => app.extensionManager.setting.set(...one)))",
+            [*map(list, settings.items())],
+        )
+
+    def command(self, name):
+        """Starts it, without waiting for a dialog that it may open."""
+        self.page.evaluate("name => void app.extensionManager.command.execute(name)", name)
+
+    def open(self, workflow, name="workflow"):
+        """As a dropped file."""
+        script = "([text, name]) => app.handleFile(new File([text], name, {type: 'application/json'}))"
+        self.page.evaluate(script, [json.dumps(workflow), f"{name}.json"])
+
+    def answer(self, label):
+        self.dialog.get_by_role("button", name=label).click()
+        self.dialog.wait_for(state="detached")
+
+    def wait_for_type(self, kind):
+        self.until(f"""({SETTLED})() && [app.rootGraph, ...app.rootGraph.subgraphs.values()]
+            .some(graph => graph.nodes.some(node => (node.type || node.last_serialization?.type) === "{kind}"))""")
+
+    def prompt(self):
+        return self.page.evaluate("async () => (await app.graphToPrompt()).output")
+
+    def winnow_inputs(self):
+        return [node["inputs"] for node in self.prompt().values() if node.get("class_type") == "WinnowAttention"]
+
+    def queue(self):
+        """The prompt that the server was sent, and its id."""
+        with self.page.expect_response("**/api/prompt") as sent:
+            self.command("Comfy.QueuePrompt")
+        return sent.value.request.post_data_json["prompt"], sent.value.json()["prompt_id"]
+
+    def show_sidebar(self):
+        if not self.sidebar.is_visible():
+            self.page.get_by_role("button", name="Winnow", exact=True).first.click()
+        self.sidebar.wait_for()
+
+    def toast(self, text):
+        return self.page.locator(".p-toast-message").filter(has_text=text).last
+
+    def clear_toasts(self):
+        self.page.evaluate("app.extensionManager.toast.removeAll()")
+
+
+@contextlib.contextmanager
+def running_frontend(server, **page_options):
+    program = os.environ.get("WINNOW_BROWSER") or next(filter(None, map(shutil.which, BROWSERS)), None)
+    if program is None or find_spec("playwright") is None:
+        cure = "The browser tests need `pip install playwright`, and Chromium on PATH or in WINNOW_BROWSER."
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(cure)
+    from playwright.sync_api import sync_playwright
+
+    server.set_setting("Comfy.TutorialCompleted", True)
+    server.set_setting("Comfy.Minimap.Visible", False)  # it is slow to draw without a GPU
+    with sync_playwright() as playwright:
+        # The browser can reach nothing but the server.
+        flags = [*QUIET.split(), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        browser = playwright.chromium.launch(executable_path=program, args=flags)
+        options = {"viewport": {"width": 1280, "height": 800}, "locale": "en-US", "reduced_motion": "reduce"}
+        frontend = Frontend(browser.new_page(**options | page_options))
+        frontend.page.goto(f"http://127.0.0.1:{server.port}")
+        frontend.until(SETTLED)
+        assert frontend.errors == [], "Winnow's scripts did not load. ComfyUI serves none from a folder with a space."
+        yield frontend
+        browser.close()
