@@ -259,15 +259,14 @@ def test_the_switches_change_the_queued_prompt_by_keyboard_and_can_be_undone(ui,
     ui.sidebar.get_by_role("button", name=MARKUP).focus()
     for key in ("Tab", "Space", "Tab", "Enter"):
         ui.page.keyboard.press(key)
+    ui.page.keyboard.press("Space")
+    assert ui.winnow_inputs()[0]["precision"] == "int8"
+    ui.page.keyboard.press("Control+z")  # before the run, whose new seed and preview are edits too
+    ui.sidebar.get_by_role("switch", name="FP8", checked=True).wait_for()
+
     prompt, prompt_id = ui.queue()
     assert (prompt["2"]["inputs"]["sparsity"], prompt["2"]["inputs"]["precision"]) == (False, "fp8")
     server.wait_for(f"/history/{prompt_id}")
-
-    ui.page.keyboard.press("Space")
-    assert ui.winnow_inputs()[0]["precision"] == "int8"
-    ui.page.keyboard.press("Control+z")
-    ui.sidebar.get_by_role("switch", name="FP8", checked=True).wait_for()
-    assert ui.winnow_inputs()[0]["precision"] == "fp8"
 
 
 def test_a_switch_sets_one_instances_promoted_widget_and_leaves_a_linked_one(ui, demo):
