@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .chains import downstream
 from .ids import next_id
 from .plan import Feed, Plan, make_plan
 from .primitives import PRIMITIVES, is_scalar
@@ -39,6 +38,15 @@ class ApiNode:
     def runs(self) -> bool:
         return True
 
+    @property
+    def key(self) -> Hashable:
+        return self.id
+
+    @property
+    def sparsity(self) -> bool:
+        """Of a WinnowAttention."""
+        return bool(self.inputs.get("sparsity"))
+
 
 class ApiPrompt:
     def __init__(self, prompt: dict[str, Any]) -> None:
@@ -66,12 +74,6 @@ class ApiPrompt:
             raise Unconvertible(f"a second output is in use, and {WINNOW} has only the model")
         return make_plan(entry, {**entry.omitted, **values}, feeds, outputs_used)
 
-    def after_sparse(self, plans: dict[ApiNode, Plan]) -> list[ApiNode]:
-        sparse = [node.id for node, plan in plans.items() if plan.is_sparse]
-        sparse += [node.id for node in self.nodes if node.type == WINNOW and node.inputs.get("sparsity")]
-        reached = downstream(sparse, self._model_edges())
-        return [node for node in plans if node.id in reached and _is_link(node.inputs.get("model"))]
-
     def apply(self, node: ApiNode, plan: Plan) -> None:
         old = node.inputs
         record = {"type": node.type, "inputs": {name: _detached(value) for name, value in old.items()}}
@@ -80,7 +82,7 @@ class ApiPrompt:
         loader = plan.entry.loader
         if loader is None:
             _retype(node, WINNOW, TITLE, ({"model": old["model"]} if "model" in old else {}) | inputs)
-            if plan.bypassed:  # a prompt has no bypass: the node stays, and nothing reads it
+            if plan.bypassed and _is_link(old.get("model")):  # a prompt has no bypass: nothing reads the node
                 self._bypassed[node.id] = old["model"]
         else:
             self._insert_after(node, inputs)
@@ -116,7 +118,7 @@ class ApiPrompt:
         value = origin.inputs.get("value") if origin and origin.type in PRIMITIVES else None
         return Feed((value,)) if is_scalar(value) else Feed()
 
-    def _model_edges(self) -> Iterator[tuple[Hashable, Hashable]]:
+    def model_edges(self) -> Iterator[tuple[Hashable, Hashable]]:
         """A prompt's links have no types: a model is what enters an input named for one, or a switch."""
         for node in self.nodes:
             for name, value in node.inputs.items():

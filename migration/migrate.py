@@ -6,6 +6,7 @@ from typing import Any
 
 from .aliases import checked_aliases
 from .api_format import ApiPrompt, is_node
+from .chains import settle_chains
 from .limits import check_node_count, checked_copy
 from .plan import NothingToConvert, Plan
 from .saved import Unconvertible
@@ -36,8 +37,8 @@ def migrate_workflow(
     result, document = _read(workflow)
     outcomes = dict(_outcomes(document, aliases, core, keep))
     plans = {node: plan for node, plan in outcomes.items() if isinstance(plan, Plan)}
-    for node in document.after_sparse(plans):
-        plans[node].bypassed = not plans[node].is_sparse and plans[node].entry.loader is None
+    staying = [node for node in document.nodes if node not in plans and _is_patch(aliases.get(node.type, node.type))]
+    settle_chains(document, plans, staying)
     notes = [
         f"{node.name} {outcome.note()}." if isinstance(outcome, Plan) else f"{node.name} was left: {outcome}."
         for node, outcome in outcomes.items()
@@ -92,6 +93,11 @@ def _known_as(node_type: str, aliases: Mapping[str, str], core: bool, keep: Cont
     if (known not in TABLE and known not in NO_COUNTERPART) or node_type in keep:
         return None
     return None if node_type in TABLE and TABLE[node_type].core and not core else known
+
+
+def _is_patch(known: str) -> bool:
+    """Of another pack. Winnow gives way to core's sparse node."""
+    return known in NO_COUNTERPART or (known in TABLE and not TABLE[known].loader and not TABLE[known].core)
 
 
 def _outcomes(

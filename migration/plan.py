@@ -21,6 +21,7 @@ class Feed:
 
     values: tuple[Any, ...] = ()  # several if instances of a subgraph differ; none if only a run can tell
     rewritable: bool = False  # they sit in promoted widgets that serve nothing else
+    shared: bool = False  # they sit in promoted widgets that serve other nodes too
 
 
 @dataclass
@@ -109,7 +110,9 @@ def make_plan(entry: Entry, values: Mapping[str, Any], feeds: Mapping[str, Feed]
         raise Unconvertible(f"no known version of it has the linked input {', '.join(foreign)}")
     recoded = {plan.rewired[name] for name in plan.recoded}
     shared = [{new: value for new, value in variant.values.items() if new not in recoded} for variant in variants]
-    if any(other != shared[0] for other in shared):
+    # Cutting such a link could leave the input to one other old node, which a second migration would then convert.
+    contested = any(name in PROMOTED_AS and len(known.get(name, ())) > 1 and feeds[name].shared for name in plan.cut)
+    if contested or any(other != shared[0] for other in shared):
         varying = ", ".join(shown(name) for name, fed in known.items() if len(fed) > 1)
         raise Unconvertible(
             f"the instances of its subgraph differ in {varying}, in a way that no promoted input of {WINNOW} "

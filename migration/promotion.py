@@ -20,8 +20,14 @@ class Source:
     rewritable: bool = True  # every value sits in a cell
     cells: dict[tuple[Instance, Key], Any] = field(default_factory=dict)  # with the values that they had
     slots: dict[Slot, None] = field(default_factory=dict)
+    outers: set["Source"] = field(default_factory=set)
 
     def add(self, outer: "Source", fallback: Any) -> None:
+        if outer in self.outers:  # many instances may hang on one outer input
+            if None in outer.values:
+                self.values[fallback] = None
+            return
+        self.outers.add(outer)
         self.values.update(dict.fromkeys(fallback if value is None else value for value in outer.values))
         self.known &= outer.known
         self.rewritable &= outer.rewritable

@@ -31,6 +31,13 @@ class Recipe:
         self.inputs.update(quality="balanced", method="clustered")
         self.differences.append("tau is a threshold and gives no density, so this is clustered at balanced quality")
 
+    def take_dense_calls(self, backend_input: str | None = None) -> None:
+        """The old sparse nodes left dense calls alone, or to the backend that one of their inputs chose."""
+        if backend_input:
+            self.differences.append(f"dense calls follow precision, not {backend_input}")
+        elif self.inputs["precision"] != "16-bit":
+            self.differences.append("dense calls now follow precision too")
+
     def carry_min_tokens(self, old: Saved, name: str) -> None:
         if name in old:
             self.inputs["min_tokens"] = old.carry(name, lambda name: min(old.count(name), MAX_MIN_TOKENS))

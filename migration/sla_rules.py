@@ -18,16 +18,18 @@ _REFERENCES = {
 def h3_sla(old: Saved) -> Recipe:
     recipe = _engine(old, "")
     recipe.keep_share(1 - old.number("sparsity_ratio", 0, 1))
-    _protect(recipe, old, "protect_audio", "reference_protection")
+    if old.choice("engine", _ON_KITCHEN, "triton"):  # which ignores reference_protection
+        recipe.inputs["protect"] = "text and audio" if old.flag("protect_audio") else "off"
+    else:
+        _protect(recipe, old, "protect_audio", "reference_protection")
     recipe.carry_min_tokens(old, "min_seq_len")
     if tail := last(old.count("dense_last_steps")):
         recipe.inputs["dense_steps"] = joined(read_list(old, "dense_steps"), tail)
     else:
         recipe.inputs["dense_steps"] = old.carry("dense_steps", lambda name: read_list(old, name))
-    if old.used("dense_backend", idle=("auto",)):
-        recipe.differences.append("dense calls follow precision, not dense_backend")
-        if str(old.values.get("dense_backend")).startswith("sage:"):
-            recipe.needs += ("sageattention",)
+    recipe.take_dense_calls(*old.used("dense_backend", idle=("auto",)))
+    if str(old.values.get("dense_backend")).startswith("sage:"):
+        recipe.needs += ("sageattention",)
     recipe.drop(old.used("stabilize_motion", "tail_correction", "use_int8_pv", "disable_fp16_accum"))
     recipe = recipe.unless_disabled(old)
     recipe.drop(old.used("h3_cache"))  # it ran on a disabled node too
@@ -50,9 +52,9 @@ def fun_loader(old: Saved) -> Recipe:
     recipe.carry_min_tokens(old, "sla_min_seq_len")
     steps = read_list(old, "sla_dense_steps", base=1)
     recipe.inputs["dense_steps"] = joined(steps, last(old.count("sla_dense_last_steps")))
-    if not dense.idle:
-        recipe.differences.append("dense calls follow precision, not attention")
-        recipe.needs += dense.needs
+    recipe.take_dense_calls(None if dense.idle else "attention")
+    recipe.needs += dense.needs
+    recipe.differences.append("sla acted on MiniMax H3 only, so switch sparsity off for another model")
     recipe.drop(old.used("sla_tail", "sla_stabilize_motion", "sla_sparsity_start"))
     return recipe
 

@@ -27,6 +27,8 @@ def sol_shared_id(old: Saved) -> Recipe:
     recipe = _sol(old, old.flag("int8_qk"), ("triton",))
     if flex:
         recipe.inputs["block_size"] = "128x128"
+    if recipe.inputs["protect"] == "all" and (flex or "sink_conditioning" not in old):
+        recipe.differences.append("text, audio and references are now protected")
     ends = old.count("dense_blocks")
     recipe.inputs["dense_layers"] = read_list(old, "dense_block_ranges") or joined(first(ends), last(ends))
     return recipe.unless_disabled(old)
@@ -55,6 +57,7 @@ def _sol(old: Saved, int8: bool, needs: tuple[str, ...]) -> Recipe:
         raise Unconvertible("its start_percent is after its end_percent. Swap them and migrate again")
     recipe.carry_min_tokens(old, "min_tokens")
     recipe.inputs["protect"] = old.choice("sink_conditioning", _SINKS, "exact_kv")
+    recipe.take_dense_calls()
     recipe.drop(old.used("morton", "extra_tokens", "routed_cap_percent", "tau_end", "tau_profile"))
     if int8:
         recipe.drop(old.used("int8_pv"))

@@ -24,6 +24,7 @@ class Entry:
     omitted: Mapping[str, Any] = field(default_factory=dict)  # what it runs with where an API prompt says nothing
     loader: Loader | None = None
     core: bool = False
+    unsaved: Mapping[str, Any] = field(default_factory=dict)  # widget defaults, where they are not those of `omitted`
 
     def has_input(self, name: str) -> bool:
         name = "selection.*" if name.startswith("selection.") else name
@@ -84,6 +85,7 @@ TABLE = {
             "dense_backend": "comfy_kitchen",
             "reference_protection": False,
         },
+        unsaved={"dense_last_steps": 0, "dense_backend": "auto"},
     ),
     "FunUIDiffusionModelLoader": Entry(
         sla_rules.fun_loader,
@@ -172,6 +174,7 @@ TABLE = {
             "dense_block:n dense_timestep:n last_dense_timestep:n block_size:ns decay_factor:n allow_compile:b",
         ),
         {"dense_block": 1, "dense_timestep": 1},
+        unsaved={"last_dense_timestep": 1},
     ),
     "BlockSparseAttention": Entry(
         sol_rules.sol_kitchen,

@@ -1,11 +1,12 @@
 """UI workflows, with their subgraphs: plans each old node from what feeds it, and then rewrites it."""
 
 import copy
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from .chains import downstream
 from .ids import next_id
+from .limits import MAX_VARIANTS
 from .placement import SIZE, Canvas, pair
 from .plan import Feed, Plan, make_plan
 from .primitives import is_scalar
@@ -50,12 +51,6 @@ class UiWorkflow:
         plan.remarks += remarks
         return plan
 
-    def after_sparse(self, plans: dict[UiNode, Plan]) -> list[UiNode]:
-        sparse = [node for node, plan in plans.items() if plan.is_sparse]
-        sparse += [node for node in self.nodes if node.type == WINNOW and listed(node.data, LIST)[:1] != [False]]
-        reached = downstream([(node.graph, node.id) for node in sparse if node.runs], self._model_edges())
-        return [node for node in plans if node.runs and (node.graph, node.id) in reached]
-
     def apply(self, node: UiNode, plan: Plan) -> None:
         data, loader = node.data, plan.entry.loader
         record = {"type": node.type} | {key: copy.deepcopy(data[key]) for key in (LIST, NAMED) if key in data}
@@ -81,13 +76,15 @@ class UiWorkflow:
             graph.finish()
 
     def _feed(self, source: Source, own: Any) -> Feed:
+        values = itertools.islice(source.values, MAX_VARIANTS + 2)  # enough to be over the limit
         # The node's own value comes first where it counts, so that the new widget gets it.
-        fed = [own] * (None in source.values) + [value for value in source.values if value is not None]
+        fed = [own] * (None in source.values) + [value for value in values if value is not None]
         if not source.known or not all(map(is_scalar, fed)):
             return Feed()
         if source not in self._rewritable:
             self._rewritable[source] = source.rewritable and self._read_alike(source)
-        return Feed(tuple(dict.fromkeys(fed)), self._rewritable[source])
+        rewritable = self._rewritable[source]
+        return Feed(tuple(dict.fromkeys(fed)), rewritable, shared=source.rewritable and not rewritable)
 
     def _read_alike(self, source: Source) -> bool:
         """Whether only copies of one node read the source, so that all of them convert it in the same way."""
@@ -169,8 +166,12 @@ class UiWorkflow:
             owner[key] = new_id
         return new_id
 
-    def _model_edges(self) -> Iterator[tuple[Hashable, Hashable]]:
-        """Between nodes, and through the inputs and outputs of subgraphs."""
+    def model_edges(self) -> Iterator[tuple[Hashable, Hashable]]:
+        """Between nodes, through the inputs and outputs of subgraphs, and from KJNodes' SetNode to its GetNodes."""
+        for node in self.nodes:
+            if node.type in ("SetNode", "GetNode"):
+                variable = str(listed(node.data, LIST)[:1])
+                yield (node.key, variable) if node.type == "SetNode" else (variable, node.key)
         for graph in self._graphs:
             for link in graph.links.values():
                 if link["type"] not in ("MODEL", "*"):
@@ -179,13 +180,13 @@ class UiWorkflow:
                 origin: Hashable = (graph, origin_id)
                 if origin_id == SUBGRAPH_INPUTS:
                     origin = (SUBGRAPH_INPUTS, (graph, origin_slot))
-                elif origin_id in graph.by_id and graph.by_id[origin_id].type in self._promotions.subgraphs:
-                    origin = (SUBGRAPH_OUTPUTS, (self._promotions.subgraphs[graph.by_id[origin_id].type], origin_slot))
+                elif (outer := graph.by_id.get(origin_id)) and outer.runs and outer.type in self._promotions.subgraphs:
+                    origin = (SUBGRAPH_OUTPUTS, (self._promotions.subgraphs[outer.type], origin_slot))
                 if str(link["target_id"]) == SUBGRAPH_OUTPUTS:
                     yield origin, (SUBGRAPH_OUTPUTS, (graph, str(link["target_slot"])))
                 elif target := graph.target(link):
                     slot = self._promotions.slot_entered(*target)
-                    yield origin, (SUBGRAPH_INPUTS, slot) if slot else (graph, target[0].id)
+                    yield origin, (SUBGRAPH_INPUTS, slot) if slot and target[0].runs else target[0].key
 
 
 def grouped_nodes(workflow: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,7 +1,7 @@
 """A UI workflow's graphs, indexed. The views here edit the JSON in place, and pass over what is not shaped right."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,15 @@ class UiNode:
     @property
     def runs(self) -> bool:
         return self.data.get("mode") not in (BYPASSED, MUTED)
+
+    @property
+    def key(self) -> Hashable:
+        return self.graph, self.id
+
+    @property
+    def sparsity(self) -> bool:
+        """Of a WinnowAttention."""
+        return listed(self.data, "widgets_values")[:1] != [False]
 
     @property
     def inputs(self) -> list[dict[str, Any]]:

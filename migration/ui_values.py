@@ -15,7 +15,7 @@ def read_values(node: dict[str, Any], entry: Entry) -> tuple[dict[str, Any], lis
     named = named if isinstance(named, dict) else {}
     if not saved:
         remarks = [] if named or not entry.omitted else ["It had no saved values, so its defaults were used"]
-        return dict(named or entry.omitted), remarks
+        return dict(named or {**entry.omitted, **entry.unsaved}), remarks
     if isinstance(saved, dict):
         return saved, []
     if not isinstance(saved, list):

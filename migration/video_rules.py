@@ -52,6 +52,7 @@ def radial(old: Saved) -> Recipe:
     }
     difference = "the mask is Winnow's window at balanced quality, as decay_factor gives no density"
     recipe = Recipe(inputs, _SPARGE, [difference])
+    recipe.take_dense_calls()
     recipe.carry_min_tokens(old, "min_tokens")
     return recipe
 
@@ -62,5 +63,6 @@ def _budget(old: Saved) -> Recipe:
     recipe.keep_share(old.carry("video_budget", lambda name: max(old.number(name, 0, 1), MIN_DENSITY)))
     if old.values.get("video_token_order") != "Raster (stock H3 order)":
         recipe.differences.append("video tokens are not reordered into tiles")
+    recipe.take_dense_calls()
     recipe.carry_min_tokens(old, "min_tokens")
     return recipe

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from legacy_graphs import EXPECTED, FP16, SAGE, api_chain, chain, find, fixture, migrated, nearest_inputs, node
-from legacy_versions import FUN_11, FUN_PACK, H3, LEFT, ROCM, SLA_6, SLA_10, VERSIONS
+from legacy_versions import FUN_11, FUN_PACK, H3, LEFT, ROCM, SLA_6, SLA_10, SOL_8, VERSIONS
 
 from winnow_attention.migration import legacy_nodes, migrate_workflow, parse_aliases
 from winnow_attention.migration.table import NO_COUNTERPART, TABLE
@@ -56,6 +56,21 @@ def test_a_node_without_a_faithful_counterpart_is_left_with_the_reason(node_type
 def test_the_note_says_what_is_not_equivalent():
     (note,) = migrated(chain(node(2, ROCM, [*SLA_10[:9], True, True, True]))).notes
     assert all(words in note for words in ("Not equivalent", "stabilize_motion", "h3_cache", "15%"))
+
+
+@pytest.mark.parametrize(
+    ("words", "node_type", "with_them", "without"),
+    [
+        ("dense calls", "SolAttnPatch", SOL_8, [*SOL_8[:4], False]),
+        ("dense calls", H3, [*SLA_10, "Off", False, True], [*SLA_10, "Off", False, False]),
+        ("dense calls", "H3SparseAttentionAdvanced", [0.3], [0.3, 0, 1, 0, 1, "BF16 Triton"]),
+        ("now protected", "SolAttentionPatch", [True, 1.0], [True, 1.0, "triton", 0, 1, 0, 0, "", "exact_kv"]),
+        ("H3 only", FUN_PACK, FUN_11, [*FUN_11[:3], "sage"]),
+    ],
+)
+def test_the_note_names_what_the_old_node_did_not_do(words, node_type, with_them, without):
+    notes = [migrated(chain(node(2, node_type, values))).notes[0] for values in (with_them, without)]
+    assert [words in note for note in notes] == [True, False]
 
 
 def test_an_api_prompt_gets_the_defaults_that_it_ran_with():

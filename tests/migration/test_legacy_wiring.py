@@ -2,7 +2,7 @@
 
 import pytest
 from legacy_graphs import FP16, SAGE, api_chain, chain, connect, find, migrated, nearest_inputs, node, subgraph, widgets
-from legacy_versions import H3, SLA_6, SOL_8
+from legacy_versions import H3, SLA_6, SLA_10, SOL_8
 
 MODE = "sage_attention"
 
@@ -105,6 +105,19 @@ def test_an_input_shared_with_another_kind_of_node_is_not_rewritten():
     assert result.workflow == workflow(FP16, "auto") and "differ in sage_attention" in result.notes[0]
 
 
+def test_unlike_old_nodes_on_an_input_whose_instances_differ_are_both_left():
+    nodes = [node(10 + n, H3, [*SLA_10, "Off", False, True, on]) for n, on in enumerate(("comfy_kitchen", "triton"))]
+    inner = subgraph("inner", nodes, [("use_int8_qk", "BOOLEAN", [10, 11])])
+    assert migrated(chain(node(1, "inner", [True]), node(2, "inner", [False]), subgraphs=[inner])).changed == 0
+
+
+def test_instances_on_one_outer_input_each_fall_back_to_their_own_value():
+    instances = [node(20, "inner", ["auto"]), node(21, "inner", [FP16])]
+    outer = subgraph("outer", instances, [(MODE, "COMBO", [20, 21])])
+    result = migrated(chain(node(1, "outer", []), subgraphs=[outer, sage_subgraph(10)])).workflow
+    assert values_of(result, 20, 21) == [["auto"], ["int8"]]
+
+
 @pytest.mark.parametrize(("dtype", "loader_type"), [("default", "UNETLoader"), ("bf16", "DiffusionModelLoaderKJ")])
 def test_a_loaders_promoted_widgets_go_to_the_half_that_takes_them(dtype, loader_type):
     loader = node(10, "DiffusionModelLoaderKJ", ["stale", dtype, "default", False, "disabled", False])
@@ -134,6 +147,37 @@ def test_a_dense_patch_serves_a_later_sparse_one_and_never_undoes_an_earlier_one
     assert [find(result.workflow, node_id)["mode"] for node_id in (1, 2, 10, 5)] == [0, 0, 4, 4]
     assert sum("bypassed" in note for note in result.notes) == 2
     assert find(migrated(chain(node(2, H3, SLA_6, mode=4), node(5, SAGE, ["auto"]))).workflow, 5)["mode"] == 0
+
+
+def test_a_chain_is_followed_through_set_and_get_nodes():
+    for name, mode in (("model", 4), ("another", 0)):
+        workflow = chain(node(3, "GetNode", [name]), node(4, SAGE, ["disabled"]))
+        workflow["nodes"] += [node(1, H3, SLA_6), node(2, "SetNode", ["model"])]
+        connect(workflow, 1, 0, 2)
+        assert find(migrated(workflow).workflow, 4)["mode"] == mode
+
+
+def test_a_bypassed_subgraph_only_passes_its_model_on():
+    inner = subgraph("inner", [node(10, H3, SLA_6)])
+    for before, mode in (([], 0), ([node(1, H3, SLA_6)], 4)):
+        workflow = chain(*before, node(2, "inner", mode=4), node(3, SAGE, ["auto"]), subgraphs=[inner])
+        assert find(migrated(workflow).workflow, 3)["mode"] == mode
+
+
+def test_a_clash_with_a_node_that_is_converted_at_another_time_is_noted():
+    sage = (SAGE, {MODE: FP16})
+    for workflow in (chain(node(1, H3, SLA_6), node(2, SAGE, [FP16])), api_chain((H3, {}), sage)):
+        first = migrated(workflow, keep={H3})
+        assert "takes the calls" in first.notes[0] and "switches its sparsity off" in migrated(first.workflow).notes[0]
+    first = migrated(api_chain(sage, (H3, {})), keep={H3})
+    assert "takes the calls" in first.notes[0] and "sparsity off" not in migrated(first.workflow).notes[0]
+    assert "takes the calls" not in migrated(api_chain((SAGE, {MODE: "auto"}), (H3, {})), keep={H3}).notes[0]
+
+
+def test_an_unquantised_patch_after_a_quantised_one_is_noted():
+    for mode in (FP16, "disabled"):
+        notes = migrated(chain(node(1, SAGE, [mode]), node(2, "PatchFlashAttentionKJ", [False]))).notes
+        assert ("still quantises" in notes[1]) == (mode == FP16)
 
 
 def test_a_prompt_is_led_round_dense_patches_that_follow_a_sparse_one():
