@@ -25,7 +25,8 @@ def examine() -> dict[str, Any]:
         done = subprocess.run(command, env=environment, capture_output=True, timeout=60 * PATIENCE_MINUTES)
     except subprocess.TimeoutExpired:
         raise DoctorFailed(f"The check did not end in {PATIENCE_MINUTES} minutes. {cure}") from None
-    if done.returncode:
+    try:
+        return json.loads(done.stdout)
+    except ValueError:
         last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise DoctorFailed(f"The check stopped with status {done.returncode}, after: {last}. {cure}")
-    return json.loads(done.stdout)
+        raise DoctorFailed(f"The check ended with status {done.returncode}, after: {last}. {cure}") from None

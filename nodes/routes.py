@@ -9,7 +9,7 @@ from aiohttp import web
 from ..migration import parse_aliases
 from ..migration.parsing import check_size, parse_json
 from ..patches.history import latest_report
-from . import doctor, legacy
+from . import doctor, legacy, web_files
 
 _examination: asyncio.Future[dict[str, Any]] | None = None
 
@@ -21,6 +21,7 @@ def serve(server: Any) -> None:
     server.routes.post("/winnow/doctor")(_doctor)
     server.routes.get("/winnow/report")(_report)
     server.add_on_prompt_handler(legacy.on_prompt)
+    web_files.serve_if_needed(server.routes)
 
 
 async def _migrate(request: web.Request) -> web.Response:

@@ -1,6 +1,7 @@
 """Reads a workflow from JSON or a PNG, and writes one."""
 
 import os
+import shutil
 import uuid
 from io import BufferedReader
 from pathlib import Path
@@ -57,6 +58,8 @@ def write_whole(path: Path, text: str) -> None:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         raise ValueError(f"{path} was not written ({error.strerror}). Choose a writable folder with room.") from None
