@@ -10,16 +10,17 @@ from collections.abc import Iterator
 import torch
 
 from ..host import start_comfyui
-from . import proxy, report
+from . import children, proxy, report
 from .calls import measure_calls
 from .captures import measure_capture
 from .clips import ClipBench
 from .inputs import DTYPES, fit, make_tensors
 from .library import measure_library
 from .options import Options, add_arguments
-from .results import CallTable, OverheadTable, Table
+from .results import CallTable, Table
 from .schedule import dense_steps
-from .targets import judge
+from .suite import Suite
+from .targets import fit_to_judge, judge, judge_all
 
 __all__ = ["add_arguments", "run"]
 
@@ -33,6 +34,10 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--proxy needs a CUDA GPU, and PyTorch sees none. Leave it out.")
     if options.proxy and not proxy.is_child():
         sys.exit(proxy.run_child(options.to_arguments()))
+    if options.parts and children.is_child():
+        with torch.inference_mode():
+            children.send(Suite(options, device).measure())
+        return
 
     machine = report.describe_machine(device, options.proxy)
 
@@ -45,10 +50,12 @@ def run(args: argparse.Namespace) -> None:
         for table in _measure(options, device):
             tables.append(table)
             show(report.table_text(table))  # at once, so that a run cut short keeps what it has measured
-    # The twins' times say nothing of the kernels'. The overhead is Python's, with or without a GPU.
-    judged = [table for table in tables if device.type == "cuda" or isinstance(table, OverheadTable)]
-    verdicts = judge(judged, options.proxy)
-    show(report.verdicts_text(verdicts))
+    if options.parts:
+        verdicts = judge_all(tables, options.dtypes, options.parts, machine.kernels)
+    else:
+        verdicts = judge(fit_to_judge(tables, machine.kernels), options.proxy)
+    if verdicts or not options.wan:
+        show(report.verdicts_text(verdicts))
     results = report.as_json(machine, tables, verdicts)
     if options.json:
         print(results, flush=True)
@@ -61,6 +68,7 @@ def run(args: argparse.Namespace) -> None:
 def _measure(options: Options, device: torch.device) -> Iterator[Table]:
     chosen = [contender.name for contender in options.contenders]
     try:
+        yield from Suite(options, device).measure()
         for path in options.captures:
             yield from measure_capture(path, chosen, device, options.given_dtypes, options.rounds)
         for wanted in options.inputs:
@@ -69,7 +77,7 @@ def _measure(options: Options, device: torch.device) -> Iterator[Table]:
             for dtype in options.dtypes:
                 tensors = [x.to(DTYPES[dtype]) for x in tensors]
                 rows = measure_calls(options.contenders, tensors, options.rounds)
-                yield CallTable(source.name, source.shape, source.note, dtype, rows)
+                yield CallTable(source.name, source.shape, source.note, dtype, rows, options.proxy)
             del tensors
         if options.library:
             yield from measure_library(chosen, device, options.dtypes, options.rounds)
@@ -84,7 +92,13 @@ def _measure(options: Options, device: torch.device) -> Iterator[Table]:
             from .overhead import measure_overhead  # it imports the host
 
             yield measure_overhead(options.dtypes[0], options.rounds)
+        if options.wan:
+            start_comfyui()
+            from .wan import measure_wan  # it imports the host
+
+            yield measure_wan(options.wan, device, options.dtypes[0])
     except torch.OutOfMemoryError as error:
         raise ValueError(
-            "The GPU's memory ran out. Close what else uses it, or give a smaller capture or --input, or fewer --seeds."
+            "The GPU's memory ran out. Close what else uses it, or give a smaller capture, --input or --wan, "
+            "or fewer --seeds."
         ) from error

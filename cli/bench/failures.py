@@ -8,23 +8,27 @@ from contextlib import contextmanager
 import torch
 
 from .contenders import Contender
-from .results import CallRow, ClipRow
+from .results import Row
 from .rivals import Unavailable
 
 
 @contextmanager
-def noting_failure(contender: Contender, row: CallRow | ClipRow, device: torch.device) -> Iterator[None]:
+def noting_failure(contender: Contender, row: Row, device: torch.device) -> Iterator[None]:
     try:
         yield
-    except (Unavailable, FloatingPointError) as error:
-        row.failure = str(error)
-    except torch.OutOfMemoryError:
-        row.failure = "out of memory"
     except Exception as error:
-        row.failure = textwrap.shorten(f"{type(error).__name__}: {error}", 240, placeholder="...")
-        if contender.ours and not isinstance(error, ValueError):  # no refusal but a bug, whose report needs this
-            traceback.print_exc()
+        row.failure = reason_for(error, contender.ours)
         _check_gpu_survived(contender, row.failure, device)
+
+
+def reason_for(error: Exception, ours: bool) -> str:
+    if isinstance(error, Unavailable | FloatingPointError):
+        return str(error)
+    if isinstance(error, torch.OutOfMemoryError):
+        return "out of memory"
+    if ours and not isinstance(error, ValueError):  # no refusal but a bug, whose report needs this
+        traceback.print_exception(error)
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 240, placeholder="...")
 
 
 def require_finite(out: torch.Tensor) -> None:

@@ -31,7 +31,7 @@ class Input:
 
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # inputs are made in bf16, so it is measured first
-REFERENCE = "reference"
+REFERENCE, LONG = "reference", "long"  # the toy model's activations; any other input is Gaussian
 GPU_GRID, CPU_GRID = (21, 30, 52), (4, 10, 16)  # the toy clip in tokens: as many as Wan at 480p, and ten key blocks
 CAPTURED_STEPS, SAMPLED_STEPS = (6, 10, 14, 18), 20
 NAMED = {

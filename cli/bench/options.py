@@ -13,6 +13,8 @@ from .captures import find_captures
 from .contenders import BASELINE, CONTENDERS, DEFAULT_PRESET, Contender
 from .inputs import DTYPES, NAMED, Input, parse_input
 from .schedule import Steps
+from .targets import PARTS
+from .wan_sizes import DEFAULT_SIZE, SIZES
 
 DEFAULT_INPUTS = ("reference", "h3")
 NO_INPUT, DEFAULT_START = "none", "fifth"
@@ -30,9 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "NAME",
         f"{', '.join(NAMED)}, or batch x tokens x heads x head size, such as 1x8192x24x128. reference is the toy "
         f"video model's activations; the others are Gaussian. {NO_INPUT} leaves only --clips or --overhead "
-        f"(default: {','.join(DEFAULT_INPUTS)}; with a capture or --library, {NO_INPUT})",
+        f"(default: {','.join(DEFAULT_INPUTS)}; with a capture, --library or --wan, {NO_INPUT})",
     )
-    add_list("--dtype", "NAME", f"{', '.join(DTYPES)} (default: bf16, or a capture's own)")
+    add_list("--dtype", "NAME", f"{', '.join(DTYPES)} (default: bf16, a capture's own, or with --targets both)")
     add_list(
         "--only", "NAME", f"what to measure beside {BASELINE}: {', '.join(n for n in CONTENDERS if n != BASELINE)}"
     )
@@ -56,7 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"with --clips: also run {DEFAULT_PRESET} with this error_limit in place of its dense steps, such as 0.05",
     )
     parser.add_argument(
-        "--seeds", type=int, metavar="N", help="with --clips: sample seeds 0 to N-1, as one batch (default: 4)"
+        "--seeds",
+        type=int,
+        metavar="N",
+        help="with --clips or --targets: sample seeds 0 to N-1, as one batch (default: 4)",
     )
     parser.add_argument("--plot", metavar="FILE.png", help="with --clips: draw PSNR against attention time")
     parser.add_argument(
@@ -64,6 +69,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--proxy", action="store_true", help="on a Hopper GPU, use only the instructions and memory of a GeForce card"
+    )
+    parser.add_argument("--targets", action="store_true", help="measure and judge every target, on inputs of its own")
+    add_list("--part", "NAME", f"with --targets: measure only these of {', '.join(PARTS)}")
+    parser.add_argument(
+        "--wan",
+        nargs="?",
+        const=DEFAULT_SIZE,
+        metavar="SIZE",
+        help=f"time sampling steps of a Wan model with random weights in ComfyUI: {' or '.join(SIZES)} "
+        f"(default: {DEFAULT_SIZE})",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, and send the tables to standard error")
 
@@ -84,16 +99,26 @@ class Options:
     overhead: bool
     proxy: bool
     json: bool
+    parts: list[str]  # empty without --targets
+    wan: str | None
 
     @classmethod
     def from_arguments(cls, args: argparse.Namespace) -> "Options":
-        for name in ("steps", "start", "early_limit", "seeds", "plot"):
+        for name in ("captures", "input", "only", "library", "clips", "overhead", "proxy"):
+            if args.targets and getattr(args, name):
+                given = "a capture" if name == "captures" else f"--{name}"
+                raise ValueError(
+                    f"--targets chooses what it measures, so {given} does not apply. Narrow it with --part."
+                )
+        if args.part and not args.targets:
+            raise ValueError("--part applies to --targets only. Add --targets.")
+        for name in ("steps", "start", "early_limit", "plot", *["seeds"] * (not args.targets)):
             if not args.clips and getattr(args, name) is not None:
                 raise ValueError(f"--{name.replace('_', '-')} applies to clips only. Add --clips.")
         # The node has no fp8-qk, and only a capture brings a grid.
-        applies = {"fp8-qk": args.library or args.captures, "window": args.captures}
+        applies = {"fp8-qk": args.library or args.captures, "window": args.captures, "sage": not args.targets}
         chosen = _choose("--only", _items(args.only, (n for n in CONTENDERS if applies.get(n, True))), CONTENDERS)
-        replaces_inputs = args.library or bool(args.captures)
+        replaces_inputs = args.library or args.targets or bool(args.captures or args.wan)
         inputs = _items(args.input, [NO_INPUT] if replaces_inputs else DEFAULT_INPUTS)
         starts = [_start(item) for item in _items(args.start, [DEFAULT_START])]
         early_limits = [_early_limit(item) for item in _items(args.early_limit, [])] if args.early_limit else []
@@ -101,8 +126,10 @@ class Options:
             raise ValueError(f"--early-limit applies to {DEFAULT_PRESET} only. Add that to --only.")
         if early_limits and set(starts) == {0}:
             raise ValueError("--start 0 leaves no early steps for --early-limit. Add a later start, such as 0.2.")
-        if args.overhead and find_comfyui() is None:
-            raise ValueError("--overhead needs ComfyUI, which was not found. Set COMFYUI_ROOT to its folder.")
+        wan = None if args.wan is None else _choose("--wan", [args.wan.upper()], SIZES)[0]
+        for name in ("overhead", "wan"):
+            if getattr(args, name) and find_comfyui() is None:
+                raise ValueError(f"--{name} needs ComfyUI, which was not found. Set COMFYUI_ROOT to its folder.")
         return cls(
             inputs=_inputs(inputs, replaces_inputs or args.clips or args.overhead),
             given_dtypes=_choose("--dtype", _items(args.dtype, []), DTYPES) if args.dtype else [],
@@ -117,18 +144,23 @@ class Options:
             overhead=args.overhead,
             proxy=args.proxy,
             json=args.json,
+            parts=_choose("--part", _items(args.part, PARTS), PARTS) if args.targets else [],
+            wan=wan,
             captures=find_captures(args.captures),  # last, as it reads them
         )
 
     @property
     def dtypes(self) -> list[str]:
-        return self.given_dtypes or ["bf16"]
+        return self.given_dtypes or (list(DTYPES) if self.parts else ["bf16"])
 
     def to_arguments(self) -> list[str]:
         """A command line that gives these options."""
-        arguments = [f"--input={source.name}" for source in self.inputs] or [f"--input={NO_INPUT}"]
-        arguments += [f"--dtype={dtype}" for dtype in self.given_dtypes]
-        arguments += [f"--only={contender.name}" for contender in self.contenders]
+        arguments = [f"--dtype={dtype}" for dtype in self.given_dtypes] + [f"--wan={self.wan}"] * bool(self.wan)
+        if self.parts:
+            arguments += ["--targets", f"--seeds={self.seeds}", *(f"--part={part}" for part in self.parts)]
+        else:
+            arguments += [f"--input={source.name}" for source in self.inputs] or [f"--input={NO_INPUT}"]
+            arguments += [f"--only={contender.name}" for contender in self.contenders]
         if self.clip_steps:
             arguments += ["--clips", f"--seeds={self.seeds}", *(f"--steps={steps}" for steps in self.clip_steps)]
             arguments += [f"--start={DEFAULT_START if start is None else start}" for start in self.starts]

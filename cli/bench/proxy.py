@@ -6,7 +6,6 @@ runs in a process of its own, with its own cache.
 
 import os
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from pathlib import Path
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...kernels.ladder import geforce_proxy
-from ..find_comfyui import PACK
+from .children import bench_command
 
 CHILD_MARK = "WINNOW_PROXY_CHILD"
 
@@ -30,9 +29,7 @@ def child_environment() -> dict[str, str]:
 
 def run_child(arguments: Sequence[str]) -> int:
     """Run the bench again with these arguments, and give its exit status. It writes to our own streams."""
-    script = PACK / "scripts" / "winnow"  # pip installs no scripts folder
-    command = [str(script)] if script.is_file() else ["-m", "winnow_attention"]
-    return subprocess.call([sys.executable, *command, "bench", *arguments], env=child_environment())
+    return subprocess.call(bench_command(arguments), env=child_environment())
 
 
 @contextmanager

@@ -21,6 +21,7 @@ class CallTable:
     note: str | None
     dtype: str
     rows: list[CallRow]
+    proxy: bool = False  # measured under the GeForce proxy
 
 
 @dataclass
@@ -91,4 +92,97 @@ class OverheadTable:
     rows: list[OverheadRow]
 
 
-Table = CallTable | CaptureTable | LibraryTable | ClipTable | OverheadTable
+@dataclass
+class PlanMemoryTable:
+    plans: int
+    heads: int
+    tokens: int
+    kept_megabytes: float  # in VRAM and in host memory
+    device_megabytes: float  # the peak
+
+
+@dataclass
+class NewLength:
+    tokens: int
+    compiled: int  # new entries in Triton's cache
+
+
+@dataclass
+class FirstRunTable:
+    shape: tuple[int, int, int, int]  # batch, tokens, heads, head_dim
+    dtype: str
+    first_seconds: float  # of a plan and a call, with an empty cache
+    later_seconds: float
+    kernels: int  # that the first call compiled
+    lengths: list[NewLength]
+
+
+@dataclass
+class StageRow:
+    name: str
+    milliseconds: float  # the sum of its kernels' times
+    share: float
+
+
+@dataclass
+class LoopRow:
+    name: str
+    milliseconds: float | None = None  # of the main loop alone
+    density: float | None = None  # the share of blocks that it walked
+    teraflops: float | None = None
+    failure: str | None = None
+
+
+@dataclass
+class StageTable:
+    shape: tuple[int, int, int, int]  # of the reference input: batch, tokens, heads, head_dim
+    dtype: str
+    stages: list[StageRow]  # of the default preset's call
+    loops: list[LoopRow]
+    product_teraflops: float | None  # of a plain bf16 matrix product; None under the proxy
+    proxy: bool
+
+
+@dataclass
+class WanRow:
+    name: str
+    seconds_per_step: float | None = None
+    peak_gigabytes: float | None = None  # allocated VRAM, with the weights; None on the CPU
+    sparse_calls: int = 0  # in all steps, the warm-up too
+    timed_plans: int = 0
+    density: float | None = None
+    failure: str | None = None
+
+
+@dataclass
+class WanTable:
+    size: str
+    parameters: int
+    layers: int
+    tokens: int
+    dtype: str
+    steps: int  # that were timed, after one that was not
+    rows: list[WanRow]
+
+
+@dataclass
+class Failure:
+    """Stands in for the tables that a part of --targets could not make."""
+
+    part: str
+    reason: str
+
+
+Row = CallRow | ClipRow | LoopRow | WanRow
+Table = (
+    CallTable
+    | CaptureTable
+    | LibraryTable
+    | ClipTable
+    | OverheadTable
+    | PlanMemoryTable
+    | FirstRunTable
+    | StageTable
+    | WanTable
+    | Failure
+)

@@ -1,7 +1,8 @@
 """Other attention functions, each given the whole call. One that cannot take it is not given an easier one."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch.nn.functional as F
@@ -52,6 +53,19 @@ def kitchen_sparse(conditions: Conditions, **options: Any) -> Attend:
         return sol_attn(q, k, v, scale=conditions.scale, **options)
 
     return attend
+
+
+@contextmanager
+def kitchen_kernels() -> Iterator[None]:
+    """ComfyUI turns comfy-kitchen's CUDA kernels off beside a PyTorch built for CUDA 12, and a rival needs them."""
+    registry: Any = _load("comfy_kitchen", "registry", KITCHEN_CURE)
+    was_on = registry.is_available("cuda")
+    registry.enable("cuda")
+    try:
+        yield
+    finally:
+        if not was_on:
+            registry.disable("cuda")
 
 
 def kitchen_int8(conditions: Conditions) -> Attend:
