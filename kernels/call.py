@@ -86,6 +86,11 @@ class Call:
         return None if self.scales is None else (Quantized(self.q, self.scales[0]), Quantized(self.k, self.scales[1]))
 
     @property
+    def is_audited(self) -> bool:
+        """The guard and the clustered method's correction need the audit; otherwise it runs only if asked for."""
+        return self.request is not None and (self.audit or self.request.limit > 0 or self.request.needs_plan)
+
+    @property
     def normalize(self) -> bool:
         return self.sink is None or self.sink.normalize
 

@@ -62,6 +62,8 @@ def rungs(hardware: Hardware, shape: Shape) -> list[Rung]:
 
 def _hopper_rungs(shape: Shape) -> list[Rung]:
     """Timed on an H100. Most let two programs share a multiprocessor: one multiplies while the other takes exp2."""
+    if shape.width > 128 and shape.pv_bytes == 1 and shape.block_size == (128, 128):
+        return [Rung(128, 128, 8, 2)]
     if shape.width > 128:
         return [Rung(64, 64, 4, 2) if shape.qk_bytes == 1 else Rung(128, 64, 8, 2)]
     if shape.pv_bytes == 1:
@@ -73,7 +75,11 @@ def _hopper_rungs(shape: Shape) -> list[Rung]:
 
 
 def _geforce_rungs(shape: Shape) -> list[Rung]:
-    """All but the 16-bit main loop's are timed on the GeForce proxy, where wider tiles spill registers."""
+    """Timed on the GeForce proxy, where wider tiles spill registers.
+
+    The main loop's take under half of a GeForce multiprocessor's shared memory, so that it holds two programs, as the
+    proxy's does.
+    """
     if shape.width > 128:
         return [Rung(64, 32, 4, 2)]
     if shape.work == "shares":
@@ -82,6 +88,8 @@ def _geforce_rungs(shape: Shape) -> list[Rung]:
         return [Rung(128, 32, 4, 3) if shape.qk_bytes == 1 and not shape.tail else Rung(128, 64, 8, 3)]
     if shape.qk_bytes == 1:
         return [Rung(128, 64, 4, 2) if shape.width < 128 else Rung(128, 32, 4, 5 if shape.lookup else 3)]
+    if shape.width == 128 and shape.block_size[0] == 128:
+        return [Rung(128, 32, 4, 3 if shape.lookup else 2)]
     return [Rung(*shape.block_size, warps, stages) for warps, stages in GEFORCE_RUNGS[shape.block_size]]
 
 

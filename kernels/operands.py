@@ -111,6 +111,7 @@ class Operands(NamedTuple):
     extra: Keys | None = None  # a second source in the same softmax, always walked whole
     q_order: Tensor | None = None  # row i is written to row q_order[i]
     correction: Tensor | None = None  # (batch, heads, groups, head_dim), added to the query blocks that skip keys
+    turns: Tensor | None = None  # the order in which to begin the rows of `lookup`, flattened; it changes no result
     normalize: bool = True  # False leaves the output undivided by `Walked.row_sum`
 
 

@@ -15,7 +15,7 @@ from .planner import make_plan
 from .prepare import Inputs, Moments, inputs_by_group, prepare
 from .ranking import protect_queries, rank
 from .sink import prepare_sink
-from .sparsity import Plan, Sparsity
+from .sparsity import Plan
 
 DENSE_BLOCK = (128, 128)
 
@@ -29,7 +29,7 @@ def run(call: Call) -> Result:
     findings = None
     if call.request is not None:
         density, error, raised = q.new_zeros(3, batch, heads, dtype=torch.float32)
-        findings = Findings(density, error if _is_audited(call, call.request) else None, raised)
+        findings = Findings(density, error if call.is_audited else None, raised)
     out = q.new_empty(batch, q_len, heads, head_dim, dtype=call.v.dtype if call.normalize else torch.float32)
     lse, row_sum = (
         q.new_empty(batch, heads, q_len, dtype=torch.float32) if wanted else None
@@ -41,11 +41,6 @@ def run(call: Call) -> Result:
         for group, inputs in inputs_by_group(call, scratch.for_attending(call), plan):
             rung = _run_group(backend, call, group, inputs, result)
     return result._replace(rung=rung)
-
-
-def _is_audited(call: Call, sparsity: Sparsity) -> bool:
-    """The guard and the clustered method's correction need the audit; otherwise it runs only for who will read it."""
-    return call.audit or sparsity.limit > 0 or sparsity.needs_plan
 
 
 def _run_group(backend: Backend, call: Call, group: Group, inputs: Inputs, result: Result) -> Rung | None:
@@ -81,7 +76,9 @@ def _choose_blocks(backend: Backend, call: Call, group: Group, inputs: Inputs, f
     lookup = backend.select(ranking, verdict, operands.extra and operands.extra.bias)
     all_blocks = lookup.counts.shape[2] * blocks_in(inputs.k.shape[2], sparsity.block_size[1])
     torch.div(lookup.counts.sum(2), all_blocks, out=group.of_q(findings.density))
-    return operands._replace(lookup=lookup, correction=verdict and verdict.correction)
+    # Begun last, a protected query block would run on alone for ten times as long as the others take.
+    turns = lookup.counts.flatten().argsort(descending=True, stable=True) if sparsity.protected else None
+    return operands._replace(lookup=lookup, correction=verdict and verdict.correction, turns=turns)
 
 
 def _lse_of_given_keys(lse: Tensor, inputs: Inputs, operands: Operands) -> Tensor:

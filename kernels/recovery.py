@@ -10,6 +10,7 @@ import torch
 
 from .call import Call
 from .cures import explain
+from .rehearsal import rehearse_once
 
 SCRATCH_SHARES: tuple[float, ...] = (1.0, 0.25, 0.0)  # of the usual budget; the last is one head at a time
 OUT_OF_MEMORY = "out of memory"
@@ -32,6 +33,7 @@ class Recovery:
     def attempt(self, work: Callable[[Call], T], call: Call) -> T:
         """`work(call)`, or KernelFailure."""
         kind = _kind(call)
+        rehearse_once(work, call, kind)
         while kind not in _failed:
             share, *smaller = self._shares
             try:

@@ -9,7 +9,8 @@ SMALL_SCRATCH = 64 * 2**20  # bytes that are never worth the extra launches
 
 
 def for_attending(call: Call) -> int:
-    return _budget(call) // _attending_bytes(call, call.mode, call.q.shape[2], guarded=True)
+    guarded = call.request is not None and call.request.limit > 0
+    return _budget(call) // _attending_bytes(call, call.mode, call.q.shape[2], guarded)
 
 
 def for_trials(call: Call, q_len: int) -> int:
@@ -45,6 +46,8 @@ def _attending_bytes(call: Call, mode: Mode, q_len: int, guarded: bool) -> int:
     if call.request is None:
         return packed + tables
     moments = 4 * width * (2 * sharing * q_blocks + 4 * key_blocks)
+    if not call.is_audited:
+        return packed + tables + moments + _dequantized(call)
     passes = 1 + (len(guard_counts(max(1, int(call.request.density * key_blocks)), key_blocks)) if guarded else 1)
     audit = 2 * width * AUDIT_PARTS * passes * sharing * q_blocks * audit_rows_per_block(q_len, call.block_size[0])
     return packed + tables + moments + audit + 2 * _aligned_copy(call) + _dequantized(call)

@@ -3,7 +3,7 @@
 from .attend import attend
 from .audit import audit
 from .bisect import bisect
-from .blocks import block_products, select
+from .blocks import block_products, select, tail_bias
 from .features import main_directions, project
 from .pack import pack, pack_values
 from .shares import shares
@@ -22,4 +22,5 @@ __all__ = [
     "select",
     "shares",
     "survey",
+    "tail_bias",
 ]

@@ -16,7 +16,7 @@ LN_2, GROUP = tl.constexpr(0.6931471805599453), tl.constexpr(CORRECTION_GROUP)
 
 def attend(operands: Operands, out: Tensor, return_lse: bool) -> Walked:
     batch, heads, q_len, head_dim = out.shape
-    q, keys, lookup = operands.q, operands.keys, operands.lookup
+    q, keys, lookup, block_q = operands.q, operands.keys, operands.lookup, operands.block_size[0]
     lse, row_sum = (
         out.new_empty(batch, heads, q_len, dtype=torch.float32) if wanted else None
         for wanted in (return_lse, not operands.normalize)
@@ -24,10 +24,11 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> Walked:
     fixed_reference = operands.normalize and keys.v.values.dtype in (torch.bfloat16, torch.float32)
 
     def arguments(rung: Rung, tma: bool) -> tuple[int, tuple]:
-        return batch * heads * blocks_in(q_len, rung.tile_q), (
+        rows = q_len if operands.turns is None else blocks_in(q_len, block_q) * block_q
+        return batch * heads * blocks_in(rows, rung.tile_q), (
             q.values, strides_of(q.values), q.scale, operands.scale,
             *source_arguments(keys, rung.tile_k, tma), *source_arguments(operands.extra, rung.tile_k, tma),
-            *(lookup or (None, None)), lookup.blocks.shape[3] if lookup else 0,
+            *(lookup or (None, None)), operands.turns, lookup.blocks.shape[3] if lookup else 0,
             operands.v_scale, operands.correction, operands.q_order, out, strides_of(out), lse, row_sum,
             heads, keys.k.values.shape[1], q_len,
             head_dim, q.values.shape[3], *operands.block_size, rung.tile_q, rung.tile_k,
@@ -46,7 +47,7 @@ def _attend(
     Q, q_strides, QScale, scale,
     K, V, k_strides, v_strides, KScale, Bias, bias_strides, bias_heads, kv_len,
     K2, V2, k2_strides, v2_strides, KScale2, Bias2, bias2_strides, extra_heads, extra_len,
-    Lut, Counts, lut_width,
+    Lut, Counts, Turns, lut_width,
     VScale, Correction, QOrder, Out, out_strides, Lse, RowSum,
     heads, kv_heads, q_len,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -54,9 +55,12 @@ def _attend(
     CAUSAL: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr, LARGEST: tl.constexpr,
     EXTRA_STAGES: tl.constexpr,  # the second source has no table to fetch, so fewer stages fill the same buffers
 ):  # fmt: skip
-    # A head's programs run together, so its keys stay in L2; under CAUSAL the longest go first.
-    tiles = tl.cdiv(q_len, TILE_Q)
-    pair, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    # A head's programs run together, so its keys stay in L2. Under CAUSAL, or with Turns, the longest go first.
+    job, tiles = tl.program_id(0), tl.cdiv(q_len, TILE_Q)
+    if Turns is not None:
+        PARTS: tl.constexpr = BLOCK_Q // TILE_Q
+        job, tiles = tl.load(Turns + job // PARTS).to(tl.int32) * PARTS + job % PARTS, tl.cdiv(q_len, BLOCK_Q) * PARTS
+    pair, tile = job // tiles, job % tiles
     if CAUSAL:
         tile = tiles - 1 - tile
     batch, head = pair // heads, pair % heads

@@ -14,6 +14,7 @@ from ..operands import (
     padded_width,
 )
 from .judge import ROWS, conclude, measure
+from .launch import launcher
 from .pack import storage_type
 from .sample import Sheets, attend_sample
 
@@ -34,7 +35,7 @@ def audit(exact: Operands, operands: Operands, ranking: Ranking, limit: float) -
     # Most heads hold the limit at the first level, and leave the second round at once.
     for passes in filter(None, (range(1, 2), range(2, all_passes))):
         attend_sample(operands, ranking, sheets, passes, limit)
-        measure[(pairs * len(passes) * tiles,)](
+        launcher(measure, pairs * len(passes) * tiles)(
             *sheets, limit, passes.start, len(passes), all_passes, rows, width, has_tail
         )
     verdict = Verdict(
@@ -43,7 +44,7 @@ def audit(exact: Operands, operands: Operands, ranking: Ranking, limit: float) -
         scores.new_empty(batch, heads),
         scores.new_empty(batch, heads, groups, head_dim) if has_tail else None,
     )
-    conclude[(pairs * groups,)](
+    launcher(conclude, pairs * groups)(
         *sheets, *verdict, limit, all_passes, rows, CORRECTION_GROUP * per_block, head_dim, width
     )
     return verdict

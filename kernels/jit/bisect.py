@@ -9,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..operands import PLAN_DIMS, TINY, blocks_in
+from .launch import launcher
 from .rows import spread_rows
 
 DIMS, SMALLEST, BINS = tl.constexpr(PLAN_DIMS), tl.constexpr(TINY), tl.constexpr(128)
-LARGE, SMALL = (512, 8), (128, 2)  # tokens at a time, and warps
+LARGE, SMALL = (1024, 512, 8), (128, 128, 1)  # tokens at a time, tokens that find the direction, and warps
 
 
 def bisect(features: Tensor, order: Tensor, first: int, block: int) -> Tensor:
@@ -20,16 +21,16 @@ def bisect(features: Tensor, order: Tensor, first: int, block: int) -> Tensor:
     source, target = (order.clone(memory_format=torch.contiguous_format) for _ in range(2))
     bins = order.new_empty(order.shape, dtype=torch.uint8)
     for level in range((max(1, blocks_in(length - first, block)) - 1).bit_length()):
-        tile, warps = LARGE if (length - first) >> level > 2 * LARGE[0] else SMALL
-        _split[(batch * heads << level,)](
-            features, source, target, bins, length, first, block, level, tile, num_warps=warps, num_stages=1
+        tile, sample, warps = LARGE if (length - first) >> level > 2 * LARGE[0] else SMALL
+        launcher(_split, batch * heads << level)(
+            features, source, target, bins, length, first, block, level, tile, sample, num_warps=warps, num_stages=1
         )
         source, target = target, source
     return source
 
 
 @triton.jit(do_not_specialize=["length", "first", "block", "level"])
-def _split(Features, Source, Target, Bins, length, first, block, level, TILE: tl.constexpr):
+def _split(Features, Source, Target, Bins, length, first, block, level, TILE: tl.constexpr, SAMPLE: tl.constexpr):
     head_start = (tl.program_id(0) >> level).to(tl.int64) * length
     start, size = first, length - first
     for depth in range(level):  # the program's low bits are the way down to its group
@@ -41,17 +42,17 @@ def _split(Features, Source, Target, Bins, length, first, block, level, TILE: tl
     Source, Target, Bins = Source + head_start + start, Target + head_start + start, Bins + head_start + start
     slots = tl.arange(0, TILE)
 
-    y = _features_at(Features, Source, spread_rows(slots, TILE, size))
-    mean = tl.sum(y, 0) / TILE
+    y = _features_at(Features, Source, spread_rows(tl.arange(0, SAMPLE), SAMPLE, size))
+    mean = tl.sum(y, 0) / SAMPLE
     y -= mean[None, :]
     direction = _main_direction(y)
-    spread = tl.maximum(tl.sum(tl.abs(tl.sum(y * direction[None, :], 1)), 0) / TILE, SMALLEST)
+    spread = tl.maximum(tl.sum(tl.abs(tl.sum(y * direction[None, :], 1)), 0) / SAMPLE, SMALLEST)
 
     counts = tl.zeros([BINS], tl.int32)
     for offset in range(0, size, TILE):
         real = offset + slots < size
-        y = _features_at(Features, Source, tl.minimum(offset + slots, size - 1)) - mean[None, :]
-        along = tl.sum(y * direction[None, :], 1)
+        centred = _features_at(Features, Source, tl.minimum(offset + slots, size - 1)) - mean[None, :]
+        along = tl.sum(centred * direction[None, :], 1)
         place = (along / (tl.abs(along) + spread) + 1) * (
             BINS // 2
         )  # bins are finest near the mean, and reach any value

@@ -1,11 +1,14 @@
 """Work on tables of query blocks by key blocks."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..operands import Lookup, Ranking, Verdict, blocks_in, index_mask
+from .launch import launcher
 from .priorities import count_at, find_cutoff, load_priorities
 
 TILE, STEP, CHUNK = tl.constexpr(64), tl.constexpr(32), tl.constexpr(128)
@@ -13,17 +16,27 @@ TILE, STEP, CHUNK = tl.constexpr(64), tl.constexpr(32), tl.constexpr(128)
 
 def block_products(a: Tensor, b: Tensor) -> Tensor:
     """cuBLAS picks its order of summing by the batch size, and a changed last bit can change the blocks kept."""
-    (batch, heads, rows, head_dim), columns = a.shape, b.shape[2]
-    out = a.new_empty(batch, heads, rows, columns)
-    tiles = blocks_in(rows, TILE.value) * blocks_in(columns, TILE.value)
-    _block_products[(batch * heads * tiles,)](a, b, out, heads // b.shape[1], rows, columns, head_dim, num_stages=1)
+    return _products(a, b, b.shape[2], None, 1.0, 0.0)
+
+
+def tail_bias(power: Tensor, variance: Tensor, log_weight: Tensor, factor: float, block: int) -> Tensor:
+    padded = blocks_in(variance.shape[2], block) * block
+    return _products(power, variance, padded, log_weight, factor, math.log2(block))
+
+
+def _products(a: Tensor, b: Tensor, padded: int, log_weight: Tensor | None, factor: float, ceiling: float) -> Tensor:
+    batch, heads, rows, head_dim = a.shape
+    out = a.new_empty(batch, heads, rows, padded)
+    launcher(_block_products, batch * heads * blocks_in(rows, TILE.value) * blocks_in(padded, TILE.value))(
+        a, b, out, log_weight, factor, ceiling, heads // b.shape[1], rows, b.shape[2], padded, head_dim, num_stages=1
+    )
     return out
 
 
 def select(ranking: Ranking, verdict: Verdict | None, tail_bias: Tensor | None) -> Lookup:
     scores, (q_blocks, key_blocks) = ranking.scores, ranking.scores.shape[2:]
     lookup = Lookup(*(scores.new_empty(shape, dtype=torch.int32) for shape in (scores.shape, scores.shape[:3])))
-    _select[(lookup.counts.numel(),)](
+    launcher(_select, lookup.counts.numel())(
         scores, scores.stride(2), key_blocks, index_mask(key_blocks), ranking.kept, q_blocks,
         verdict and verdict.level, verdict and verdict.tail_shift,
         tail_bias, 0 if tail_bias is None else tail_bias.shape[3], *lookup, num_warps=1,
@@ -31,9 +44,9 @@ def select(ranking: Ranking, verdict: Verdict | None, tail_bias: Tensor | None) 
     return lookup
 
 
-@triton.jit(do_not_specialize=["sharing", "rows", "columns"])
-def _block_products(A, B, Out, sharing, rows, columns, HEAD_DIM: tl.constexpr):
-    across, down = tl.cdiv(columns, TILE), tl.cdiv(rows, TILE)
+@triton.jit(do_not_specialize=["sharing", "rows", "columns", "padded"])
+def _block_products(A, B, Out, LogWeight, factor, ceiling, sharing, rows, columns, padded, HEAD_DIM: tl.constexpr):
+    across, down = tl.cdiv(padded, TILE), tl.cdiv(rows, TILE)
     pair = (tl.program_id(0) // across // down).to(tl.int64)
     row = (tl.program_id(0) // across % down * TILE + tl.arange(0, TILE))[:, None]
     column = (tl.program_id(0) % across * TILE + tl.arange(0, TILE))[None, :]
@@ -44,8 +57,11 @@ def _block_products(A, B, Out, sharing, rows, columns, HEAD_DIM: tl.constexpr):
         b_places = (pair // sharing * columns + column) * HEAD_DIM + channel[:, None]
         a = tl.load(A + a_places, (row < rows) & (channel < HEAD_DIM)[None, :], other=0.0)
         b = tl.load(B + b_places, (column < columns) & (channel < HEAD_DIM)[:, None], other=0.0)
-        acc = tl.dot(a, b, acc, input_precision="tf32x3")
-    tl.store(Out + (pair * rows + row) * columns + column, acc, (row < rows) & (column < columns))
+        acc = tl.dot(a, b * factor, acc, input_precision="tf32x3")
+    if LogWeight is not None:
+        log_weight = tl.load(LogWeight + pair // sharing * columns + column, column < columns, other=float("-inf"))
+        acc = tl.where(acc < ceiling, tl.maximum(acc, 0.0), ceiling) + log_weight  # NaN becomes the ceiling
+    tl.store(Out + (pair * rows + row) * padded + column, acc, (row < rows) & (column < padded))
 
 
 @triton.jit(do_not_specialize=["pitch", "key_blocks", "index_mask", "count", "q_blocks", "tail_len"])

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..operands import BASIS_FLOOR, BASIS_ROUNDS, PLAN_DIMS, PLAN_ROWS, TINY, blocks_in, padded_width
+from .launch import launcher
 from .pack import storage_type
 from .rows import head_start, load_rows, strides_of
 
@@ -19,7 +20,7 @@ def main_directions(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     width = padded_width(head_dim)
     centres = sample.new_empty(batch, heads, width, dtype=torch.float32)
     bases = sample.new_empty(batch, heads, width, PLAN_DIMS, dtype=torch.float32)
-    _basis[(batch * heads,)](
+    launcher(_basis, batch * heads)(
         sample.contiguous(),
         other.contiguous(),
         centres,
@@ -36,7 +37,7 @@ def main_directions(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
 def project(x: Tensor, centre: Tensor, basis: Tensor) -> Tensor:
     (batch, heads, length, head_dim), width = x.shape, centre.shape[2]
     out = x.new_empty(batch, heads, length, PLAN_DIMS, dtype=storage_type(torch.bfloat16, x))
-    _project[(batch * heads * blocks_in(length, _tile(width) * STEPS.value),)](
+    launcher(_project, batch * heads * blocks_in(length, _tile(width) * STEPS.value))(
         x, strides_of(x), centre.contiguous(), basis.contiguous(), out, heads, length, head_dim, width, _tile(width),
         num_stages=2,
     )  # fmt: skip

@@ -1,22 +1,31 @@
-"""Launches a kernel that walks keys on the best rung of its ladder."""
+"""Launches kernels, and those that walk keys on the best rung of their ladder. In a rehearsal, it only compiles."""
 
 from collections.abc import Callable
 
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from ..ladder import Shape, Work, climb, hardware_of
+from ..ladder import Shape, Work, climb, hardware_of, rungs
 from ..operands import Operands, Rung
+from . import ahead
 
 Arguments = Callable[[Rung, bool], tuple[int, tuple]]  # given a rung and whether to use TMA: programs, arguments
 
 
+def launcher(kernel: JITFunction, programs: int) -> Callable[..., object]:
+    """As kernel[(programs,)]."""
+    if (rehearsal := ahead.current.get()) is None:
+        return kernel[(programs,)]
+    return lambda *values, **options: rehearsal.kernels.append(kernel.run(*values, grid=None, warmup=True, **options))
+
+
 def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Arguments, work: Work) -> Rung:
     q, v = operands.q.values, operands.keys.v.values
-    tma = hardware_of(q.device).tma
+    rehearsal = ahead.current.get()
+    hardware = hardware_of(q.device) if rehearsal is None else rehearsal.hardware
 
     def start(rung: Rung, compile_only: bool) -> object:
-        programs, values = arguments(rung, tma)
+        programs, values = arguments(rung, hardware.tma)
         options = {"num_warps": rung.warps, "num_stages": rung.stages, "maxnreg": rung.registers}
         return kernel.run(*values, grid=(programs,), warmup=compile_only, **options)
 
@@ -33,5 +42,8 @@ def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Argumen
 
     lookup, tail, bias = (part is not None for part in (operands.lookup, operands.extra, operands.keys.bias))
     shape = Shape(operands.block_size, v.shape[3], q.element_size(), v.element_size(), lookup, work, tail)
+    if rehearsal is not None:  # the first rung nearly always fits
+        rehearsal.kernels.append(start(first := rungs(hardware, shape)[0], compile_only=True))
+        return first
     variant = q.dtype, v.dtype, operands.causal, bias, operands.normalize, operands.keys.k.scaled_by_row
     return climb(q.device, shape, variant, shared_bytes, launch)

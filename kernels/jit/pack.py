@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..operands import TINY, Packed, Recipe, blocks_in, is_aligned, padded_width
 from ..precision import FP8, LARGEST
+from .launch import launcher
 from .rows import head_start, load_channels, load_rows, store_channels, strides_of
 
 SMALLEST = tl.constexpr(TINY)
@@ -52,7 +53,7 @@ def _pack(x: Tensor, recipe: Recipe, transposed: bool) -> Packed:
     if values is not None or recipe.moments:
         tables = [t for t in (recipe.centre, recipe.gain, recipe.probe) if t is not None]
         strides = (*strides_of(x)[:2], *x.stride()[2:])  # so that a slice of one token compiles nothing new
-        _pack_block[(batch * heads * blocks,)](
+        launcher(_pack_block, batch * heads * blocks)(
             x, strides, recipe.order, recipe.centre, recipe.gain, recipe.bias, recipe.probe, values, *by_products,
             heads, heads // tables[0].shape[1] if tables else 1, length,
             head_dim, width, recipe.block, recipe.scale_by == "row", LARGEST.get(recipe.dtype), transposed,

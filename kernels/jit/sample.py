@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..operands import AUDIT_PARTS, AUDIT_STEP, Operands, Ranking, Rung, blocks_in, index_mask
 from .judge import needs_more
-from .launch import launch_on_ladder
+from .launch import launch_on_ladder, launcher
 from .priorities import count_at, find_cutoff, load_priorities
 from .rows import head_start, load_channels, load_rows, strides_of
 from .softmax import add_tile, empty_state, finish
@@ -39,7 +39,7 @@ def attend_sample(operands: Operands, ranking: Ranking | None, sheets: Sheets, p
         scores, (q_blocks, key_blocks) = ranking.scores, ranking.scores.shape[2:]
         cutoffs = scores.new_empty(pairs, len(passes), q_blocks, dtype=torch.int32)
         chosen = scores, scores.stride(2), key_blocks, index_mask(key_blocks), cutoffs
-        _cutoffs[(cutoffs.numel(),)](
+        launcher(_cutoffs, cutoffs.numel())(
             *chosen,
             ranking.kept,
             sheets.norms,

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..operands import MAX_BALANCE, SURVEY_ROWS, TINY, Survey, blocks_in, padded_width
+from .launch import launcher
 from .rows import head_start, load_rows, spread_rows, store_channels, strides_of
 
 SAMPLE, FLOOR, SMALLEST = tl.constexpr(SURVEY_ROWS), tl.constexpr(MAX_BALANCE**-2), tl.constexpr(TINY)
@@ -15,7 +16,7 @@ TILE, PEAK_ROWS = tl.constexpr(64), tl.constexpr(512)
 def survey(q: Tensor, k: Tensor, bias: Tensor | None) -> Survey:
     batch, kv_heads, kv_len, head_dim = k.shape
     found = Survey(*(k.new_empty(batch, kv_heads, head_dim, dtype=torch.float32) for _ in range(2)))
-    _survey[(batch * kv_heads,)](
+    launcher(_survey, batch * kv_heads)(
         q, strides_of(q), k, strides_of(k), _for_each_head(bias, k), *found,
         kv_heads, q.shape[1] // kv_heads, q.shape[2], kv_len, head_dim, padded_width(head_dim), num_warps=8,
     )  # fmt: skip
@@ -25,7 +26,7 @@ def survey(q: Tensor, k: Tensor, bias: Tensor | None) -> Survey:
 def channel_peaks(v: Tensor, bias: Tensor | None) -> Tensor:
     batch, kv_heads, kv_len, head_dim = v.shape
     peaks = v.new_zeros(batch, kv_heads, head_dim, dtype=torch.float32)
-    _channel_peaks[(batch * kv_heads * blocks_in(kv_len, PEAK_ROWS.value),)](
+    launcher(_channel_peaks, batch * kv_heads * blocks_in(kv_len, PEAK_ROWS.value))(
         v, strides_of(v), _for_each_head(bias, v), peaks, kv_heads, kv_len, head_dim, padded_width(head_dim)
     )
     return peaks

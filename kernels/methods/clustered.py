@@ -34,20 +34,9 @@ def _pooled_keys(backend: Backend, operands: Operands) -> Keys:
     """Each key block as one key: log sum exp(q.k) is about log n + q.mean(k) + var(q.k) / 2, and at most log n more."""
     q, (k, v, _), block = operands.q, operands.keys, operands.block_size[1]
     assert k.mean is not None and k.power is not None and k.log_weight is not None
-    key_blocks = k.log_weight.shape[2]
-    padded = blocks_in(key_blocks, block) * block
-
-    variance = torch.addcmul(k.power, k.mean, k.mean, value=-1).mul_(operands.scale**2 / LOG2_E / 2)
-    # Huge inputs overflow these products to NaN. A NaN in the inputs themselves still reaches the logits.
-    lift = backend.block_products(q.power, variance).nan_to_num_(math.inf).clamp_(0, math.log2(block))
-    bias = lift.new_full((*lift.shape[:3], padded), -math.inf)
-    by_kv_head = (k.log_weight.shape[1], -1)
-    torch.add(
-        lift.unflatten(1, by_kv_head),
-        k.log_weight[:, :, None, None],
-        out=bias.unflatten(1, by_kv_head)[..., :key_blocks],
-    )
-
+    variance = torch.addcmul(k.power, k.mean, k.mean, value=-1)
+    bias = backend.tail_bias(q.power, variance, k.log_weight, operands.scale**2 / LOG2_E / 2, block)
+    padded = bias.shape[3]
     recipe = Recipe(block, k.dtype, scale_by="block" if k.dtype in LARGEST else None, rotate=k.rotated)
     means = backend.pack(k.mean, recipe)
     values = backend.pack_values(v.mean, Recipe(block, v.dtype))

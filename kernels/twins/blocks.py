@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..operands import Lookup, Ranking, Verdict, guard_counts, index_mask
@@ -12,6 +13,14 @@ from .layout import for_heads
 def block_products(a: Tensor, b: Tensor) -> Tensor:
     """(batch, heads, query blocks, head_dim) times (batch, kv_heads, key blocks, head_dim), transposed."""
     return a @ for_heads(b, a.shape[1]).mT
+
+
+def tail_bias(power: Tensor, variance: Tensor, log_weight: Tensor, factor: float, block: int) -> Tensor:
+    """log_weight + factor * power.variance, the last at most log2(block). Hidden keys pad it to whole blocks."""
+    # Huge inputs overflow these products to NaN. A NaN in the inputs themselves still reaches the logits.
+    lift = block_products(power, variance * factor).nan_to_num_(math.inf).clamp_(0, math.log2(block))
+    bias = lift + for_heads(log_weight, power.shape[1])[:, :, None]
+    return F.pad(bias, (0, -bias.shape[3] % block), value=-math.inf)
 
 
 def select(ranking: Ranking, verdict: Verdict | None, tail_bias: Tensor | None) -> Lookup:

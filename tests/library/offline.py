@@ -7,8 +7,11 @@ CASES is a JSON list of {"precision", "dim", "dtype", "sparsity", "tokens", "mas
 compiled kernels.
 """
 
+import functools
 import importlib
 import json
+import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -44,6 +47,7 @@ class AbsentGpu:
 def compile_instead_of_launching(arch):
     """Returns the list to which every launch adds its compiled kernel."""
     triton.runtime.driver.set_active(AbsentGpu(arch))
+    triton.runtime.cache.triton_key = lambda: triton.__version__  # rather than a hash of most of a gigabyte
     launched, run = [], JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
@@ -82,13 +86,22 @@ def run_case(
     pipeline.run(make_call(q, k, x, **options))
 
 
+@functools.cache
+def usage(kernel):
+    """Registers, and bytes spilled, for each thread."""
+    cubin = kernel.metadata_group[f"{kernel.name}.cubin"]
+    said = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", said).groups()
+    return {"registers": int(registers), "spilled": int(spilled)}
+
+
 def main(arch, cases):
     launched, report = compile_instead_of_launching(arch), []
     for case in cases:
         launched.clear()
         with ladder.pretend(hardware(arch)):
             run_case(**case)
-        report.append([{"name": k.name, "shared": k.metadata.shared, "hash": k.hash} for k in launched])
+        report.append([{"name": k.name, "shared": k.metadata.shared, "hash": k.hash, **usage(k)} for k in launched])
     print(json.dumps(report))
 
 

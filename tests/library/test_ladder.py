@@ -101,6 +101,9 @@ def check_that_cases_compile_and_fit(arch, cases):
     for case, compiled in zip(cases, compile_offline(arch, cases), strict=True):
         assert "_attend" in [kernel["name"] for kernel in compiled], case
         assert max(kernel["shared"] for kernel in compiled) <= ladder.GEFORCE_SHARED, case
+        if arch != 90 and case["dim"] == 128 and (case.get("sparsity") or {}).get("block_size", (128, 64)) == (128, 64):
+            main_loop = compiled[-1]  # two programs fit a multiprocessor, as on the proxy where its rung was timed
+            assert main_loop["shared"] <= ladder.GEFORCE_SHARED // 2 - 512, case
 
 
 each_architecture = pytest.mark.parametrize("arch", [86, 89, 90, 120])

@@ -54,6 +54,15 @@ def test_block_products_agree(jit):
     torch.testing.assert_close(jit.block_products(a, b), twins.block_products(a, b), rtol=1e-4, atol=1e-4)
 
 
+def test_the_tails_biases_agree_where_products_are_capped_or_overflow(jit):
+    power, variance = gaussian(1, 4, 70, 80, dtype=torch.float32) ** 2, gaussian(1, 2, 130, 80, dtype=torch.float32)
+    power[0, 0, 3], log_weight = math.inf, hiding_bias(130)
+    ours, due = (backend.tail_bias(power, variance, log_weight, 0.3, 32) for backend in (jit, twins))
+    lift = (due[0, 0, :, 70:130] - log_weight[0, 0, 70:]).round(decimals=3)
+    assert ours.shape == (1, 4, 70, 160) and (lift.min(), lift.max()) == (0, 5)
+    torch.testing.assert_close(ours, due, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("count", [1, 17, 300, 600])
 def test_selection_agrees_ties_and_infinities_included(jit, count):
     scores = gaussian(1, 1, 4, 600, dtype=torch.float32)
