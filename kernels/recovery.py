@@ -10,6 +10,7 @@ import torch
 
 from .call import Call
 from .cures import explain
+from .frames import release_frames
 from .rehearsal import rehearse_once
 
 SCRATCH_SHARES: tuple[float, ...] = (1.0, 0.25, 0.0)  # of the usual budget; the last is one head at a time
@@ -43,7 +44,7 @@ class Recovery:
                 logger.debug("Winnow's kernels failed:\n%s", traceback.format_exc())
                 if not (isinstance(error, torch.OutOfMemoryError) or OUT_OF_MEMORY in str(error)):
                     _failed[kind] = f"the kernels failed: {explain(error)}"
-                _release_frames(error)
+                release_frames(error)
             if kind not in _failed:
                 self._make_room()
                 if not smaller:
@@ -66,16 +67,3 @@ def _kind(call: Call) -> Hashable:
     q, method = call.q, call.request and call.request.method
     absent = call.mask is None, call.scales is None, call.sink is None
     return q.device, call.v.dtype, q.shape[3], call.mode, method, call.block_size, call.causal, absent
-
-
-def _release_frames(error: BaseException | None) -> None:
-    """Free the failed call's scratch now, before the next try needs the memory.
-
-    A traceback holds each frame's tensors, and an exception outlives its `except` block if a retry loop or a cache has
-    kept it. The exceptions that led to this one hold frames too.
-    """
-    if error is not None and error.__traceback__ is not None:
-        traceback.clear_frames(error.__traceback__)
-        error.__traceback__ = None
-        _release_frames(error.__cause__)
-        _release_frames(error.__context__)

@@ -1,6 +1,5 @@
 """Compiles all of a call's kernels at once. One after another, a clustered call's twenty take over half a minute."""
 
-import contextlib
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from .backend import on_device
 from .call import Call
+from .frames import release_frames
 from .sparsity import Plan
 
 _rehearsed: set[Hashable] = set()
@@ -18,8 +18,10 @@ _rehearsed: set[Hashable] = set()
 def rehearse_once(work: Callable[[Call], object], call: Call, kind: Hashable) -> None:
     """Only a sparse call has enough kernels to gain. If this fails, the call meets the fault for itself."""
     if call.request is not None and call.q.is_cuda and (work, kind) not in _rehearsed:
-        with contextlib.suppress(Exception):
+        try:
             rehearse(work, call)
+        except Exception as error:
+            release_frames(error)
         _rehearsed.add((work, kind))
 
 

@@ -71,6 +71,17 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
+def replace_work(monkeypatch):
+    """Replaces `pipeline.run` or `planner.make_plan` for real calls. On a GPU a rehearsal comes first, with no data."""
+
+    def replace(module, name, replacement):
+        work = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda call: (work if call.q.is_meta else replacement)(call))
+
+    return replace
+
+
+@pytest.fixture
 def winnow_log(caplog):
     """A function that gives the lines that Winnow has logged so far."""
     caplog.set_level("INFO", logger="winnow")

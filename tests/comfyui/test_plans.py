@@ -31,7 +31,7 @@ def around_each_forward(model, wrapper):
 
 
 @pytest.fixture
-def made(monkeypatch):
+def made(replace_work):
     """Weak references to the plans that are made."""
     references, make_plan = [], planner.make_plan
 
@@ -40,7 +40,7 @@ def made(monkeypatch):
         references.append(weakref.ref(plan))
         return plan
 
-    monkeypatch.setattr(planner, "make_plan", watched)
+    replace_work(planner, "make_plan", watched)
     return references
 
 
@@ -50,9 +50,9 @@ def test_a_plan_is_renewed_every_fourth_sparse_step(toy, made):
     assert len(made) == 2
 
 
-def test_each_layer_gets_its_own_plan_back(toy, monkeypatch):
+def test_each_layer_gets_its_own_plan_back(toy, replace_work):
     orders, run = [], pipeline.run
-    monkeypatch.setattr(pipeline, "run", lambda call: orders.append(call.sparsity) or run(call))
+    replace_work(pipeline, "run", lambda call: orders.append(call.sparsity) or run(call))
     toy.sample(toy.patch())
     assert len(set(map(id, orders))) == LAYERS
     assert orders[:LAYERS] == orders[LAYERS:]

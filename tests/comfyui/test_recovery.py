@@ -10,7 +10,9 @@ from winnow_attention.kernels import ladder, pipeline
 from winnow_attention.patches.record import Path
 
 
-def test_f10_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_size(toy, monkeypatch, winnow_log):
+def test_f10_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_size(
+    toy, monkeypatch, replace_work, winnow_log
+):
     tried, run = [], pipeline.run
 
     def no_rung_for_sla(call):
@@ -19,7 +21,7 @@ def test_f10_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_siz
             raise ladder.NoRungFits("no tile fits this GPU's 1 bytes of shared memory at head dim 128")
         return run(call)
 
-    monkeypatch.setattr(pipeline, "run", no_rung_for_sla)
+    replace_work(pipeline, "run", no_rung_for_sla)
     toy.sample(toy.patch(method="sla"), steps=1)
     monkeypatch.setitem(toy.latent, "samples", toy.latent["samples"][:, :, :2])
     toy.sample(toy.model, steps=1)  # on a GPU, a first run may differ from later ones

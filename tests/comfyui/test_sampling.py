@@ -164,14 +164,14 @@ def test_fp8_becomes_int8_on_a_device_without_it(toy, winnow_log, monkeypatch):
     ("error", "said", "tries"),
     [(RuntimeError("it\nbroke"), "it broke", 1), (torch.OutOfMemoryError(), "out of memory", 2 + 2 * LAYERS)],
 )
-def test_a_failing_kernel_is_handed_on_and_said_once(toy, unpatched_clip, winnow_log, monkeypatch, error, said, tries):
+def test_a_failing_kernel_is_handed_on_and_said_once(toy, unpatched_clip, winnow_log, replace_work, error, said, tries):
     calls = []
 
     def fail(call):
         calls.append(call.precision)
         raise error
 
-    monkeypatch.setattr(pipeline, "run", fail)
+    replace_work(pipeline, "run", fail)
     assert torch.equal(toy.sample(toy.patch()), unpatched_clip)
     (line,) = winnow_log()
     assert line.count(said) == 1
