@@ -234,10 +234,12 @@ def _wan_text(table: WanTable) -> str:
     plain, rows = table.rows[0].seconds_per_step, []
     for row in table.rows:
         if (seconds := row.seconds_per_step) is not None:
-            figures = [f"{seconds:.3f}", f"{plain / seconds:.2f}x" if plain else "", _cell(row.peak_gigabytes, ".2f")]
+            figures = [f"{seconds:.3f}", f"{plain / seconds:.2f}x" if plain else ""]
+            figures += [_cell(row.cpu_seconds_per_step, ".3f"), _cell(row.peak_gigabytes, ".2f")]
             proof = [str(row.sparse_calls), str(row.timed_plans), _cell(row.density, ".1%")]
             rows.append([_row_title(row), *figures, *proof])
-    header = ["Attention", "Seconds a step", "Speed", "Peak VRAM, GB", "Sparse calls", "Plans timed", "Blocks walked"]
+    header = ["Attention", "Seconds a step", "Speed", "Until the last launch", "Peak VRAM, GB"]
+    header += ["Sparse calls", "Plans timed", "Blocks walked"]
     note = (
         "The weights are random, so this shows speed, not quality. VRAM is what PyTorch allocated, with the weights. "
         f"The {table.steps + 1} steps hold {table.layers * (table.steps + 1)} self-attention calls."

@@ -62,7 +62,7 @@ def _measure(row: WanRow, model: ModelPatcher, size: WanSize, device: torch.devi
         patched = WinnowAttention.execute(model, method=row.name, **FIXED_TENTH)[0]
         figures = _sample(patched, size, device)
         read_record(row, last_record(patched) or RunRecord(), due, on_triton=device.type == "cuda")
-    row.seconds_per_step, row.peak_gigabytes = figures
+    row.seconds_per_step, row.cpu_seconds_per_step, row.peak_gigabytes = figures
 
 
 def read_record(row: WanRow, record: RunRecord, due: int, on_triton: bool) -> None:
@@ -88,11 +88,12 @@ class _SelfAttentionOverride:
             return self._attend(*(x.unflatten(2, (heads, -1)) for x in (q, k, v))).flatten(2)
 
 
-def _sample(model: ModelPatcher, size: WanSize, device: torch.device) -> tuple[float, float | None]:
-    """Seconds for a step, and the peak of allocated VRAM in GB, both from the end of the first step on."""
-    on_gpu, ends = device.type == "cuda", list[float]()
+def _sample(model: ModelPatcher, size: WanSize, device: torch.device) -> tuple[float, float, float | None]:
+    """From the end of the first step on: seconds for a step, those that the CPU took to queue it, and the peak GB."""
+    on_gpu, queued, ends = device.type == "cuda", list[float](), list[float]()
 
     def end_step(*_: Any) -> None:
+        queued.append(time.perf_counter())
         if on_gpu:
             torch.cuda.synchronize()
             if not ends:
@@ -103,4 +104,5 @@ def _sample(model: ModelPatcher, size: WanSize, device: torch.device) -> tuple[f
     text = [[torch.randn(1, size.text_tokens, TEXT_DIM, generator=torch.Generator().manual_seed(0)), {}]]
     noise, options = comfy.sample.prepare_noise(empty, 0), {"callback": end_step, "disable_pbar": True, "seed": 0}
     require_finite(comfy.sample.sample(model, noise, STEPS, 1.0, "euler", "simple", text, text, empty, **options))
-    return (ends[-1] - ends[0]) / (len(ends) - 1), torch.cuda.max_memory_allocated() / 1e9 if on_gpu else None
+    whole, on_cpu = ((sum(times[1:]) - sum(ends[:-1])) / (STEPS - 1) for times in (ends, queued))
+    return whole, on_cpu, torch.cuda.max_memory_allocated() / 1e9 if on_gpu else None

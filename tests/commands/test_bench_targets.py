@@ -151,7 +151,7 @@ def test_wan_is_sampled_with_every_call_sparse_and_one_plan_in_four_steps():
     done = bench("--wan", "--json")
     (table,) = json.loads(done.stdout)["wan"]
     plain, _, clustered, sla = table["rows"]
-    assert all(row["seconds_per_step"] for row in (plain, clustered, sla))
+    assert all(0 < row["cpu_seconds_per_step"] <= row["seconds_per_step"] for row in (plain, clustered, sla))
     assert clustered["sparse_calls"] == sla["sparse_calls"] == 5 * table["layers"]
     assert (clustered["timed_plans"], sla["timed_plans"]) == (table["layers"], 0)
     assert "speed, not quality" in done.stderr
