@@ -25,11 +25,11 @@ class Entry:
     path: Path = Path.HANDED_ON
     why_dense: str | None = None  # why it was not meant to be sparse
     reason: str | None = None  # why it was handed on
-    tokens: int = 0  # queries
+    q_len: int = 0
     precision: str | None = None  # None when handed on
     triton: bool = False  # on a kernel path, False means that the torch twins ran it
     planned: bool = False  # it made new token orders
-    known: Tokens | None = None  # for a call of the main attention
+    tokens: Tokens | None = None  # for a call of the main attention
     protected: Spans = ()  # of a sparse call
     emphasised: tuple[Span, ...] = ()
 
