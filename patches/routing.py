@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
+from ..kernels.precision import MODES
+from . import dense_causes
 from .families.tokens import Tokens
 from .gains import CPU, int8_gains
 from .host_call import HostCall
 from .layers import Layer
 from .record import Entry, Path
 from .settings import Settings
-
-AUTO_PRECISION = "int8"
 
 
 class Route(NamedTuple):
@@ -18,45 +18,45 @@ class Route(NamedTuple):
     reason: str | None = None  # why it is handed on
 
 
-def _hand_on(reason: str) -> Route:
+def _handed_on(reason: str) -> Route:
     return Route(Path.HANDED_ON, reason=reason)
 
 
-NEEDS_FLOAT32 = _hand_on("the model asks for float32 scores")
-FORBIDS_8_BIT = _hand_on("the model forbids 8-bit attention here")
-ON_CPU = _hand_on("dense calls gain nothing on the CPU")
-IN_16_BIT = _hand_on("16-bit leaves dense calls to ComfyUI")
-OTHER_BACKEND = _hand_on("auto leaves dense calls to your own attention backend")
-NO_GAIN = _hand_on("8 bits gain nothing at this size on this GPU")
-NO_EMPHASIS = _hand_on("nothing to emphasise")
-ONLY_CAPTURING = _hand_on("Winnow Capture only watches")
+NEEDS_FLOAT32 = _handed_on("the model asks for float32 scores")
+FORBIDS_8_BIT = _handed_on("the model forbids 8-bit attention here")
+ON_CPU = _handed_on("dense calls gain nothing on the CPU")
+IN_16_BIT = _handed_on("16-bit leaves dense calls to ComfyUI")
+OTHER_BACKEND = _handed_on("auto leaves dense calls to your own attention backend")
+NO_GAIN = _handed_on("8 bits gain nothing at this size on this GPU")
+NO_EMPHASIS = _handed_on("nothing to emphasise")
+ONLY_CAPTURING = _handed_on("Winnow Capture only watches")
 
 
 def why_dense(settings: Settings, call: HostCall, found: Tokens | str, layer: Layer, at_step: str | None) -> str | None:
     """Why the call may not be sparse, or None. `found` is the family's answer, and `at_step` the schedule's."""
     if settings.sparsity is None:
-        return "sparsity is off"
+        return dense_causes.SPARSITY_OFF
     if isinstance(found, str):
         return found
     if (tokens := min(call.q_len, call.kv_len)) < settings.min_tokens:
-        return f"{tokens} tokens, under min_tokens"
+        return f"{tokens} tokens, {dense_causes.UNDER_MIN_TOKENS}"
     if at_step is not None:
         return at_step
     if layer.depth is None and settings.dense_layers.counts_from_end:
-        return "counting the layers for dense_layers"
+        return dense_causes.COUNTING_LAYERS
     if settings.dense_layers.includes(layer.number, layer.depth or 0):
-        return "in dense_layers"
+        return dense_causes.IN_DENSE_LAYERS
     return None
 
 
 def route(settings: Settings, call: HostCall, entry: Entry, gpu: str, other_backend: bool) -> Route:
     """`gpu` is one of the architectures in `gains`."""
     if call.unknown:
-        return _hand_on(f"Winnow does not know the keyword {call.unknown[0]}")
+        return _handed_on(f"Winnow does not know the keyword {call.unknown[0]}")
     if call.needs_float32:
         return NEEDS_FLOAT32
     if entry.why_dense is None:
-        return Route(Path.SPARSE, _resolve(settings.precisions[0]) if call.may_quantize else "16-bit")
+        return Route(Path.SPARSE, MODES[settings.precisions[0]].name if call.may_quantize else "16-bit")
     if not settings.precisions and settings.captures and not any(settings.emphasis):
         return ONLY_CAPTURING
     if gpu == CPU:
@@ -77,9 +77,5 @@ def _dense_route(settings: Settings, call: HostCall, gpu: str, other_backend: bo
         elif precision == "auto" and not int8_gains(gpu, call):
             chosen = NO_GAIN
         else:
-            return Route(Path.DENSE, _resolve(precision))
+            return Route(Path.DENSE, MODES[precision].name)
     return chosen
-
-
-def _resolve(precision: str) -> str:
-    return AUTO_PRECISION if precision == "auto" else precision

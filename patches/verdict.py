@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import NamedTuple
 
+from . import dense_causes
 from .record import Entry, Path, RunRecord
 
 NOISE = 1.1  # the dense time is an estimate, so a smaller loss is not called one
@@ -14,12 +15,12 @@ UNSEEN = (
 # For a pass without a kernel call. The first of these that kept a call dense is the one to change.
 CURES = {
     None: "The calls that were due to be sparse were handed on: see the reason that is given for them.",
-    "in dense_layers": "Name fewer layers in dense_layers.",
-    "counting the layers for dense_layers": "Write dense_layers without negative numbers.",
-    "in dense_steps": "Name fewer steps in dense_steps.",
-    "before start_percent": "Lower start_percent: this pass ends before it.",
-    "after end_percent": "Raise end_percent: this pass starts after it.",
-    "sparsity is off": "Turn sparsity on.",
+    dense_causes.IN_DENSE_LAYERS: "Name fewer layers in dense_layers.",
+    dense_causes.COUNTING_LAYERS: "Write dense_layers without negative numbers.",
+    dense_causes.IN_DENSE_STEPS: "Name fewer steps in dense_steps.",
+    dense_causes.BEFORE_START: "Lower start_percent: this pass ends before it.",
+    dense_causes.AFTER_END: "Raise end_percent: this pass starts after it.",
+    dense_causes.SPARSITY_OFF: "Turn sparsity on.",
 }
 
 
@@ -59,7 +60,7 @@ def _cure_for_idling(entries: list[Entry]) -> str:
     for cause, cure in CURES.items():
         if cause in causes:
             return cure
-    if short := [entry.q_len for entry in entries if (entry.why_dense or "").endswith("under min_tokens")]:
+    if short := [entry.q_len for entry in entries if (entry.why_dense or "").endswith(dense_causes.UNDER_MIN_TOKENS)]:
         return f"Set min_tokens to {max(short)} or less, or remove the node: short sequences gain little."
     return "It saw no self-attention that it can take: remove the node."
 
