@@ -82,3 +82,8 @@ class HostCall:
     def to_host_output(self, out: Tensor) -> Tensor:
         """From (batch, heads, tokens, head_dim) over token-major memory, so merging the heads copies nothing."""
         return out if self.skip_output_reshape else out.transpose(1, 2).flatten(2)
+
+
+def hand_on(previous: Override | None, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Run the call exactly as it would have run without Winnow."""
+    return backend(*args, **kwargs) if previous is None else previous(backend, *args, **kwargs)

@@ -22,14 +22,14 @@ from .history import file_pass
 from .host_call import Backend, Override
 from .record import RunRecord
 from .report import PassReport
-from .run import Run, hand_on
+from .run import Run
 from .schedule import Schedule
 from .settings import Settings
+from .standby import RUNNING_KEY, Standby, without_standby
 from .summary import summarize, warnings
 
 KEY = "winnow"
 SLOT = "optimized_attention_override"
-RUNNING_KEY = "winnow_running"
 
 logger = logging.getLogger("winnow")
 
@@ -41,7 +41,7 @@ def patch_model(model: ModelPatcher, settings: Settings) -> ModelPatcher:
     clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, SamplingWrapper(settings))
     options = clone.model_options.setdefault("transformer_options", {})
-    options[SLOT] = Standby(_without_standby(options.get(SLOT)))
+    options[SLOT] = Standby(without_standby(options.get(SLOT)))
     return clone
 
 
@@ -79,7 +79,7 @@ class SamplingWrapper:
         guider = executor.class_obj
         patcher, original = guider.model_patcher, guider.model_options
         options = copy_nested_dicts(original.get("transformer_options", {}))
-        previous = _without_standby(options.get(SLOT))
+        previous = without_standby(options.get(SLOT))
         settings, notes = settle(self.settings, patcher)
         # Asked for now, not when the node ran: a shift node may come after ours.
         schedule = Schedule(settings, sigmas.tolist(), patcher.get_model_object("model_sampling").percent_to_sigma)
@@ -115,28 +115,3 @@ def _install(run: Run, options: dict[str, Any], model_options: dict[str, Any], p
 
 def _no_override(backend: Backend, *args: Any, **kwargs: Any) -> Tensor:
     return backend(*args, **kwargs)
-
-
-class Standby:
-    """Holds the slot between passes, and hands every call on.
-
-    During a pass it is reached only if a later node chained to it, by calls that the pass has already declined.
-    At any other time the model is being run by a sampler that skips the host's wrappers, and the user is told.
-    """
-
-    def __init__(self, previous: Override | None) -> None:
-        self.previous = previous
-        self._warned = False
-
-    def __call__(self, backend: Backend, *args: Any, **kwargs: Any) -> Tensor:
-        if not self._warned and RUNNING_KEY not in (kwargs.get("transformer_options") or {}):
-            self._warned = True
-            logger.warning(
-                "Winnow is idle: this sampler runs the model without ComfyUI's sampling wrappers. "
-                "Use KSampler or SamplerCustomAdvanced."
-            )
-        return hand_on(self.previous, backend, args, kwargs)
-
-
-def _without_standby(override: Override | None) -> Override | None:
-    return override.previous if isinstance(override, Standby) else override

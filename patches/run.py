@@ -13,7 +13,7 @@ from .families.tokens import Evaluation, Tokens
 from .forward import FORWARD_KEY, Forward, reader_for
 from .gains import architecture
 from .harmless import harmless
-from .host_call import Backend, HostCall, Override
+from .host_call import Backend, HostCall, Override, hand_on
 from .layers import Layer, Layers
 from .plans import PlanStore
 from .protection import sparsity_for
@@ -154,8 +154,3 @@ class Run:
         if out is not None:
             self._timing.stop(watch, call, entry, backend)
         return out
-
-
-def hand_on(previous: Override | None, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """Run the call exactly as it would have run without Winnow."""
-    return backend(*args, **kwargs) if previous is None else previous(backend, *args, **kwargs)
