@@ -5,14 +5,13 @@ Readers ignore what they do not know, so a field may be added. What an older rea
 
 import errno
 import json
-import math
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -21,8 +20,9 @@ from torch import Tensor
 
 from ..kernels.call import Call
 from ..kernels.spans import Spans, merged
+from .capture_fields import FIELDS, is_whole
 from .families.layout import count_keys
-from .families.tokens import Grid, Kind, Span, Tokens
+from .families.tokens import Grid, Span, Tokens
 
 FORMAT = "winnow-capture"
 VERSION = 1
@@ -56,7 +56,7 @@ class Capture:
     source_heads: int | None = None
 
     def __post_init__(self) -> None:
-        for name, (is_valid, expected) in _FIELDS.items():
+        for name, (is_valid, expected) in FIELDS.items():
             if not is_valid(getattr(self, name)):
                 raise ValueError(f"its {name} is not {expected}")
         object.__setattr__(self, "spans", tuple(Span(*span) for span in self.spans))
@@ -136,11 +136,11 @@ def _read(path: Path) -> Capture:
         raise _Refused("is a folder. Give the .safetensors files in it that the Winnow Capture node saved.")
     metadata = _read_metadata(path)
     version = _decoded(metadata, "version")
-    if not _whole(version, 1):
+    if not is_whole(version, 1):
         raise ValueError("its version is not a whole number from 1")
     if version > VERSION:
         raise _Refused(f"is a capture of version {version}, and this Winnow reads up to {VERSION}. Update Winnow.")
-    fields = {name: _decoded(metadata, name) for name in _FIELDS if name in metadata}
+    fields = {name: _decoded(metadata, name) for name in FIELDS if name in metadata}
     try:
         tensors = load_file(path)
     except (SafetensorError, RuntimeError) as error:
@@ -180,7 +180,7 @@ def _decoded(metadata: dict[str, Any], name: str) -> Any:
 
 
 def _metadata(capture: Capture) -> dict[str, str]:
-    return {"format": FORMAT, "version": str(VERSION)} | {name: json.dumps(getattr(capture, name)) for name in _FIELDS}
+    return {"format": FORMAT, "version": str(VERSION)} | {name: json.dumps(getattr(capture, name)) for name in FIELDS}
 
 
 def _tensors(capture: Capture) -> dict[str, Tensor]:
@@ -207,45 +207,3 @@ def _check_tokens(tokens: Tokens, kv_len: int) -> None:
         raise ValueError(f"its spans do not ascend within its {kv_len} keys")
     if tokens.grid and count_keys(tokens) != kv_len:
         raise ValueError(f"its grid and spans cover {count_keys(tokens)} keys, and it has {kv_len}")
-
-
-def _whole(value: Any, least: int) -> bool:
-    return type(value) is int and least <= value < 2**63
-
-
-def _is_scale(value: Any) -> bool:
-    return (isinstance(value, float) and math.isfinite(value)) or _whole(value, 0)
-
-
-def _is_triple(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 3
-
-
-def _are_spans(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(
-        _is_triple(span) and _whole(span[0], 0) and _whole(span[1], 0) and span[2] in get_args(Kind) for span in value
-    )
-
-
-def _or_none(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: value is None or is_valid(value)
-
-
-_NAME = _or_none(lambda value: isinstance(value, str) and value.isprintable()), "a line of text"
-_INDEX = _or_none(lambda value: _whole(value, 0)), "a whole number from 0"
-_COUNT = _or_none(lambda value: _whole(value, 1)), "a whole number from 1"
-# The metadata, each value as JSON: a test of it, and what the test asks for.
-_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "scale": (_or_none(_is_scale), "a finite number"),
-    "spans": (_are_spans, "a list of [start, stop, kind]"),
-    "grid": (_or_none(lambda value: _is_triple(value) and all(_whole(n, 1) for n in value)), "[frames, rows, columns]"),
-    "may_quantize": (lambda value: isinstance(value, bool), "true or false"),
-    "family": _NAME,
-    "model": _NAME,
-    "layer": _INDEX,
-    "layers": _COUNT,
-    "step": _INDEX,
-    "steps": _COUNT,
-    "source_batch": _COUNT,
-    "source_heads": _COUNT,
-}
