@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..kernels.call import Call
-from ..kernels.spans import Spans, merged
+from ..kernels.spans import Spans
 from .capture_fields import FIELDS, is_whole
 from .families.layout import count_keys
 from .families.tokens import Grid, Span, Tokens
@@ -70,7 +70,7 @@ class Capture:
 
     def protected(self, kinds: Collection[str]) -> Spans:
         """The spans of these kinds, as `Sparsity` takes them."""
-        return merged(span[:2] for span in self.spans if span.kind in kinds)
+        return self.tokens.spans_of(kinds)
 
     @property
     def file_bytes(self) -> int:

@@ -51,6 +51,11 @@ class HostCall:
         self.q_len, self.kv_len = shape[token_axis], k.shape[token_axis]
         self.head_dim = shape[-1] if skip_reshape else shape[-1] // heads
 
+    @property
+    def layout(self) -> dict[str, bool]:
+        """The keywords that say how the inputs and the output are laid out."""
+        return {"skip_reshape": self.skip_reshape, "skip_output_reshape": self.skip_output_reshape}
+
     def signature(self) -> tuple[object, ...]:
         """What calls have in common when the kernels would accept or refuse them alike."""
         q, k, v, mask = self.q, self.k, self.v, self.mask
@@ -62,8 +67,7 @@ class HostCall:
         mask, bias = self._full_mask(), key_bias.to(self.q.dtype)[None, None, None]
         if mask is not None:
             bias = bias.where(mask, -math.inf) if mask.dtype == torch.bool else (mask + bias).to(mask.dtype)
-        layout = {"skip_reshape": self.skip_reshape, "skip_output_reshape": self.skip_output_reshape}
-        keywords = self.keywords | layout | {"mask": bias, "attn_precision": self.attn_precision}
+        keywords = self.keywords | self.layout | {"mask": bias, "attn_precision": self.attn_precision}
         return (self.q, self.k, self.v, self.heads), keywords
 
     def to_kernel_call(

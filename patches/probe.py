@@ -36,7 +36,7 @@ def probe(backend: Callable[..., Tensor], call: HostCall) -> Probe:
         mask = mask[..., :rows, :]
     # Without the options, a backend that falls back to another cannot reach an override.
     keywords = {name: value for name, value in call.keywords.items() if name != "transformer_options"}
-    keywords |= {"mask": mask, "skip_reshape": call.skip_reshape, "skip_output_reshape": call.skip_output_reshape}
+    keywords |= call.layout | {"mask": mask}
     tries = []
     for _ in range(TRIES):
         tries.append(Stopwatch(q.device))

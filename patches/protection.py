@@ -24,5 +24,5 @@ def sparsity_for(settings: Settings, call: HostCall, entry: Entry, record: RunRe
             return replace(sparsity, grid=tokens.grid, protected=off_grid)
         record.note("window needs the picture's grid, which is not known here, so clustered ran in its place.")
         sparsity = replace(sparsity, method="clustered")
-    entry.protected = merged(span[:2] for span in tokens.spans if span.kind in settings.protect)
+    entry.protected = tokens.spans_of(settings.protect)
     return replace(sparsity, protected=entry.protected)

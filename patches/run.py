@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .capturing import Capturing
 from .compiled import serving
 from .dispatch import Dispatcher
-from .families import family_of
+from .families import class_of, family_of
 from .families.tokens import Evaluation, Tokens
 from .forward import FORWARD_KEY, Forward, reader_for
 from .gains import architecture
@@ -35,7 +35,7 @@ class Run:
         self.plans = PlanStore()
         self._dispatcher = Dispatcher(self.record, self.plans)
         self._timing = Timing(self.record, has_override=previous is not None)
-        labels = schedule.steps, self._family.name, type(getattr(model, "_orig_mod", model)).__name__
+        labels = schedule.steps, self._family.name, class_of(model).__name__
         self._capturings = [Capturing(request, *labels) for request in settings.captures]
 
     def apply_model(

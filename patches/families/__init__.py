@@ -34,13 +34,18 @@ FAMILIES = {
 }
 
 
+def class_of(model: nn.Module) -> type:
+    """The model's own, also inside torch.compile's wrapper."""
+    return type(getattr(model, "_orig_mod", model))
+
+
 def family_of(model: nn.Module) -> Family:
     """The nearest of the host's own classes decides.
 
     The host subclasses a model to lay its tokens out anew (Wan's S2V, HuMo, SCAIL), so such a class inherits no
     family. Node packs subclass one to patch it, and theirs do.
     """
-    for cls in type(getattr(model, "_orig_mod", model)).__mro__:  # torch.compile's wrapper holds the model there
+    for cls in class_of(model).__mro__:
         if cls.__module__.startswith("comfy.ldm."):
             return FAMILIES.get(f"{cls.__module__.removeprefix('comfy.ldm.')}.{cls.__name__}", UNKNOWN)
     return UNKNOWN

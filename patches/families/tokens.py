@@ -1,9 +1,11 @@
-"""What a family knows of one attention call's tokens."""
+"""What a family is: from the inputs of a forward, it tells each attention call's tokens, and it counts the layers."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
+
+from ...kernels.spans import Spans, merged
 
 Kind = Literal["text", "audio", "reference", "padding"]
 Grid = tuple[int, int, int]
@@ -22,6 +24,10 @@ class Tokens(NamedTuple):
 
     spans: tuple[Span, ...] = ()  # ascending: all but the picture or video that is being made
     grid: Grid | None = None  # frames, rows and columns of the keys that no span covers, if known
+
+    def spans_of(self, kinds: Collection[str]) -> Spans:
+        """As `Sparsity` takes them."""
+        return merged(span[:2] for span in self.spans if span.kind in kinds)
 
 
 class Evaluation(NamedTuple):
