@@ -52,10 +52,10 @@ class Run:
         """The host's APPLY_MODEL wrapper. Reading sigma waits for the GPU, so it is done here, once a forward."""
         options = transformer_options or {}
         sigma = float(options.get("sigmas", t).max())
-        step, dense = self._schedule.step_at(sigma), self._schedule.why_dense(sigma)
+        step, cause = self._schedule.step_at(sigma), self._schedule.why_dense(sigma)
         context = c_crossattn if isinstance(c_crossattn, Tensor) else None
         reader = reader_for(self._family, Evaluation(self._model, x, context, kwargs, options))
-        forward = Forward(step, dense, None if dense else self.plans.identify(options, sigma, step), reader)
+        forward = Forward(step, cause, None if cause else self.plans.identify(options, sigma, step), reader)
         marks = marking_patches(options) if self._settings.sparsity or self._capturings else {}
         options = options | {FORWARD_KEY: forward} | marks
         with serving(self.attention, options):
@@ -93,18 +93,8 @@ class Run:
 
     def finish(self) -> RunRecord:
         self.plans.clear()
-        record, settings, steps = self.record, self._settings, self._schedule.steps
-        if settings.dense_steps.misses(steps):
-            record.note(f"dense_steps names none of this sampler's steps, which are 0 to {steps - 1}.")
-        depth = 1 + max((entry.layer for entry in record.entries if entry.layer is not None), default=-1)
-        if depth and settings.dense_layers.misses(depth):
-            record.note(f"dense_layers names none of this model's layers, which are 0 to {depth - 1}.")
-        found = {span.kind for entry in record.entries for span in entry.emphasised}
-        if record.entries and (missing := [kind for kind in settings.emphasis.kinds if kind not in found]):
-            record.note(
-                f"Winnow Emphasis changed nothing for {' and '.join(missing)}: Winnow found no such tokens in this "
-                "model's self-attention."
-            )
+        record = self.record
+        _note_idle_inputs(record, self._settings)
         if self._previous is not None and any(entry.path is not Path.HANDED_ON for entry in record.entries):
             record.override = getattr(self._previous, "__qualname__", type(self._previous).__qualname__)
         with harmless("read the audits"):
@@ -134,8 +124,8 @@ class Run:
         tokens = forward.reader(call.q_len, call.kv_len)
         found = "inside another node's block patch" if options.get(TOWER_KEY) else tokens
         layer = self._layers.locate(options, forward.counted, call.q_len, isinstance(found, Tokens))
-        dense = why_dense(self._settings, call, found, layer, forward.why_dense)
-        entry = Entry(forward.step, layer.number, Path.HANDED_ON, dense, None, call.q_len)
+        cause = why_dense(self._settings, call, found, layer, forward.why_dense)
+        entry = Entry(forward.step, layer.number, Path.HANDED_ON, cause, None, call.q_len)
         if isinstance(found, Tokens):
             entry.tokens = found
         if isinstance(tokens, Tokens) and any(self._settings.emphasis):  # a patch may run the model's own block
@@ -154,3 +144,18 @@ class Run:
         if out is not None:
             self._timing.stop(watch, call, entry, backend)
         return out
+
+
+def _note_idle_inputs(record: RunRecord, settings: Settings) -> None:
+    """Those that name steps, layers or kinds of token which the pass did not have."""
+    if settings.dense_steps.misses(record.steps):
+        record.note(f"dense_steps names none of this sampler's steps, which are 0 to {record.steps - 1}.")
+    depth = 1 + max((entry.layer for entry in record.entries if entry.layer is not None), default=-1)
+    if depth and settings.dense_layers.misses(depth):
+        record.note(f"dense_layers names none of this model's layers, which are 0 to {depth - 1}.")
+    found = {span.kind for entry in record.entries for span in entry.emphasised}
+    if record.entries and (missing := [kind for kind in settings.emphasis.kinds if kind not in found]):
+        record.note(
+            f"Winnow Emphasis changed nothing for {' and '.join(missing)}: Winnow found no such tokens in this "
+            "model's self-attention."
+        )
