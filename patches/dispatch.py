@@ -19,6 +19,8 @@ from .host_call import HostCall
 from .plans import PlanStore
 from .record import Entry, Path, RunRecord
 
+CANCELLED = "cancelled"
+
 
 class Dispatcher:
     """Lives for one run. A kind of call that was refused or has failed is not looked at again in it."""
@@ -30,20 +32,20 @@ class Dispatcher:
         self._recovery = Recovery(make_room=plans.leave_device)
 
     def attend(
-        self, host: HostCall, precision: str, sparsity: Sparsity | None, entry: Entry, place: Hashable | None
+        self, host_call: HostCall, precision: str, sparsity: Sparsity | None, entry: Entry, place: Hashable | None
     ) -> Tensor | None:
         """The output in the host's layout, or None to hand the call on. Either way `entry` says what happened.
 
         Calls of one shape at the same `place` share a plan. With None, the call plans for itself.
         """
-        kind = (host.signature(), precision, sparsity is None)
+        kind = (host_call.signature(), precision, sparsity is None)
         entry.reason = self._declined.get(kind)
         if entry.reason is not None:
             return None
         try:
-            out = self._run(host, precision, sparsity, entry, place)
+            out = self._run(host_call, precision, sparsity, entry, place)
         except Cancelled:
-            out, entry.reason = None, "cancelled"
+            out, entry.reason = None, CANCELLED
         except KernelFailure as failure:
             out, entry.reason = None, str(failure)
         if out is not None:
@@ -51,16 +53,16 @@ class Dispatcher:
         comfy.model_management.throw_exception_if_processing_interrupted()
         if entry.reason == OUT_OF_MEMORY:  # if the host's attention does not fit either, its error reaches ComfyUI
             self._record.note("Memory ran out, so this seed may not repeat exactly.")
-        elif entry.reason not in (None, "cancelled"):
+        elif entry.reason not in (None, CANCELLED):
             self._declined[kind] = entry.reason
         return None
 
     def _run(
-        self, host: HostCall, precision: str, sparsity: Sparsity | None, entry: Entry, place: Hashable | None
+        self, host_call: HostCall, precision: str, sparsity: Sparsity | None, entry: Entry, place: Hashable | None
     ) -> Tensor | None:
-        lacks_fp8 = precision == "fp8" and not self._has_fp8(host.q.device)
+        lacks_fp8 = precision == "fp8" and not self._has_fp8(host_call.q.device)
         try:
-            call = host.to_kernel_call(
+            call = host_call.to_kernel_call(
                 "int8" if lacks_fp8 else precision, sparsity, comfy.model_management.processing_interrupted
             )
         except (ValueError, RuntimeError, IndexError, AttributeError) as error:
@@ -79,7 +81,7 @@ class Dispatcher:
                 self._record.defer_findings(entry, found.density, found.error, found.raised)
         if lacks_fp8:
             self._record.note("FP8 needs an RTX 40 or newer (compute capability 8.9), so int8 ran in its place.")
-        return host.to_host_output(result.out)
+        return host_call.to_host_output(result.out)
 
     def _with_plan(self, call: Call, entry: Entry, place: Hashable | None) -> Call:
         key = place, call.q.shape, call.k.shape, call.q.device, call.request

@@ -28,7 +28,7 @@ class PlanStore:
         self.device_bytes = self.total_bytes = 0
         self._kept: dict[Hashable, Kept] = {}
         self._lock = threading.Lock()
-        self._now, self._step = -1, -1
+        self._sparse_steps, self._step = -1, -1  # how many sparse steps came before this one, and its number
         self._sigma: float | None = None
         self._seen: Counter[Hashable] = Counter()
         self._device_is_full = False
@@ -37,8 +37,8 @@ class PlanStore:
         """Begin a forward that may be sparse. Returns what its like at other steps shares with it, if that is known."""
         with self._lock:
             if step != self._step:
-                self._now, self._step = self._now + 1, step
-                for key in [key for key, kept in self._kept.items() if self._now - kept.born >= PLAN_LIFETIME]:
+                self._sparse_steps, self._step = self._sparse_steps + 1, step
+                for key in [key for key, kept in self._kept.items() if self._sparse_steps - kept.born >= PLAN_LIFETIME]:
                     self._drop(key)
             if sigma != self._sigma:
                 self._sigma, self._seen = sigma, Counter()
@@ -58,7 +58,7 @@ class PlanStore:
             if self.total_bytes + plan.nbytes > TOTAL_BUDGET:
                 return
             on_device = not self._device_is_full and self.device_bytes + plan.nbytes <= DEVICE_BUDGET
-            self._kept[key] = Kept(plan if on_device else plan.to(torch.device("cpu")), self._now, on_device)
+            self._kept[key] = Kept(plan if on_device else plan.to(torch.device("cpu")), self._sparse_steps, on_device)
             self._count(self._kept[key], +1)
 
     def leave_device(self) -> None:

@@ -1,11 +1,8 @@
 """Measures the host's attention on a slice of a call's queries. Its time is proportional to their number."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import Tensor
-
-from .host_call import HostCall
+from .host_call import Backend, HostCall
 from .stopwatch import Stopwatch
 
 HOST_MODULE = "comfy.ldm.modules.attention"
@@ -23,12 +20,12 @@ class Probe(NamedTuple):
         return self.factor * min(watch.seconds() for watch in self.tries)
 
 
-def can_probe(backend: Callable[..., Tensor]) -> bool:
+def can_probe(backend: Backend) -> bool:
     """The host's own backends keep no state. Another pack's function may count its calls."""
     return getattr(backend, "__module__", None) == HOST_MODULE
 
 
-def probe(backend: Callable[..., Tensor], call: HostCall) -> Probe:
+def probe(backend: Backend, call: HostCall) -> Probe:
     rows = max(call.q_len // SHARE, MIN_ROWS // (call.q.shape[0] * call.heads))
     rows = min(call.q_len, 128 * (rows // 128 + 1))
     q, mask = call.q.narrow(2 if call.skip_reshape else 1, 0, rows), call.mask

@@ -1,14 +1,12 @@
 """A run's attention time, and what the same calls take without Winnow. Nothing is read until the run ends."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from statistics import median
-
-from torch import Tensor
 
 from .allocation import unrecorded
 from .harmless import harmless
-from .host_call import HostCall
+from .host_call import Backend, HostCall
 from .probe import Probe, can_probe, probe
 from .record import Entry, Path, RunRecord
 from .stopwatch import Stopwatch, can_time
@@ -31,9 +29,9 @@ class Timing:
 
     def count_untimed(self, call: HostCall, entry: Entry) -> bool:
         """True if enough calls like this handed-on one have been timed."""
-        shape = call.signature()
-        if enough := len(self._handed_on[shape]) >= MOST_CALLS:
-            self._untimed[shape].append(entry)
+        signature = call.signature()
+        if enough := len(self._handed_on[signature]) >= MOST_CALLS:
+            self._untimed[signature].append(entry)
         return enough
 
     def start(self, call: HostCall) -> Stopwatch | None:
@@ -41,32 +39,32 @@ class Timing:
             return Stopwatch(call.q.device) if can_time(call.q.device) else None
         return None
 
-    def stop(self, watch: Stopwatch | None, call: HostCall, entry: Entry, backend: Callable[..., Tensor]) -> None:
+    def stop(self, watch: Stopwatch | None, call: HostCall, entry: Entry, backend: Backend) -> None:
         if watch is None:
             return
         with harmless("time a call"):
             watch.stop()
-            shape = call.signature()
+            signature = call.signature()
             if entry.path is Path.HANDED_ON:
-                self._handed_on[shape].append((entry, watch))
+                self._handed_on[signature].append((entry, watch))
                 return
-            self._served[shape].append((entry, watch))
-            if shape not in self._probes and len(self._handed_on[shape]) < ENOUGH_CALLS and can_probe(backend):
-                self._probes[shape] = None  # one that fails is not tried again
+            self._served[signature].append((entry, watch))
+            if signature not in self._probes and len(self._handed_on[signature]) < ENOUGH_CALLS and can_probe(backend):
+                self._probes[signature] = None  # one that fails is not tried again
                 with unrecorded():
-                    self._probes[shape] = probe(backend, call)
+                    self._probes[signature] = probe(backend, call)
 
     def close(self) -> None:
         """Write the times into the record's entries."""
         for timed in self._handed_on.values():
             for entry, watch in timed:
                 entry.seconds = entry.dense_seconds = watch.seconds()
-        for shape, entries in self._untimed.items():
-            usual = self._dense_seconds(shape)
+        for signature, entries in self._untimed.items():
+            usual = self._dense_seconds(signature)
             for entry in entries:
                 entry.seconds = entry.dense_seconds = usual
-        for shape, timed in self._served.items():
-            dense_seconds = self._dense_seconds(shape)
+        for signature, timed in self._served.items():
+            dense_seconds = self._dense_seconds(signature)
             kinds: dict[Hashable, Timed] = defaultdict(list)
             for entry, watch in timed:
                 entry.dense_seconds = dense_seconds
@@ -74,11 +72,11 @@ class Timing:
             for kind in kinds.values():
                 self._settle(kind)
 
-    def _dense_seconds(self, shape: Hashable) -> float | None:
+    def _dense_seconds(self, signature: Hashable) -> float | None:
         """Whole calls that were handed on are the best measure: they ran through any other pack's override too."""
-        if len(handed_on := self._handed_on[shape]) >= ENOUGH_CALLS:
+        if len(handed_on := self._handed_on[signature]) >= ENOUGH_CALLS:
             return median(watch.seconds() for _, watch in handed_on[1:])
-        if (probed := self._probes.get(shape)) is None:
+        if (probed := self._probes.get(signature)) is None:
             return None
         self._record.estimate_skips_override = self._has_override
         return probed.seconds()
