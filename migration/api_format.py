@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .ids import next_id
-from .plan import Feed, Plan, make_plan
+from .plan import Feed, Plan, check_outputs, make_plan
 from .primitives import PRIMITIVES, is_scalar
 from .saved import Unconvertible
 from .table import Entry
@@ -70,8 +70,7 @@ class ApiPrompt:
         values = {name: value for name, value in node.inputs.items() if name not in links}
         feeds = {name: self._feed(link) for name, link in links.items() if name != "model"}
         outputs_used = max((link[1] + 1 for link in self._readers[node.id]), default=0)
-        if entry.loader is None and outputs_used > 1:
-            raise Unconvertible(f"a second output is in use, and {WINNOW} has only the model")
+        check_outputs(entry, outputs_used)
         return make_plan(entry, {**entry.omitted, **values}, feeds, outputs_used)
 
     def apply(self, node: ApiNode, plan: Plan) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .ui_graph import UiNode, listed, objects
+from .ui_graph import NAMED_VALUES, VALUES, UiNode, listed, objects
 
 OWN = "-1"  # in proxyWidgets: the widget is an input of the subgraph, not a view of an inner node's
 Key = tuple[str, str]  # OWN and an input's name, or an inner node's id and its widget's name
@@ -44,10 +44,10 @@ class Instance:
             for entry in objects(self.node.meta, "proxyWidgetErrorQuarantine")
             if "hostValue" in entry and key[0] == OWN and _key(entry.get("originalEntry")) == key
         ]
-        values = listed(data, "widgets_values")
+        values = listed(data, VALUES)
         if key in self.keys[: len(values)]:
             places.append((values, self.keys.index(key)))
-        for named in (data.get("widgets_values"), data.get("widgets_values_named")):
+        for named in (data.get(VALUES), data.get(NAMED_VALUES)):
             if isinstance(named, dict) and key[0] == OWN and key[1] in named:
                 places.append((named, key[1]))
         return places

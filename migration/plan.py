@@ -75,6 +75,11 @@ class NothingToConvert(Unconvertible):
     """A loader that leaves attention alone."""
 
 
+def check_outputs(entry: Entry, outputs_used: int) -> None:
+    if entry.loader is None and outputs_used > 1:
+        raise Unconvertible(f"a second output is in use, and {WINNOW} has only the model")
+
+
 def make_plan(entry: Entry, values: Mapping[str, Any], feeds: Mapping[str, Feed], outputs_used: int) -> Plan:
     """Convert the node once for each combination of fed values, and find one wiring that serves them all."""
     known = {name: feed.values for name, feed in feeds.items() if feed.values}
@@ -109,10 +114,10 @@ def make_plan(entry: Entry, values: Mapping[str, Any], feeds: Mapping[str, Feed]
     if foreign := [shown(name) for name in plan.cut if name in unknown and not entry.has_input(str(name))]:
         raise Unconvertible(f"no known version of it has the linked input {', '.join(foreign)}")
     recoded = {plan.rewired[name] for name in plan.recoded}
-    shared = [{new: value for new, value in variant.values.items() if new not in recoded} for variant in variants]
+    fixed = [{new: value for new, value in variant.values.items() if new not in recoded} for variant in variants]
     # Cutting such a link could leave the input to one other old node, which a second migration would then convert.
     contested = any(name in PROMOTED_AS and len(known.get(name, ())) > 1 and feeds[name].shared for name in plan.cut)
-    if contested or any(other != shared[0] for other in shared):
+    if contested or any(other != fixed[0] for other in fixed):
         varying = ", ".join(shown(name) for name, fed in known.items() if len(fed) > 1)
         raise Unconvertible(
             f"the instances of its subgraph differ in {varying}, in a way that no promoted input of {WINNOW} "

@@ -7,7 +7,7 @@ from typing import Any
 from .instances import OWN, Instance, Key
 from .limits import MAX_PROMOTIONS
 from .primitives import PRIMITIVES, is_scalar
-from .ui_graph import SUBGRAPH_INPUTS, Graph, Link, UiNode, input_name, listed, objects
+from .ui_graph import SUBGRAPH_INPUTS, VALUES, Graph, Link, UiNode, input_name, listed, objects
 
 Slot = tuple[Graph, str]  # a subgraph and the index of one of its inputs
 _LONGEST_DETOUR = 100  # Reroute nodes in a row
@@ -172,5 +172,5 @@ def _constant(graph: Graph, link: Link) -> Any:
         origin = next((graph.by_id.get(link.origin[0]) for link in origin.links_in().values()), None)
     if origin is None or origin.type not in PRIMITIVES or not origin.runs or origin.links_in():
         return None
-    value, control, *_ = [*listed(origin.data, "widgets_values"), None, None]
+    value, control, *_ = [*listed(origin.data, VALUES), None, None]
     return value if is_scalar(value) and control in (None, "fixed") else None

@@ -8,14 +8,26 @@ from typing import Any
 from .ids import next_id
 from .limits import MAX_VARIANTS
 from .placement import SIZE, Canvas, pair
-from .plan import Feed, Plan, make_plan
+from .plan import Feed, Plan, check_outputs, make_plan
 from .primitives import is_scalar
 from .promotion import Promotions, Slot, Source
 from .saved import Unconvertible
 from .table import Entry
 from .target import DEFAULTS, LOADER_OUTPUTS, RECORD, WINNOW, socket_type
-from .ui_graph import BYPASSED, SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS, Graph, UiNode, graphs_of, input_name, listed, objects
-from .ui_values import LIST, NAMED, change_values, read_values, replace_values
+from .ui_graph import (
+    BYPASSED,
+    NAMED_VALUES,
+    SUBGRAPH_INPUTS,
+    SUBGRAPH_OUTPUTS,
+    VALUES,
+    Graph,
+    UiNode,
+    graphs_of,
+    input_name,
+    listed,
+    objects,
+)
+from .ui_values import change_values, read_values, replace_values
 
 _SEARCH_NAME = "Node name for S&R"
 _PACK_PROPERTIES = ("cnr_id", "aux_id", "ver")  # from which the Manager works out what to install
@@ -42,8 +54,7 @@ class UiWorkflow:
             raise Unconvertible("it has no id of its own")
         slots = range(len(listed(node.data, "outputs")))
         outputs_used = max((slot + 1 for slot in slots if node.graph.leaving((node.id, str(slot)))), default=0)
-        if entry.loader is None and outputs_used > 1:
-            raise Unconvertible(f"a second output is in use, and {WINNOW} has only the model")
+        check_outputs(entry, outputs_used)
         values, remarks = read_values(node.data, entry)
         self._sources[node] = self._promotions.sources(node)
         feeds = {name: self._feed(source, values.get(name)) for name, source in self._sources[node].items()}
@@ -53,7 +64,7 @@ class UiWorkflow:
 
     def apply(self, node: UiNode, plan: Plan) -> None:
         data, loader = node.data, plan.entry.loader
-        record = {"type": node.type} | {key: copy.deepcopy(data[key]) for key in (LIST, NAMED) if key in data}
+        record = {"type": node.type} | {key: copy.deepcopy(data[key]) for key in (VALUES, NAMED_VALUES) if key in data}
         data["properties"] = node.meta
         patch = data if loader is None else self._insert_after(node)
         self._rewire(node, plan, patch)
@@ -94,7 +105,7 @@ class UiWorkflow:
                 return False
             node, socket = reader
             origins = {name: link.origin for name, link in node.links_in().items() if name != "model"}
-            kinds.add((node.graph, node.type, input_name(socket), str(node.data.get(LIST)), str(origins)))
+            kinds.add((node.graph, node.type, input_name(socket), str(node.data.get(VALUES)), str(origins)))
         return len(kinds) <= 1
 
     def _rewire(self, node: UiNode, plan: Plan, patch: dict[str, Any]) -> None:
@@ -170,7 +181,7 @@ class UiWorkflow:
         """Between nodes, through the inputs and outputs of subgraphs, and from KJNodes' SetNode to its GetNodes."""
         for node in self.nodes:
             if node.type in ("SetNode", "GetNode"):
-                variable = str(listed(node.data, LIST)[:1])
+                variable = str(listed(node.data, VALUES)[:1])
                 yield (node.key, variable) if node.type == "SetNode" else (variable, node.key)
         for graph in self._graphs:
             for link in graph.links.values():

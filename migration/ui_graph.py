@@ -9,6 +9,7 @@ from .text import node_name, shown
 
 SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"  # the ids at the outer end of a subgraph's links
 BYPASSED, MUTED = 4, 2
+VALUES, NAMED_VALUES = "widgets_values", "widgets_values_named"  # a node's keys
 _LINK_FIELDS = ("id", "origin_id", "origin_slot", "target_id", "target_slot", "type")
 
 
@@ -74,7 +75,7 @@ class UiNode:
     @property
     def sparsity(self) -> bool:
         """Of a WinnowAttention."""
-        return listed(self.data, "widgets_values")[:1] != [False]
+        return listed(self.data, VALUES)[:1] != [False]
 
     @property
     def inputs(self) -> list[dict[str, Any]]:

@@ -5,13 +5,12 @@ from typing import Any
 from .layouts import widget_names
 from .saved import Unconvertible
 from .table import Entry
-
-LIST, NAMED = "widgets_values", "widgets_values_named"
+from .ui_graph import NAMED_VALUES, VALUES
 
 
 def read_values(node: dict[str, Any], entry: Entry) -> tuple[dict[str, Any], list[str]]:
     """The values by name, and remarks on how they were read. The list wins, as it does in the frontend."""
-    saved, named = node.get(LIST), node.get(NAMED)
+    saved, named = node.get(VALUES), node.get(NAMED_VALUES)
     named = named if isinstance(named, dict) else {}
     if not saved:
         remarks = [] if named or not entry.omitted else ["It had no saved values, so its defaults were used"]
@@ -19,27 +18,27 @@ def read_values(node: dict[str, Any], entry: Entry) -> tuple[dict[str, Any], lis
     if isinstance(saved, dict):
         return saved, []
     if not isinstance(saved, list):
-        raise Unconvertible(f"its {LIST} is damaged")
+        raise Unconvertible(f"its {VALUES} is damaged")
     values = dict(zip(widget_names(entry.layouts, saved), saved, strict=False))
     remarks = []
     if len(saved) > len(values):
         remarks.append(f"Saved values past the first {len(values)} belong to no known widget, and were ignored")
     if stale := [name for name, value in values.items() if named.get(name, value) != value]:
-        remarks.append(f"{NAMED} disagreed on {', '.join(stale)}, and was ignored")
+        remarks.append(f"{NAMED_VALUES} disagreed on {', '.join(stale)}, and was ignored")
     return values, remarks
 
 
 def replace_values(node: dict[str, Any], values: dict[str, Any]) -> None:
-    node[LIST] = list(values.values())
-    if NAMED in node:
-        node[NAMED] = values
+    node[VALUES] = list(values.values())
+    if NAMED_VALUES in node:
+        node[NAMED_VALUES] = values
 
 
 def change_values(node: dict[str, Any], entry: Entry, changes: dict[str, Any]) -> None:
-    saved = node.get(LIST)
+    saved = node.get(VALUES)
     if isinstance(saved, list):
         for index, name in enumerate(widget_names(entry.layouts, saved)):
             saved[index] = changes.get(name, saved[index])
-    for named in (saved, node.get(NAMED)):
+    for named in (saved, node.get(NAMED_VALUES)):
         if isinstance(named, dict):
             named.update({name: value for name, value in changes.items() if name in named})
