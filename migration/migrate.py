@@ -13,8 +13,8 @@ from .saved import Unconvertible
 from .table import NO_COUNTERPART, TABLE
 from .target import RECORD
 from .text import node_name, shown
-from .ui_format import UiWorkflow, grouped_nodes
-from .ui_graph import graphs_of, listed
+from .ui_format import UiWorkflow
+from .ui_graph import graphs_of, grouped_nodes, listed
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from .ids import next_id
+from .ids import UiIds
 from .limits import MAX_VARIANTS
 from .placement import SIZE, Canvas, pair
 from .plan import Feed, Plan, check_outputs, make_plan
@@ -25,13 +25,11 @@ from .ui_graph import (
     graphs_of,
     input_name,
     listed,
-    objects,
 )
 from .ui_values import change_values, read_values, replace_values
 
 _SEARCH_NAME = "Node name for S&R"
 _PACK_PROPERTIES = ("cnr_id", "aux_id", "ver")  # from which the Manager works out what to install
-_COUNTERS = {"node": ("last_node_id", "lastNodeId"), "link": ("last_link_id", "lastLinkId")}
 
 
 class UiWorkflow:
@@ -44,7 +42,7 @@ class UiWorkflow:
         self._recoded: set[Source] = set()
         self._cut_slots: list[Slot] = []
         self._canvases: dict[Graph, Canvas] = {}
-        self._next_ids: dict[str, int] = {}
+        self._ids = UiIds(self._graphs)
 
     def plan(self, node: UiNode, entry: Entry) -> Plan:
         sockets = (node.data.get(key) or [] for key in ("inputs", "outputs"))
@@ -143,7 +141,7 @@ class UiWorkflow:
         graph, data = loader.graph, loader.data
         if graph not in self._canvases:
             self._canvases[graph] = Canvas([node.data for node in graph.nodes])
-        patch_id, link_id = self._new_id("node", graph), self._new_id("link", graph)
+        patch_id, link_id = self._ids.take("node", graph), self._ids.take("link", graph)
         taken_over = graph.leaving((loader.id, "0"))
         for link in taken_over:
             link.update(origin_id=patch_id)
@@ -164,18 +162,6 @@ class UiWorkflow:
         }
         graph.data["nodes"].append(patch)
         return patch
-
-    def _new_id(self, kind: str, graph: Graph) -> int:
-        """The frontend counts ids across all the graphs of a workflow."""
-        if kind not in self._next_ids:
-            taken: list[Any] = [owner[key] for each in self._graphs for owner, key in _counters(each, kind)]
-            taken += [used for each in self._graphs for used in (each.by_id if kind == "node" else each.links)]
-            self._next_ids[kind] = next_id(taken)
-        new_id = self._next_ids[kind]
-        self._next_ids[kind] += 1
-        for owner, key in _counters(self._graphs[0], kind) + _counters(graph, kind):
-            owner[key] = new_id
-        return new_id
 
     def model_edges(self) -> Iterator[tuple[Hashable, Hashable]]:
         """Between nodes, through the inputs and outputs of subgraphs, and from KJNodes' SetNode to its GetNodes."""
@@ -198,20 +184,6 @@ class UiWorkflow:
                 elif target := graph.target(link):
                     slot = self._promotions.slot_entered(*target)
                     yield origin, (SUBGRAPH_INPUTS, slot) if slot and target[0].runs else target[0].key
-
-
-def grouped_nodes(workflow: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The nodes inside group nodes, the forerunner of subgraphs, each with its group's name."""
-    extra = workflow.get("extra")
-    groups = extra.get("groupNodes") if isinstance(extra, dict) else None
-    for name, group in groups.items() if isinstance(groups, dict) else ():
-        for node in objects(group, "nodes"):
-            yield name, node
-
-
-def _counters(graph: Graph, kind: str) -> list[tuple[dict[str, Any], str]]:
-    places = zip((graph.data, graph.data.get("state")), _COUNTERS[kind], strict=True)
-    return [(owner, key) for owner, key in places if isinstance(owner, dict) and key in owner]
 
 
 def _retype(node: dict[str, Any], new_type: str, values: dict[str, Any], outputs: int) -> dict[str, Any]:

@@ -30,6 +30,15 @@ def graphs_of(workflow: dict[str, Any]) -> Iterator[dict[str, Any]]:
         pending += objects(graph.get("definitions"), "subgraphs")
 
 
+def grouped_nodes(workflow: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The nodes inside group nodes, the forerunner of subgraphs, each with its group's name."""
+    extra = workflow.get("extra")
+    groups = extra.get("groupNodes") if isinstance(extra, dict) else None
+    for name, group in groups.items() if isinstance(groups, dict) else ():
+        for node in objects(group, "nodes"):
+            yield name, node
+
+
 class Link:
     """An array in a version 0.4 graph, and an object in later ones and in subgraphs."""
 
