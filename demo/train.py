@@ -22,7 +22,7 @@ LONG = [(4, (12, 24, 28)), (2, (16, 32, 32)), (1, (21, 30, 52)), (4, (21, 16, 24
 
 
 def clips(batch: int, grid: tuple[int, int, int], device: str) -> Tensor:
-    """Striped shapes moving over a panning, cloudy background: (B, T, 3, H, W) in [0, 1]."""
+    """Striped shapes moving over a panning, cloudy background: (batch, frames, 3, height, width) in [0, 1]."""
 
     def uniform(low: float, high: float, channels: int = 1) -> Tensor:
         return torch.empty(batch, 1, channels, 1, 1, device=device).uniform_(low, high)
