@@ -1,5 +1,8 @@
 """Compiles all of a call's kernels at once. One after another, a clustered call's twenty take over half a minute."""
 
+import contextvars
+import logging
+import traceback
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
@@ -7,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import on_device
+from .backend import Cancelled, on_device
 from .call import Call
 from .frames import release_frames
 from .sparsity import Plan
@@ -19,8 +22,10 @@ def rehearse_once(work: Callable[[Call], object], call: Call, kind: Hashable) ->
     """Only a sparse call has enough kernels to gain. If this fails, the call meets the fault for itself."""
     if call.request is not None and call.q.is_cuda and (work, kind) not in _rehearsed:
         try:
-            rehearse(work, call)
+            # In a context of its own: after Ctrl-C, Triton 3.6 would send every later compile to the closed pool.
+            contextvars.copy_context().run(rehearse, work, call)
         except Exception as error:
+            logging.getLogger("winnow").debug("Winnow could not compile ahead:\n%s", traceback.format_exc())
             release_frames(error)
         _rehearsed.add((work, kind))
 
@@ -30,8 +35,11 @@ def rehearse(work: Callable[[Call], object], call: Call) -> None:
     from .jit.ahead import compiling_only
 
     fields = {name: _hollow(value) for name, value in vars(call).items()}
-    with on_device(call.q.device), compiling_only(call.q.device):
+    cancelled = call.cancelled or (lambda: False)
+    with on_device(call.q.device), compiling_only(call.q.device, cancelled):
         work(replace(call, **fields))
+    if cancelled():
+        raise Cancelled
 
 
 def _hollow(value: Any) -> Any:

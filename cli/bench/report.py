@@ -242,6 +242,7 @@ def _wan_text(table: WanTable) -> str:
     header += ["Sparse calls", "Plans timed", "Blocks walked"]
     note = (
         "The weights are random, so this shows speed, not quality. VRAM is what PyTorch allocated, with the weights. "
+        "The time until a step's last launch is the most that the CPU can have taken: a full queue delays it too. "
         f"The {table.steps + 1} steps hold {table.layers * (table.steps + 1)} self-attention calls."
     )
     return _section(title, f"{_grid(header, rows)}\n\n{note}", table.rows)

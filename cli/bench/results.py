@@ -147,7 +147,7 @@ class StageTable:
 class WanRow:
     name: str
     seconds_per_step: float | None = None
-    cpu_seconds_per_step: float | None = None  # until the step's last launch: if that is all of it, the GPU waited
+    cpu_seconds_per_step: float | None = None  # until the step's last launch, which a full queue also delays
     peak_gigabytes: float | None = None  # allocated VRAM, with the weights; None on the CPU
     sparse_calls: int = 0  # in all steps, the warm-up too
     timed_plans: int = 0

@@ -71,8 +71,9 @@ class Suite:
         yield from self._tables(source, make_tensors(source, self._device), _named(ON_GAUSSIAN), rounds=1)
 
     def _clips(self) -> Iterator[Table]:
-        clips = ClipBench(self._device, self._dtypes[0], self._options.seeds)
-        yield clips.measure(_named(IN_CLIPS), Steps(CLIP_STEPS), dense_steps(CLIP_STEPS))
+        for dtype in self._dtypes:
+            clips = ClipBench(self._device, dtype, self._options.seeds)
+            yield clips.measure(_named(IN_CLIPS), Steps(CLIP_STEPS), dense_steps(CLIP_STEPS))
 
     def _long(self) -> Iterator[Table]:
         source, tensors = make_long_input(self._device)

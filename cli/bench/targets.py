@@ -213,8 +213,7 @@ def judge(tables: Sequence[Table], proxy: bool) -> list[Verdict]:
 
 def judge_all(tables: Sequence[Table], dtypes: Sequence[str], parts: Sequence[str], on_gpu: bool) -> list[Verdict]:
     """A verdict on every target in every dtype, from the tables of these parts of --targets."""
-    reasons = {"clips": f"clips are sampled in {dtypes[0]} only"}
-    reasons |= {table.part: table.reason for table in tables if isinstance(table, Failure)}
+    reasons = {table.part: table.reason for table in tables if isinstance(table, Failure)}
     reasons |= {part: "it needs a GPU" for part in PARTS if not on_gpu and part != "overhead"}
     reasons |= {part: f"--part leaves out {part}" for part in PARTS if part not in parts}
     verdicts = []

@@ -16,7 +16,11 @@ def launcher(kernel: JITFunction, programs: int) -> Callable[..., object]:
     """As kernel[(programs,)]."""
     if (rehearsal := ahead.current.get()) is None:
         return kernel[(programs,)]
-    return lambda *values, **options: rehearsal.kernels.append(kernel.run(*values, grid=None, warmup=True, **options))
+
+    def compile_only(*values, **options) -> None:
+        rehearsal.kernels.append((kernel, kernel.run(*values, grid=None, warmup=True, **options)))
+
+    return compile_only
 
 
 def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Arguments, work: Work) -> Rung:
@@ -43,7 +47,8 @@ def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Argumen
     lookup, tail, bias = (part is not None for part in (operands.lookup, operands.extra, operands.keys.bias))
     shape = Shape(operands.block_size, v.shape[3], q.element_size(), v.element_size(), lookup, work, tail)
     if rehearsal is not None:  # the first rung nearly always fits
-        rehearsal.kernels.append(start(first := rungs(hardware, shape)[0], compile_only=True))
+        first = rungs(hardware, shape)[0]
+        rehearsal.kernels.append((kernel, start(first, compile_only=True)))
         return first
     variant = q.dtype, v.dtype, operands.causal, bias, operands.normalize, operands.keys.k.scaled_by_row
     return climb(q.device, shape, variant, shared_bytes, launch)

@@ -1,19 +1,30 @@
 """A sparse call's kernels are compiled side by side before it first runs."""
 
+import json
+import os
+import subprocess
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from numerics import qkv
 
 from winnow_attention import Sparsity, attention
-from winnow_attention.kernels import backend, pipeline, rehearsal
+from winnow_attention.kernels import backend, pipeline, recovery, rehearsal
 from winnow_attention.kernels.call import Call
 from winnow_attention.kernels.recovery import Recovery
 
-pytestmark = pytest.mark.gpu
+
+def forget_kernels(jit):
+    import triton
+
+    for name, module in list(sys.modules.items()):
+        for kernel in vars(module).values() if name.startswith(jit.__name__) else ():
+            if isinstance(kernel, triton.JITFunction):
+                kernel.device_caches.clear()
 
 
 @pytest.fixture
@@ -22,27 +33,39 @@ def compiles(monkeypatch, jit):
     import triton
 
     threads = []
-    for name, module in list(sys.modules.items()):
-        for kernel in vars(module).values() if name.startswith(jit.__name__) else ():
-            if isinstance(kernel, triton.JITFunction):
-                kernel.device_caches.clear()
+    forget_kernels(jit)
     monkeypatch.setattr(rehearsal, "_rehearsed", set())
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **_: threads.append(threading.current_thread()))
     return threads
 
 
-def test_every_kernel_is_compiled_in_the_pool_and_the_rehearsal_changes_no_bit(kernels, compiles):
+@pytest.mark.gpu
+def test_every_kernel_is_compiled_in_the_pool_and_the_rehearsal_changes_no_bit(kernels, compiles, jit, monkeypatch):
     q, k, v = qkv(5000, dim=128)
     options = {"precision": "int8", "sparsity": Sparsity(protected=[(0, 9)]), "mask": k[0, 0, :, 0] > -1}
     first = attention(q, k, v, **options)
     assert len(compiles) > 15 and threading.current_thread() not in compiles
+
+    forget_kernels(jit)
+    monkeypatch.setattr(recovery, "rehearse_once", lambda *_: None)
     assert torch.equal(first, attention(q, k, v, **options))
+    assert threading.current_thread() in compiles
 
 
+@pytest.mark.gpu
 def test_after_a_cancelled_rehearsal_the_next_call_compiles_the_rest(kernels, compiles):
-    call, asked = Call(*qkv(5000, dim=128), precision="int8", sparsity=Sparsity()), []
+    call = Call(*qkv(5000, dim=128), precision="int8", sparsity=Sparsity())
     with pytest.raises(backend.Cancelled):
-        Recovery().attempt(pipeline.run, replace(call, cancelled=lambda: asked.append(1) or len(asked) > 5))
+        Recovery().attempt(pipeline.run, replace(call, cancelled=lambda: bool(compiles)))
     stopped_at = len(compiles)
     assert Recovery().attempt(pipeline.run, call).out.isfinite().all()
     assert 0 < stopped_at < len(compiles) and threading.current_thread() not in compiles
+
+
+def test_a_failed_or_cancelled_compile_is_tried_again_and_a_cancel_starts_no_more():
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("rehearse_offline.py")]
+    seen = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    assert len(seen["with a failure"]) > 15 and seen["after the failure"] == ["_attend"]
+    assert len(seen["cancelled"]) == 1 and "_attend" in seen["after the cancel"]

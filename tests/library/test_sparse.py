@@ -72,3 +72,21 @@ def test_density_one_is_dense(kernels, precision):
     q, k, v = qkv(200, 330)
     out = attention(q, k, v, precision=precision, sparsity=Sparsity("sla", 1))
     assert error(out, exact(q, k, v)) < TOLERANCE[precision]
+
+
+def test_protected_query_blocks_take_the_first_turns_which_changes_no_bit(kernels, jit, monkeypatch):
+    attend, turns = jit.attend, []
+
+    def in_both_orders(operands, out, return_lse):
+        in_place = torch.empty_like(out)
+        attend(operands._replace(turns=None), in_place, return_lse)
+        result = attend(operands, out, return_lse)
+        if not out.is_meta:  # as it is in a rehearsal
+            assert torch.equal(out, in_place)
+            turns.append(operands.turns.tolist())
+        return result
+
+    monkeypatch.setattr(jit, "attend", in_both_orders)
+    q, k, v = (gaussian(1, 2, 270, 64) for _ in range(3))
+    attention(q, k, v, sparsity=Sparsity("sla", 0.3, protected=[(260, 270)]))
+    assert turns == [[2, 5, 0, 1, 3, 4]]

@@ -1,0 +1,46 @@
+"""Rehearses on Triton's real launcher and pool, for a GPU that is not here. Only the compiler itself is a stand-in.
+
+Run it in a process of its own, without the interpreter. It prints JSON.
+"""
+
+import contextlib
+import json
+from types import SimpleNamespace
+
+import offline
+import torch
+import triton
+
+from winnow_attention import Sparsity
+from winnow_attention.kernels import backend, jit, ladder, pipeline, rehearsal
+from winnow_attention.kernels.call import Call
+
+compiled, failing, seen = [], set(), {}
+
+
+def compile_(source, **_):
+    compiled.append(source.fn.__name__)
+    if compiled[-1] in failing:
+        raise MemoryError
+    return SimpleNamespace(src=source, metadata=SimpleNamespace(shared=0))
+
+
+def compiles(dim, cancelled=None):
+    """The kernels that a rehearsal compiles at this head dim."""
+    x = torch.empty(1, 2, 5000, dim, dtype=torch.bfloat16, device="meta")
+    compiled.clear()
+    with contextlib.suppress(backend.Cancelled):
+        rehearsal.rehearse(pipeline.run, Call(x, x, x, precision="int8", sparsity=Sparsity(), cancelled=cancelled))
+    return sorted(compiled)
+
+
+offline.compile_instead_of_launching(90)
+triton.compiler.compile, jit.ahead.MOST_THREADS = compile_, 1
+with ladder.pretend(offline.hardware(90)):
+    failing.add("_attend")
+    seen["with a failure"] = compiles(128)
+    failing.clear()
+    seen["after the failure"] = compiles(128)
+    seen["cancelled"] = compiles(64, cancelled=lambda: bool(compiled))
+    seen["after the cancel"] = compiles(64)
+print(json.dumps(seen))
