@@ -1,23 +1,29 @@
-"""Serves web/ where ComfyUI cannot: it answers 404 for a pack whose folder has a space or an accent in its name."""
+"""Serves the pack's files where ComfyUI cannot: it answers 404 for a folder with a space or an accent in its name."""
 
-import os
 import re
 from pathlib import Path
 from urllib.parse import quote
 
 from aiohttp import web
 
-PACK = Path(os.path.abspath(__file__)).parents[1]
+from ..patches.location import PACK
 
 
 def serve_if_needed(routes: web.RouteTableDef) -> None:
-    if quote(PACK.name) == PACK.name:
-        return
-    files = {file.relative_to(PACK / "web").as_posix(): file for file in (PACK / "web").rglob("*.*")}
+    if quote(PACK.name) != PACK.name:
+        _serve(routes, "/extensions", PACK / "web")
+        _serve(routes, "/workflow_templates", PACK / "example_workflows")
+
+
+def _serve(routes: web.RouteTableDef, prefix: str, folder: Path) -> None:
+    files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*.*")}
 
     async def send(request: web.Request) -> web.FileResponse:
         return web.FileResponse(files[request.match_info["file"]])
 
-    # aiohttp compares a route's plain text, quoted, with the unquoted request. A pattern is left as it is.
-    folder = "".join(f"\\U{ord(character):08x}" for character in PACK.name)
-    routes.get(f"/extensions/{{pack:{folder}}}/{{file:{'|'.join(map(re.escape, files))}}}")(send)
+    routes.get(f"{prefix}/{{pack:{_pattern(PACK.name)}}}/{{file:{'|'.join(map(re.escape, files))}}}")(send)
+
+
+def _pattern(text: str) -> str:
+    """aiohttp compares a route's plain text, quoted, with the unquoted request. A pattern is left as it is."""
+    return "".join(f"\\U{ord(character):08x}" for character in text)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from live_server import running_server
+from live_server import install_packs, running_server
 from workflow_parts import decoded, denoised
 
 from winnow_attention.cli.host import start_comfyui
@@ -66,7 +66,7 @@ def unpatched_clip(toy):
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """In a process of its own. Its tests are marked with `live_server.NEEDS_SERVER`."""
-    with running_server(tmp_path_factory.mktemp("comfyui")) as started:
+    with running_server(install_packs(tmp_path_factory.mktemp("comfyui"))) as started:
         yield started
 
 

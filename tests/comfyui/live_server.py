@@ -19,6 +19,7 @@ import pytest
 from winnow_attention.cli.find_comfyui import PACK, find_comfyui
 
 PATIENCE_SECONDS = 600
+FOLDER = "winnow pack.1"
 SERVER_PACKAGES = ("aiohttp", "alembic", "comfyui_frontend_package", "sqlalchemy")  # sampling works without them
 MISSING = [name for name in SERVER_PACKAGES if find_spec(name) is None]
 
@@ -85,16 +86,20 @@ class Server:
         return history["outputs"]
 
 
+def install_packs(base):
+    shutil.copytree(PACK, base / "custom_nodes" / FOLDER, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    (base / "custom_nodes" / "other_pack.py").write_text(OTHER_PACK, encoding="utf-8")
+    return base
+
+
 @contextlib.contextmanager
-def running_server(base):
+def running_server(base, python=sys.executable):
     root = find_comfyui()
     assert root is not None, "ComfyUI was not found. Set COMFYUI_ROOT, or run scripts/test."
-    shutil.copytree(PACK, base / "custom_nodes" / "winnow pack.1", ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    (base / "custom_nodes" / "other_pack.py").write_text(OTHER_PACK, encoding="utf-8")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, root / "main.py", "--cpu", "--use-pytorch-cross-attention", "--base-directory", base]
+    command = [python, root / "main.py", "--cpu", "--use-pytorch-cross-attention", "--base-directory", base]
     command += ["--listen", "127.0.0.1", "--port", str(port), "--database-url", "sqlite:///:memory:"]
     command += ["--disable-api-nodes", "--disable-auto-launch"]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -1,0 +1,84 @@
+"""The example workflows, opened from the real frontend's template browser and sent to a real server."""
+
+import json
+from urllib.error import HTTPError
+
+import pytest
+from frontend import running_frontend
+from live_server import FOLDER, NEEDS_SERVER
+
+from winnow_attention.cli.find_comfyui import PACK
+
+pytestmark = NEEDS_SERVER
+
+EXAMPLES = {file.stem: json.loads(file.read_text(encoding="utf-8")) for file in PACK.glob("example_workflows/*.json")}
+SPARSE = {"sparsity": True, "precision": "auto", "quality": "balanced", "min_tokens": 12288}
+WITH_MODEL_FILES = {  # the inputs due in each of its Winnow Attention nodes
+    "winnow_wan_2_2_four_steps": [SPARSE, SPARSE],
+    "winnow_minimax_h3_with_audio": [SPARSE | {"protect": "all"}],
+    "winnow_flux_fp8": [{"sparsity": False, "precision": "fp8"}],
+}
+WITH_THE_TOY = {"winnow_demo": 0, "winnow_capture_and_report": 4}  # the captures that each saves
+
+
+@pytest.fixture(scope="module")
+def ui(server):
+    with running_frontend(server) as frontend:
+        yield frontend
+        assert frontend.errors == []
+
+
+def opened(ui, name):
+    """The prompt that Run would send."""
+    ui.open(EXAMPLES[name], name)
+    ui.until(f"app.rootGraph.id === '{EXAMPLES[name]['id']}'")
+    kinds = [node["type"] for node in EXAMPLES[name]["nodes"]]
+    assert ui.page.evaluate("kinds => kinds.filter(kind => !LiteGraph.registered_node_types[kind])", kinds) == []
+    prompt = ui.prompt()
+    assert sorted([*(node["class_type"] for node in prompt.values()), "MarkdownNote"]) == sorted(kinds)
+    return prompt
+
+
+def test_the_template_browser_shows_each_with_its_picture_and_opens_one(ui):
+    assert set(EXAMPLES) == {*WITH_MODEL_FILES, *WITH_THE_TOY}
+    ui.command("Comfy.BrowseTemplates")
+    browser = ui.page.get_by_role("dialog")
+    browser.get_by_text(FOLDER, exact=True).first.click()
+    for name in EXAMPLES:
+        ui.until(f"document.querySelector('[data-testid=template-workflow-{name}] img')?.naturalWidth > 0")
+    browser.get_by_test_id("template-workflow-winnow_demo").click()
+    ui.wait_for_type("WinnowDemoModel")
+    browser.wait_for(state="detached")
+
+
+@pytest.mark.parametrize("name", WITH_MODEL_FILES)
+def test_the_host_misses_nothing_but_the_model_files_that_the_example_links_to(ui, server, name):
+    prompt = opened(ui, name)
+    for inputs, due in zip(ui.winnow_inputs(), WITH_MODEL_FILES[name], strict=True):
+        assert due.items() <= inputs.items()
+    guided = [
+        node["inputs"]["model"]
+        for node in prompt.values()
+        if node["inputs"].keys() & {"cfg", "conditioning"} and "model" in node["inputs"]
+    ]
+    patches = [number for number, node in prompt.items() if node["class_type"] == "WinnowAttention"]
+    assert [number for number, _ in guided] == patches
+
+    with pytest.raises(HTTPError) as refusal:
+        server.request("/prompt", {"prompt": prompt})
+    errors = [error for node in json.load(refusal.value)["node_errors"].values() for error in node["errors"]]
+    linked = [model["name"] for node in EXAMPLES[name]["nodes"] for model in node["properties"].get("models", ())]
+    assert {error["type"] for error in errors} == {"value_not_in_list"}
+    assert sorted(error["extra_info"]["received_value"] for error in errors) == sorted(linked)
+
+
+@pytest.mark.parametrize(("name", "captures"), WITH_THE_TOY.items())
+def test_an_example_on_the_toy_model_runs_sparse(ui, server, name, captures):
+    prompt = opened(ui, name)
+    numbers = {node["class_type"]: number for number, node in prompt.items()}
+    prompt[numbers["WinnowDemoModel"]]["inputs"].update(width=48, height=32, frames=2)
+    prompt[numbers["KSampler"]]["inputs"].update(steps=3)
+    outputs = server.run(prompt)
+    assert "24 sparse (int8" in outputs[numbers["WinnowReport"]]["text"][0]
+    assert (server.base / "output" / outputs[numbers["SaveAnimatedWEBP"]]["images"][0]["filename"]).is_file()
+    assert not captures or len(list(server.base.glob("output/winnow/capture_*.safetensors"))) == captures
