@@ -1,16 +1,20 @@
-"""Winnow: sparse and 8-bit attention, as a library and as a ComfyUI node pack."""
+"""Winnow: sparse and 8-bit attention, as a library and as a ComfyUI node pack.
 
-from typing import TYPE_CHECKING
+The library's names load on first use, so that ComfyUI starts sooner and `winnow migrate` needs no PyTorch.
+"""
 
-from .kernels.api import attention, block_sparse_attention, quantize_fp8, sink_attention, unsupported_reason
-from .kernels.merge import merge_attention
-from .kernels.module import FusedSelfAttention
-from .kernels.quantized import Quantized
-from .kernels.sparsity import Plan, Sparsity
-from .migration import Migration, migrate_workflow
-from .patches import host_version
+import importlib
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .kernels.api import attention, block_sparse_attention, quantize_fp8, sink_attention, unsupported_reason
+    from .kernels.merge import merge_attention
+    from .kernels.module import FusedSelfAttention
+    from .kernels.quantized import Quantized
+    from .kernels.sparsity import Plan, Sparsity
+    from .migration import Migration, migrate_workflow
     from .nodes import WinnowExtension
 
 __all__ = [
@@ -28,17 +32,41 @@ __all__ = [
     "sink_attention",
     "unsupported_reason",
 ]
+_HOMES = {
+    ".kernels.api": ("attention", "block_sparse_attention", "quantize_fp8", "sink_attention", "unsupported_reason"),
+    ".kernels.merge": ("merge_attention",),
+    ".kernels.module": ("FusedSelfAttention",),
+    ".kernels.quantized": ("Quantized",),
+    ".kernels.sparsity": ("Plan", "Sparsity"),
+    ".migration": ("Migration", "migrate_workflow"),
+}
 
 WEB_DIRECTORY = "web"
 
 
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(home, __name__), name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 def comfy_entrypoint() -> "WinnowExtension":
     """ComfyUI's way in. The nodes import the host, so they load here and the library works without it."""
-    if reason := host_version.why_too_old():
+    from .patches.host_version import why_too_old
+
+    if reason := why_too_old():
         raise RuntimeError(reason)  # the loader logs it as one line, and lists the pack as failed
     from .nodes import WinnowExtension
 
     return WinnowExtension()
 
 
-host_version.warn_if_entrypoint_is_unknown()
+if hasattr(sys.modules.get("nodes"), "load_custom_node"):  # ComfyUI is loading the pack
+    importlib.import_module(".patches.host_version", __name__).warn_if_entrypoint_is_unknown()
+elif importlib.util.find_spec("torch"):
+    importlib.import_module(".kernels.ops", __name__)  # a graph from torch.export names these operators

@@ -1,17 +1,16 @@
 """Reads the command line, runs a command, and turns the user's mistakes into one line and exit status 2."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import bench, demo, doctor, migrate
-
-COMMANDS = {
-    "demo": (demo, "sample the toy video model in ComfyUI, with and without Winnow"),
-    "bench": (bench, "measure each mode beside PyTorch and any installed rival"),
-    "doctor": (doctor, "compile and check each mode, and print what a bug report needs"),
-    "migrate": (migrate, "convert other packs' attention nodes in a workflow to Winnow's"),
+COMMANDS = {  # each is a module here, with `add_arguments` and `run`
+    "demo": "sample the toy video model in ComfyUI, with and without Winnow",
+    "bench": "measure each mode beside PyTorch and any installed rival",
+    "doctor": "compile and check each mode, and print what a bug report needs",
+    "migrate": "convert other packs' attention nodes in a workflow to Winnow's",
 }
 
 
@@ -21,14 +20,25 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
     parser = Parser(prog="winnow", description="Sparse and 8-bit attention for ComfyUI.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, (module, purpose) in COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=purpose, description=purpose))
-    args = parser.parse_args(argv)
+    parsers = {name: commands.add_parser(name, help=purpose, description=purpose) for name, purpose in COMMANDS.items()}
+    name = parser.parse_known_args(words[:1])[0].command
     try:
-        COMMANDS[args.command][0].run(args)
+        command = importlib.import_module(f".{name}", __package__)
+    except ModuleNotFoundError as error:
+        cure = "Use ComfyUI's own Python, or install Winnow with its extra, as winnow-attention[torch]."
+        return _refuse(name, f"This Python lacks {error.name}. {cure}")
+    command.add_arguments(parsers[name])
+    args = parser.parse_args(words)
+    try:
+        command.run(args)
     except (ValueError, OSError) as error:
-        print(f"winnow {args.command}: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return 2
+        return _refuse(name, str(error))
     return 0
+
+
+def _refuse(name: str, reason: str) -> int:
+    print(f"winnow {name}: {' '.join(reason.splitlines())}", file=sys.stderr)
+    return 2

@@ -1,4 +1,7 @@
-"""The ComfyUI nodes, each a schema and one call, and the server's routes."""
+"""The ComfyUI nodes, each a schema and one call, and the server's routes.
+
+A node imports `patches.install` only when it runs: that brings the kernels, which would slow every start of ComfyUI.
+"""
 
 import sys
 

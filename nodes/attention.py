@@ -7,7 +7,6 @@ from comfy_api.latest import io
 
 from ..kernels.sparsity import METHODS
 from ..patches.index_list import IndexList
-from ..patches.install import patch_model
 from ..patches.settings import BLOCK_SIZE_NAMES, IGNORED_WHEN, PRECISIONS, PROTECTED_KINDS, QUALITIES, Inputs, Settings
 
 
@@ -131,4 +130,6 @@ class WinnowAttention(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: ModelPatcher, **inputs: Any) -> io.NodeOutput:
+        from ..patches.install import patch_model
+
         return io.NodeOutput(patch_model(model, Settings.from_inputs(Inputs(**inputs))))

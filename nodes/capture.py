@@ -6,7 +6,6 @@ from comfy_api.latest import io
 from ..patches.capture_names import DEFAULT_PREFIX, Prefix
 from ..patches.capture_request import MOST_MEGABYTES, CaptureRequest
 from ..patches.index_list import IndexList
-from ..patches.install import capture
 
 # Four calls, without the first and last layers or the step of pure noise, which are not typical.
 LAYERS, STEPS = "1, -2", "1, -1"
@@ -69,4 +68,6 @@ class WinnowCapture(io.ComfyNode):
         filename_prefix: str = DEFAULT_PREFIX,
         max_megabytes: int = MEGABYTES,
     ) -> io.NodeOutput:
+        from ..patches.install import capture
+
         return io.NodeOutput(capture(model, CaptureRequest.from_inputs(layers, steps, filename_prefix, max_megabytes)))

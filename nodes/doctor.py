@@ -9,7 +9,8 @@ from typing import Any
 
 import folder_paths  # type: ignore[import-not-found]
 
-SCRIPT = Path(__file__).parents[1] / "scripts" / "winnow"
+from ..patches.location import COMMAND
+
 PATIENCE_MINUTES = 20
 
 
@@ -19,7 +20,7 @@ class DoctorFailed(Exception):
 
 def examine() -> dict[str, Any]:
     environment = {**os.environ, "COMFYUI_ROOT": str(Path(folder_paths.__file__).parent)}
-    command = [sys.executable, str(SCRIPT), "doctor", "--json"]
+    command = [*COMMAND, "doctor", "--json"]
     cure = f"To see all that it prints, run scripts/winnow doctor with {sys.executable}."
     try:
         done = subprocess.run(command, env=environment, capture_output=True, timeout=60 * PATIENCE_MINUTES)

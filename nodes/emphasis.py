@@ -4,7 +4,6 @@ from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..patches.emphasis import LIMIT, Emphasis
-from ..patches.install import emphasise
 
 
 def _bias(name: str, what: str) -> io.Input:
@@ -32,4 +31,6 @@ class WinnowEmphasis(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: ModelPatcher, **biases: float) -> io.NodeOutput:
+        from ..patches.install import emphasise
+
         return io.NodeOutput(emphasise(model, Emphasis(**biases).checked()))

@@ -4,7 +4,6 @@ import logging
 import os
 import shlex
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,8 +16,8 @@ from .capture_request import MEGABYTE, CaptureRequest
 from .families.tokens import Tokens
 from .host_call import HostCall
 from .layers import Layer
+from .location import COMMAND
 
-SCRIPT = Path(__file__).parents[1] / "scripts" / "winnow"
 FILES_IN_COMMAND = 8
 
 logger = logging.getLogger("winnow")
@@ -108,5 +107,5 @@ def _megabytes(size: int) -> str:
 
 
 def _bench_command(paths: list[Path]) -> str:
-    words = [sys.executable, str(SCRIPT), "bench", *map(str, paths)]
+    words = [*COMMAND, "bench", *map(str, paths)]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

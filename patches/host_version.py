@@ -21,8 +21,7 @@ def why_too_old() -> str | None:
 
 def warn_if_entrypoint_is_unknown() -> None:
     """A loader from before `comfy_entrypoint` never calls it, and blames the pack for having no nodes."""
-    loader, api = sys.modules.get("nodes"), sys.modules.get("comfy_api.latest")
-    if hasattr(loader, "load_custom_node") and not hasattr(api, "ComfyExtension"):
+    if not hasattr(sys.modules.get("comfy_api.latest"), "ComfyExtension"):
         logging.getLogger("winnow").error(why_too_old() or _needs("this one is older"))
 
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ..find_comfyui import PACK
+from ...patches.location import COMMAND
 from .results import Table
 
 MARK = "WINNOW_TARGETS_CHILD"
@@ -14,9 +14,7 @@ TAG = "winnow-table:"  # libraries may print to standard output too
 
 
 def bench_command(arguments: Sequence[str]) -> list[str]:
-    script = PACK / "scripts" / "winnow"  # pip installs no scripts folder
-    command = [str(script)] if script.is_file() else ["-m", "winnow_attention"]
-    return [sys.executable, *command, "bench", *arguments]
+    return [*COMMAND, "bench", *arguments]
 
 
 def is_child() -> bool:

@@ -103,7 +103,7 @@ def _sample(model: ModelPatcher, conditioning: Any, latent: dict[str, Any], step
     empty = latent["samples"]
     noise = comfy.sample.prepare_noise(empty, seed)
     samples = comfy.sample.sample(
-        model, noise, steps, 1.0, "euler", "simple", conditioning, conditioning, empty, disable_pbar=True, seed=seed
+        model, noise, steps, 1.0, "euler", "simple", conditioning, conditioning, empty, seed=seed
     )
     return WinnowDemoDecode.execute({"samples": samples})[0].cpu()
 
