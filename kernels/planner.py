@@ -20,6 +20,7 @@ from .sparsity import Plan, Sparsity
 from .twins.layout import for_heads, spread_rows, take_rows
 
 PROBES, PROBE_BLOCK = 256, (64, 128)  # the queries that find the heavy keys
+SINK_SPREAD = 1 / 16  # a sink draws this much of its mass, or more, from each of the four blocks of probes
 TRIAL_BLOCKS, TRIAL_KEY_STEP = 64, 2  # an order is tried on so many query blocks, and one key in so many
 MANY_KEYS = 8192  # fewer are all tried
 NATURAL_MARGIN = 0.35  # the natural order needs this share of the error: a narrow win in one call loses in the clip
@@ -55,7 +56,7 @@ def make_plan(call: Call) -> Plan:
 
 
 def _both_orders(backend: Backend, inputs: Inputs, sparsity: Sparsity) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Queries and keys clustered, then both in their natural order but for the protected tokens and heavy keys."""
+    """Queries and keys clustered, then both in their natural order but for the protected tokens and the sinks."""
     q, k, (block_q, block_k) = inputs.q, inputs.k, sparsity.block_size
     (_, heads, q_len, _), (_, kv_heads, kv_len, _) = q.shape, k.shape
     q_rows = spread_rows(PLAN_ROWS, q_len, q.device)
@@ -66,11 +67,14 @@ def _both_orders(backend: Backend, inputs: Inputs, sparsity: Sparsity) -> tuple[
 
     first_q = blocks_in(total(clipped(sparsity.protected, q_len)), block_q) * block_q
     first_k = leading_blocks(sparsity, kv_len) * block_k
-    mass = _softmax_mass(backend, inputs, mixed_sample[:, :, :: PLAN_ROWS // PROBES])
+    mass, least = _softmax_mass(backend, inputs, mixed_sample[:, :, :: PLAN_ROWS // PROBES])
+    is_sink = least > SINK_SPREAD * mass
     for start, stop in sparsity.protected:
         mass[..., start:stop] = math.inf
     heaviest = mass.argsort(dim=2, descending=True, stable=True)[..., :first_k]
-    k_natural = _in_place(torch.full_like(mass, OTHER, dtype=torch.uint8).scatter_(2, heaviest, HEAVY), sparsity)
+    kinds = torch.full_like(mass, OTHER, dtype=torch.uint8).scatter_(2, heaviest, HEAVY)
+    # A local head's heaviest keys are only the probes' neighbours. Moved, their own queries would hold most error.
+    k_natural, heavy_first = _in_place(kinds.where(is_sink, OTHER), sparsity), _in_place(kinds, sparsity)
     if q_len == kv_len:  # queries follow the keys, so that a token and its own key share a block
         q_natural = for_heads(k_natural, heads)
     else:
@@ -78,24 +82,28 @@ def _both_orders(backend: Backend, inputs: Inputs, sparsity: Sparsity) -> tuple[
     if first_k >= kv_len:
         return q_natural, k_natural, q_natural, k_natural
 
-    k_rows = k_natural[:, :, first_k + spread_rows(PLAN_ROWS, kv_len - first_k, k.device)]
+    k_rows = heavy_first[:, :, first_k + spread_rows(PLAN_ROWS, kv_len - first_k, k.device)]
     k_sample = take_rows(k, k_rows)
     if inputs.bias is not None:
         k_sample.masked_fill_(take_rows(inputs.bias.expand(k.shape[:3])[..., None], k_rows) == -math.inf, 0)
     samples, others = torch.cat([q_sample, k_sample], 1), torch.cat([for_heads(k_sample, heads), mixed_sample], 1)
     centres, bases = (x.split([heads, kv_heads], 1) for x in backend.main_directions(samples, others))
     q_order = backend.bisect(backend.project(q, centres[0], bases[0]), q_natural, first_q, block_q)
-    k_order = backend.bisect(backend.project(k, centres[1], bases[1]), k_natural, first_k, block_k)
+    k_order = backend.bisect(backend.project(k, centres[1], bases[1]), heavy_first, first_k, block_k)
     return q_order, k_order, q_natural, k_natural
 
 
-def _softmax_mass(backend: Backend, inputs: Inputs, probes: Tensor) -> Tensor:
-    """What each key draws of the probes' softmax. A few that draw much (sinks) would vanish in a block's mean."""
+def _softmax_mass(backend: Backend, inputs: Inputs, probes: Tensor) -> tuple[Tensor, Tensor]:
+    """What each key draws of all the probes' softmax, and the least that it draws of one block's.
+
+    A few keys that draw much (sinks) would vanish in a block's mean.
+    """
     k, (block_q, block_k) = inputs.k, PROBE_BLOCK
     bias = None if inputs.bias is None else in_key_order(inputs.bias, k.shape[1], None, block_k)
     queries, keys = backend.pack(probes, Recipe(block_q, k.dtype)), backend.pack(k, Recipe(block_k, k.dtype))
     shares = backend.shares(Operands(queries, Keys(keys, keys, bias), inputs.scale * LOG2_E, PROBE_BLOCK))
-    return _sum_in_order(shares[..., : k.shape[2]]).nan_to_num_(0.0, 0.0)
+    shares = shares[..., : k.shape[2]]
+    return _sum_in_order(shares).nan_to_num_(0.0, 0.0), shares.amin(2)
 
 
 def _in_place(kinds: Tensor, sparsity: Sparsity) -> Tensor:
