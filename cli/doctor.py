@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from ..kernels.checkup import HEAD_DIM, SIZES, Check, Gpu, Machine, check_modes, describe_machine
-from .bench.progress import say
 from .find_comfyui import find_comfyui
+from .progress import say
 
 MISSING = "not found"
 CAVEATS = {

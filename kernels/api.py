@@ -10,8 +10,8 @@ from . import ops
 from .call import Call, make_call
 from .quantized import Quantized
 from .quantizer import check_quantizable
-from .serve import in_pytorch, serve, serve_blocks, serve_plan, serve_quantized, serve_sink, why_unsupported
-from .sink import checked_sink, checked_window_length
+from .serve import fall_back, serve, serve_blocks, serve_plan, serve_quantized, serve_sink, why_unsupported
+from .sink_checks import checked_sink, checked_window_length
 from .sparsity import BLOCK_SIZES, Plan, Sparsity
 
 
@@ -38,7 +38,7 @@ def attention(
     if not torch.compiler.is_compiling():
         result = serve(call, strict)
     elif call.wants_gradients:
-        result = in_pytorch(call, "the kernels compute no gradients", strict)
+        result = fall_back(call, "the kernels compute no gradients", strict)
     else:
         result = ops.traced_attention(call, strict)
     return (result.out, result.lse) if return_lse else result.out

@@ -21,6 +21,9 @@ class Hardware(NamedTuple):
     shared: int  # bytes
 
 
+GEFORCE = Hardware(warpgroups=False, tma=False, shared=GEFORCE_SHARED)
+
+
 class Shape(NamedTuple):
     """What a ladder depends on."""
 
@@ -122,7 +125,7 @@ def hardware_of(device: torch.device) -> Hardware:
 @functools.cache
 def _detect(device: torch.device) -> Hardware:
     if device.type != "cuda":  # the interpreter
-        return Hardware(warpgroups=False, tma=False, shared=GEFORCE_SHARED)
+        return GEFORCE
     major = capability(device)[0]
     properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack this field
     return Hardware(major in (9, 10), major >= 9, properties.shared_memory_per_block_optin)
@@ -141,4 +144,4 @@ def pretend(hardware: Hardware) -> Iterator[None]:
 
 def geforce_proxy() -> contextlib.AbstractContextManager[None]:
     """A GeForce card's limits. For its instructions too, start the process with DISABLE_MMA_V3=1."""
-    return pretend(Hardware(warpgroups=False, tma=False, shared=GEFORCE_SHARED))
+    return pretend(GEFORCE)

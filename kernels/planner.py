@@ -9,6 +9,7 @@ from torch import Tensor
 from . import scratch
 from .backend import Backend, backend_for, on_device
 from .call import Call
+from .layout import for_heads, spread_rows, take_rows
 from .masks import in_key_order
 from .methods.clustered import leading_blocks
 from .operands import LOG2_E, PLAN_ROWS, Keys, Operands, Recipe, blocks_in
@@ -17,7 +18,6 @@ from .prepare import Inputs, inputs_by_group
 from .ranking import rank
 from .spans import clipped, total
 from .sparsity import Plan, Sparsity
-from .twins.layout import for_heads, spread_rows, take_rows
 
 PROBES, PROBE_BLOCK = 256, (64, 128)  # the queries that find the heavy keys
 SINK_SPREAD = 1 / 16  # a sink draws this much of its mass, or more, from each of the four blocks of probes

@@ -34,10 +34,10 @@ def serve(call: Call, strict: bool) -> Result:
             reason = str(failure)
         if not strict:
             _warn(reason)
-    return in_pytorch(call, reason, strict)
+    return fall_back(call, reason, strict)
 
 
-def in_pytorch(call: Call, reason: str, strict: bool) -> Result:
+def fall_back(call: Call, reason: str, strict: bool) -> Result:
     if strict:
         raise ValueError(f"Winnow's kernels cannot run this call: {reason}. Without strict=True it runs in PyTorch.")
     return run_in_pytorch(call)

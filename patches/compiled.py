@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..kernels.call import wants_gradients
 from ..kernels.ops import NAMESPACE
+from .block_patches import IN_PATCH_KEY
 from .host_call import Backend, Override
-from .towers import TOWER_KEY
 
 COMPILE_KEY = "torch_compile_kwargs"  # where the host's compile node notes its arguments
 CONSTANTS = (bool, str, torch.dtype, type(None))
@@ -78,7 +78,7 @@ def _traced(
     if wants_gradients(q, k, v, mask) or not all(isinstance(value, CONSTANTS) for value in keywords.values()):
         return None
     manner = _number_of(backend, attn_precision=attn_precision, **keywords)
-    in_patch = transformer_options.get(TOWER_KEY, False)
+    in_patch = transformer_options.get(IN_PATCH_KEY, False)
     return _attention(q, k, v, heads, mask, scale, skip_reshape, skip_output_reshape, in_patch, manner)
 
 
@@ -103,7 +103,7 @@ def _attention(
         out = backend(q, k, v, heads, **keywords)
     else:
         out = now.attention(
-            backend, q, k, v, heads, transformer_options=now.options | {TOWER_KEY: in_patch}, **keywords
+            backend, q, k, v, heads, transformer_options=now.options | {IN_PATCH_KEY: in_patch}, **keywords
         )
     out = out.to(q.dtype)
     return out.transpose(1, 2).contiguous().transpose(1, 2) if skip_output_reshape else out.contiguous()

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .block_patches import IN_PATCH_KEY, marking_patches
 from .capturing import Capturing
 from .compiled import serving
 from .dispatch import Dispatcher
@@ -22,7 +23,6 @@ from .routing import route, why_dense
 from .schedule import Schedule
 from .settings import Settings
 from .timing import TIMED_TOKENS, Timing
-from .towers import TOWER_KEY, marking_patches
 
 DEFAULT_BACKENDS = frozenset({"attention_pytorch", "attention_xformers"})  # what ComfyUI picks on a GPU, unasked
 
@@ -122,7 +122,7 @@ class Run:
     def _enter(self, call: HostCall, forward: Forward, options: dict[str, Any]) -> tuple[Entry, Layer]:
         """Put the call on record, with what it is and whether it may be sparse."""
         tokens = forward.reader(call.q_len, call.kv_len)
-        found = "inside another node's block patch" if options.get(TOWER_KEY) else tokens
+        found = "inside another node's block patch" if options.get(IN_PATCH_KEY) else tokens
         layer = self._layers.locate(options, forward.counted, call.q_len, isinstance(found, Tokens))
         cause = why_dense(self._settings, call, found, layer, forward.why_dense)
         entry = Entry(forward.step, layer.number, Path.HANDED_ON, cause, None, call.q_len)

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("TRITON_INTERPRET is 1, so Triton's interpreter would be timed. Unset it.")
     if options.proxy and device.type != "cuda":
         raise ValueError("--proxy needs a CUDA GPU, and PyTorch sees none. Leave it out.")
-    if options.proxy and not proxy.is_child():
+    if options.proxy and not proxy.is_active():
         sys.exit(proxy.run_child(options.to_arguments()))
     if options.parts and children.is_child():
         with torch.inference_mode():

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..progress import say
 from .conditions import PLAIN, Conditions
 from .contenders import Contender
 from .failures import noting_failure, require_finite
-from .progress import say
 from .reference import Reference, attention_reference
 from .results import CallRow
 from .stopwatch import Stopwatch

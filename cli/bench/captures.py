@@ -7,11 +7,11 @@ import torch
 
 from ...patches.capture_file import Capture, read_capture
 from ...patches.settings import PROTECTED_KINDS, Inputs
+from ..progress import say
 from .calls import measure_calls
 from .conditions import Conditions
 from .contenders import contenders_for
 from .inputs import DTYPES, Shape
-from .progress import say
 from .results import CaptureTable
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ...demo.model import DIM, HEAD_DIM, LAYERS, load_toy, sample_batch
+from ..progress import say
 from .contenders import BASELINE, CONTENDERS, DEFAULT_PRESET, Contender, preset
 from .failures import noting_failure, require_finite
 from .inputs import DTYPES, toy_grid
 from .kept_plan import KeptPlan
-from .progress import say
 from .results import ClipRow, ClipTable
 from .rivals import Attend
 from .schedule import Steps

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ...kernels.api import attention
+from ...kernels.precision import MODES
 from ...kernels.sparsity import PRESETS, Sparsity
 from .conditions import PLAIN, Conditions
 from .kept_plan import CALLS_PER_PLAN, KeptPlan
 from .rivals import Attend, Unavailable, heads_first, kitchen_int8, kitchen_sparse, sage, sdpa
 
 BASELINE = "sdpa"
-DENSE_AUTO = "int8"  # what the node runs its dense steps on
+DENSE_AUTO = MODES["auto"].name  # what the node runs its dense steps on
 PRESET_NAMES, DEFAULT_PRESET = ("draft", "balanced", "high"), "balanced"
 SLA = Sparsity(method="sla", density=0.1, error_limit=0)
 
@@ -77,9 +78,8 @@ def contenders_for(conditions: Conditions) -> dict[str, Contender]:
             "kitchen-top10", "comfy-kitchen top 10%", partial(kitchen_sparse, conditions, topk_ratio=0.1, tail=False)
         ),
         Contender("kitchen-int8", "comfy-kitchen INT8", partial(kitchen_int8, conditions)),
-        Contender(
-            "sage", "SageAttention", partial(sage, conditions), overwrites_k=True
-        ),  # version 1 centres k in place
+        # Its version 1 centres k in place.
+        Contender("sage", "SageAttention", partial(sage, conditions), overwrites_k=True),
     )
     return {contender.name: contender for contender in table}
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ...kernels.api import attention, quantize_fp8
+from ...kernels.quantizer import GRANULARITIES
 from .calls import measure_calls
 from .conditions import Conditions
 from .contenders import BASELINE, Contender, contenders_for
@@ -14,7 +15,6 @@ from .results import CallRow
 from .rivals import Attend
 
 INPUTS = [Input("fp8", Shape(16, 8192, 16, head_dim)) for head_dim in (64, 128, 256)]
-GRANULARITIES = ("token", "head")
 TITLES = {
     **{f"fp8-qk-by-{unit}": f"Winnow fp8-qk, given q and k quantised by {unit}" for unit in GRANULARITIES},
     **{f"quantize-by-{unit}": f"quantize_fp8 of q and k, by {unit}" for unit in GRANULARITIES},

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...demo.model import HEAD_DIM, LAYERS, load_toy, sample, sdpa
-from .progress import say
+from ..progress import say
 
 
 class Shape(NamedTuple):
@@ -33,7 +33,7 @@ class Input:
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # inputs are made in bf16, so it is measured first
 REFERENCE, LONG = "reference", "long"  # the toy model's activations; any other input is Gaussian
 GPU_GRID, CPU_GRID = (21, 30, 52), (4, 10, 16)  # the toy clip in tokens: as many as Wan at 480p, and ten key blocks
-CAPTURED_STEPS, SAMPLED_STEPS = (6, 10, 14, 18), 20
+TAKEN_STEPS, SAMPLED_STEPS = (6, 10, 14, 18), 20
 NAMED = {
     REFERENCE: Shape(1, math.prod(GPU_GRID), 56, HEAD_DIM),
     "h3": Shape(1, 32768, 56, 128),
@@ -91,7 +91,7 @@ def _cut(wanted: Input, shape: Shape, why: str) -> Input:
     return wanted if shape == wanted.shape else replace(wanted, shape=shape, note=f"cut from {wanted.shape} {why}")
 
 
-class _Captured(Exception):
+class _AllTaken(Exception):
     """Ends the sampling once every head is filled."""
 
 
@@ -102,16 +102,16 @@ def _toy_activations(shape: Shape, device: torch.device) -> list[Tensor]:
 
     def capture(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
         nonlocal calls, filled
-        if calls // LAYERS in CAPTURED_STEPS:
+        if calls // LAYERS in TAKEN_STEPS:
             heads = min(q.shape[2], shape.heads - filled)
             for joined, x in zip(tensors, (q, k, v), strict=True):
                 joined[:, :, filled : filled + heads] = x[:, :, :heads]
             filled += heads
         if filled == shape.heads:
-            raise _Captured
+            raise _AllTaken
         calls += 1
         return sdpa(q, k, v, layer)
 
-    with contextlib.suppress(_Captured):
+    with contextlib.suppress(_AllTaken):
         sample(load_toy(device), toy_grid(device), seed=0, steps=SAMPLED_STEPS, attention=capture)
     return tensors

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from ...kernels.api import attention
 from ...kernels.sparsity import Sparsity
+from ...patches.plans import PLAN_LIFETIME
 from .conditions import PLAIN, Conditions
 
-CALLS_PER_PLAN = 4
+CALLS_PER_PLAN = PLAN_LIFETIME
 
 
 class KeptPlan:

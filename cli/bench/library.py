@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
+from ..progress import say
 from . import fp8, module
 from .inputs import DTYPES, fit, make_tensors
-from .progress import say
 from .results import LibraryTable
 
 TITLES = fp8.TITLES | module.TITLES

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...demo.model import HEAD_DIM, LAYERS, encode, load_toy, sample_batch, sdpa
+from ..progress import say
 from .inputs import LONG, SAMPLED_STEPS, Input, Shape, toy_grid
-from .progress import say
 
 GPU_REPEATS, CPU_REPEATS = 10, 2
 TAKEN_LAYERS = (0, 1, 3, 4, 6, LAYERS - 1)  # one head of each: layers differ much in how sparse they are

@@ -10,10 +10,10 @@ from comfy.ldm.modules.attention import wrap_attn
 from torch import Tensor
 
 from ...nodes import WinnowAttention, WinnowDemoModel
+from ...patches.block_patches import IN_PATCH_KEY
 from ...patches.install import SLOT
-from ...patches.towers import TOWER_KEY
+from ..progress import say
 from .inputs import DTYPES
-from .progress import say
 from .results import OverheadRow, OverheadTable
 
 CALLS = {"Short cross-attention": (1024, 77), "Long self-attention": (16384, 16384)}  # queries, keys
@@ -31,7 +31,7 @@ def measure_overhead(dtype: str, rounds: int) -> OverheadTable:
     laps, rows = rounds * LAPS_PER_ROUND, list[OverheadRow]()
 
     def first_block(arguments: dict[str, Any], host: dict[str, Any]) -> Any:
-        options = arguments["transformer_options"] | {TOWER_KEY: False}  # as the model's own calls have them
+        options = arguments["transformer_options"] | {IN_PATCH_KEY: False}  # as the model's own calls have them
         for name, lengths in CALLS.items():
             q, k = (arguments["img"].new_zeros(1, n, HEADS * HEAD_DIM, dtype=DTYPES[dtype]) for n in lengths)
             rows.append(_measure(name, q, k, options, laps))

@@ -8,22 +8,22 @@ import os
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ...kernels.cures import cache_folder
 from ...kernels.ladder import geforce_proxy
 from .children import bench_command
 
 CHILD_MARK = "WINNOW_PROXY_CHILD"
 
 
-def is_child() -> bool:
+def is_active() -> bool:
     return CHILD_MARK in os.environ
 
 
 def child_environment() -> dict[str, str]:
-    cache = Path(os.environ.get("TRITON_CACHE_DIR") or Path.home() / ".triton" / "cache", "geforce-proxy")
+    cache = cache_folder() / "geforce-proxy"
     return {**os.environ, CHILD_MARK: "1", "DISABLE_MMA_V3": "1", "TRITON_CACHE_DIR": str(cache)}
 
 

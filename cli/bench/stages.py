@@ -10,10 +10,10 @@ from torch import Tensor
 from ...kernels.call import Call
 from ...kernels.operands import blocks_in
 from ...kernels.serve import serve
+from ..progress import say
 from .contenders import CONTENDERS, DEFAULT_PRESET, SLA, preset
 from .failures import noting_failure
 from .kept_plan import CALLS_PER_PLAN
-from .progress import say
 from .results import LoopRow, StageRow, StageTable
 from .stopwatch import Stopwatch
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...kernels.call import Call
 from ..host import start_comfyui
+from ..progress import say
 from . import children, first_run, proxy
 from .calls import measure_calls
 from .clips import ClipBench
@@ -19,7 +20,6 @@ from .inputs import DTYPES, NAMED, REFERENCE, Input, fit, make_tensors, parse_in
 from .long_input import make_long_input
 from .options import Options
 from .plan_memory import measure_plan_memory
-from .progress import say
 from .results import CallTable, Failure, Table
 from .rivals import Unavailable
 from .schedule import Steps, dense_steps
@@ -63,7 +63,7 @@ class Suite:
     ) -> Iterator[CallTable]:
         for dtype in self._dtypes:
             rows = measure_calls(contenders, [x.to(DTYPES[dtype]) for x in tensors], rounds)
-            yield CallTable(source.name, source.shape, source.note, dtype, rows, proxy.is_child())
+            yield CallTable(source.name, source.shape, source.note, dtype, rows, proxy.is_active())
 
     def _calls(self) -> Iterator[Table]:
         yield from self._tables(*self._reference, self._options.contenders, self._options.rounds)
@@ -91,7 +91,7 @@ class Suite:
     def _stages(self, chosen: Collection[str] = tuple(CONTENDERS)) -> Iterator[Table]:
         self._require_gpu()
         dtype = self._dtypes[0]
-        yield measure_stages(chosen, [x.to(DTYPES[dtype]) for x in self._reference[1]], dtype, proxy.is_child())
+        yield measure_stages(chosen, [x.to(DTYPES[dtype]) for x in self._reference[1]], dtype, proxy.is_active())
 
     def _proxy(self) -> Iterator[Table]:
         self._require_gpu()

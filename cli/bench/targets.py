@@ -27,7 +27,7 @@ PARTS = ("calls", "clips", "long", "plans", "stages", "proxy", "first-run", "ove
 
 
 def is_judged(table: ClipTable) -> bool:
-    """Clips are judged at 20 steps on one model, with the default start."""
+    """Clips are judged at 20 steps on one model, of which the first fifth are dense, as for the rivals."""
     return (table.steps, table.split, table.dense_steps) == (CLIP_STEPS, None, dense_steps(CLIP_STEPS))
 
 

@@ -17,10 +17,10 @@ from ...nodes import WinnowAttention
 from ...patches.install import SLOT, last_record
 from ...patches.plans import PLAN_LIFETIME
 from ...patches.record import Path, RunRecord
+from ..progress import say
 from .contenders import BASELINE, CONTENDERS, DEFAULT_PRESET
 from .failures import noting_failure, require_finite
 from .inputs import DTYPES
-from .progress import say
 from .results import WanRow, WanTable
 from .rivals import Attend, kitchen_kernels
 from .wan_model import load_random_wan

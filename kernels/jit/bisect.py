@@ -53,9 +53,8 @@ def _split(Features, Source, Target, Bins, length, first, block, level, TILE: tl
         real = offset + slots < size
         centred = _features_at(Features, Source, tl.minimum(offset + slots, size - 1)) - mean[None, :]
         along = tl.sum(centred * direction[None, :], 1)
-        place = (along / (tl.abs(along) + spread) + 1) * (
-            BINS // 2
-        )  # bins are finest near the mean, and reach any value
+        # Bins are finest near the mean, and reach any value.
+        place = (along / (tl.abs(along) + spread) + 1) * (BINS // 2)
         bins = tl.where(real & (place >= 0) & (place < BINS), place, BINS - 1).to(tl.int32)
         tl.store(Bins + offset + slots, bins.to(tl.uint8), real)
         counts += tl.histogram(bins, BINS)

@@ -6,9 +6,9 @@ import math
 import torch
 from torch import Tensor
 
+from ..layout import in_blocks, unpacked
 from ..operands import CORRECTION_GROUP, TINY, Keys, Operands, Walked, blocks_in
 from ..precision import FP8, FP8_HEADROOM
-from .layout import in_blocks, unpacked
 
 CHUNK_SCORES = 2**22  # logits held at once
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..layout import for_heads, in_blocks, take_rows, unpacked
 from ..operands import (
     AUDIT_CEILING,
     AUDIT_STEP,
@@ -24,7 +25,6 @@ from ..operands import (
 )
 from .attend import CHUNK_SCORES, Source
 from .blocks import kept_blocks
-from .layout import for_heads, in_blocks, take_rows, unpacked
 
 
 class _Part(NamedTuple):

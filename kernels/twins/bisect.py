@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..layout import take_rows
 from ..operands import TINY, blocks_in
-from .layout import take_rows
 
 
 def bisect(features: Tensor, order: Tensor, first: int, block: int) -> Tensor:

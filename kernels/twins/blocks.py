@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..layout import for_heads
 from ..operands import Lookup, Ranking, Verdict, guard_counts, index_mask
-from .layout import for_heads
 
 
 def block_products(a: Tensor, b: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from ..layout import for_heads, in_blocks, take_rows
 from ..operands import TINY, Packed, Recipe, padded_width
 from ..precision import LARGEST
-from .layout import for_heads, in_blocks, take_rows
 
 
 def pack(x: Tensor, recipe: Recipe) -> Packed:

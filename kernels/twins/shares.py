@@ -4,9 +4,9 @@ import itertools
 
 from torch import Tensor
 
+from ..layout import in_blocks, unpacked
 from ..operands import LOG2_E, SHARE_ROWS, Operands
 from .attend import CHUNK_SCORES, Source
-from .layout import in_blocks, unpacked
 
 
 def shares(operands: Operands) -> Tensor:

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from ..layout import spread_rows
 from ..operands import MAX_BALANCE, SURVEY_ROWS, TINY, Survey
-from .layout import spread_rows
 
 
 def survey(q: Tensor, k: Tensor, bias: Tensor | None) -> Survey:

@@ -1,10 +1,10 @@
-"""Reshaping that the twins share."""
+"""Reshaping that the planner and the twins share."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..operands import Packed
+from .operands import Packed
 
 
 def for_heads(x: Tensor, heads: int) -> Tensor:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-TOWER_KEY = "winnow_in_patch"
+IN_PATCH_KEY = "winnow_in_patch"
 BLOCK_PATCHES = ("double_block", "single_block", "noise_refiner", "post_input")
 
 Patch = Callable[..., Any]  # takes a dict of the block's inputs; one that replaces a block also gets that block
@@ -50,10 +50,10 @@ def _run_own_block(block: Patch, given: dict[str, Any], inputs: dict[str, Any]) 
 
 
 def _with_mark(dicts: list[dict[str, Any]], mark: bool, function: Patch, *args: Any) -> Any:
-    before = [options.get(TOWER_KEY, False) for options in dicts]
+    before = [options.get(IN_PATCH_KEY, False) for options in dicts]
     for options in dicts:
-        options[TOWER_KEY] = mark
+        options[IN_PATCH_KEY] = mark
     result = function(*args)  # after an exception the forward is over, and its options with it
     for options, earlier in zip(dicts, before, strict=True):
-        options[TOWER_KEY] = earlier
+        options[IN_PATCH_KEY] = earlier
     return result
