@@ -5,9 +5,17 @@ from typing import Any
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
-from ..kernels.sparsity import METHODS
 from ..patches.index_list import IndexList
-from ..patches.settings import BLOCK_SIZE_NAMES, IGNORED_WHEN, PRECISIONS, PROTECTED_KINDS, QUALITIES, Inputs, Settings
+from ..patches.settings import (
+    BLOCK_SIZE_NAMES,
+    IGNORED_WHEN,
+    METHODS,
+    PRECISIONS,
+    PROTECTED_KINDS,
+    QUALITIES,
+    Inputs,
+    Settings,
+)
 
 
 def _basic(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:

@@ -1,4 +1,4 @@
-"""F24: workflows that were saved with the first release keep their meaning. Never edit those fixtures: add others."""
+"""F24: workflows that were saved with a release keep their meaning. Never edit those fixtures: add others."""
 
 import asyncio
 import json
@@ -10,15 +10,20 @@ from workflow_parts import FEW_LAYERS, SLOT, at_steps, sparse_calls
 
 from winnow_attention.demo.model import LAYERS
 
-FIRST_RELEASE = Path(__file__).parents[1] / "fixtures" / "first_release"
-UI, API = (json.loads((FIRST_RELEASE / name).read_text(encoding="utf-8")) for name in ("ui.json", "api.json"))
-OURS = {node["id"]: node for node in UI["nodes"] if node["type"].startswith("Winnow")}
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RELEASES = {"first_release": ["4", "6"], "registry_release": ["6", "8"]}  # each with its output nodes
+UI, API = (
+    {release: json.loads((FIXTURES / release / name).read_text(encoding="utf-8")) for release in RELEASES}
+    for name in ("ui.json", "api.json")
+)
+OURS = [(release, node) for release in RELEASES for node in UI[release]["nodes"] if node["type"].startswith("Winnow")]
 WIDGET_TYPES = ("BOOLEAN", "COMBO", "FLOAT", "INT", "STRING")
 RELEASED_OPTIONS = {
     "precision": {"auto", "fp8", "int8", "16-bit"},
     "quality": {"balanced", "draft", "high", "custom"},
-    "method": {"clustered", "sla"},
+    "method": {"clustered", "sla", "window"},
     "block_size": {"128x64", "128x128", "64x128", "64x64", "32x32"},
+    "protect": {"all", "text and audio", "off"},
 }
 
 
@@ -35,21 +40,28 @@ def inputs_of(node_class):
     return schema["required"] | schema.get("optional", {})
 
 
-def typed_values(node_id):
-    return {name: value for name, value in API[str(node_id)]["inputs"].items() if not isinstance(value, list)}
+def typed_values(node_id, release="first_release"):
+    inputs = API[release][str(node_id)]["inputs"]
+    return {name: value for name, value in inputs.items() if not isinstance(value, list)}
 
 
-@pytest.mark.parametrize("node", OURS.values(), ids=lambda node: node["type"])
-def test_f24_a_ui_workflows_values_and_links_land_where_they_did(classes, node):
+@pytest.mark.parametrize(("release", "node"), OURS, ids=[f"{release}-{node['type']}" for release, node in OURS])
+def test_f24_a_ui_workflows_values_and_links_land_where_they_did(classes, release, node):
     node_class = classes[node["type"]]
     inputs = inputs_of(node_class)
     widgets = [name for name, (kind, *_) in inputs.items() if kind in WIDGET_TYPES]
-    sockets = [(name, kind) for name, (kind, *_) in inputs.items() if kind not in WIDGET_TYPES]
-    saved = dict(zip(widgets, node["widgets_values"], strict=False))
-    assert saved == typed_values(node["id"])
-    assert sockets[: len(node["inputs"])] == [(socket["name"], socket["type"]) for socket in node["inputs"]]
+    slots = [(name, kind) for name, (kind, *_) in inputs.items()]  # a newer frontend saves one for each widget too
+    saved = dict(zip(widgets, node.get("widgets_values", ()), strict=False))
+    assert saved == typed_values(node["id"], release)
+    assert slots[: len(node["inputs"])] == [(socket["name"], socket["type"]) for socket in node["inputs"]]
     assert list(node_class.RETURN_TYPES)[: len(node["outputs"])] == [socket["type"] for socket in node["outputs"]]
-    assert set(node_class.INPUT_TYPES()["required"]) <= set(API[str(node["id"])]["inputs"])
+    assert set(node_class.INPUT_TYPES()["required"]) <= set(API[release][str(node["id"])]["inputs"])
+
+
+def test_f24_the_newest_fixture_holds_every_node_and_input(classes):
+    """After appending an input, save a workflow with it in a new folder, so that it too is held in place."""
+    saved = {node["class_type"]: list(node["inputs"]) for node in API[list(RELEASES)[-1]].values()}
+    assert {name: set(saved.get(name, ())) for name in classes} == {n: set(inputs_of(c)) for n, c in classes.items()}
 
 
 def test_f24_no_option_is_renamed(classes):
@@ -58,14 +70,15 @@ def test_f24_no_option_is_renamed(classes):
         assert released <= set(inputs[name][1]["options"])
 
 
-def test_f24_the_host_accepts_an_api_workflow(classes, monkeypatch):
+@pytest.mark.parametrize("release", RELEASES)
+def test_f24_the_host_accepts_an_api_workflow(classes, monkeypatch, release):
     execution = pytest.importorskip("execution")
     for name, node_class in classes.items():
         monkeypatch.setitem(execution.nodes.NODE_CLASS_MAPPINGS, name, node_class)
     valid, error, outputs, node_errors = asyncio.run(
-        execution.validate_prompt("saved", json.loads(json.dumps(API)), None)
+        execution.validate_prompt("saved", json.loads(json.dumps(API[release])), None)
     )
-    assert (valid, error, sorted(outputs), node_errors) == (True, None, ["4", "6"], {})
+    assert (valid, error, sorted(outputs), node_errors) == (True, None, RELEASES[release], {})
 
 
 def test_f24_an_api_workflow_and_its_ui_twin_get_the_settings_that_were_saved(classes, toy):

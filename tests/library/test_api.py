@@ -4,6 +4,7 @@ import pytest
 import torch
 from numerics import DEVICE, error, exact, exact_logits, gaussian, qkv, token_mask
 
+import winnow_attention
 from winnow_attention import Sparsity, attention, block_sparse_attention, unsupported_reason
 
 REFUSED = {  # a word of the reason: inputs, options
@@ -87,3 +88,9 @@ NONSENSE = {
 def test_nonsense_raises_with_its_cause(message):
     with pytest.raises(ValueError, match=message):
         NONSENSE[message](*qkv(100))
+
+
+def test_every_public_name_loads_on_first_use():
+    assert all(callable(getattr(winnow_attention, name)) for name in winnow_attention.__all__)
+    assert set(winnow_attention.__all__) <= set(dir(winnow_attention))
+    assert not hasattr(winnow_attention, "NODE_CLASS_MAPPINGS")  # ComfyUI would take it in place of the entry point

@@ -198,3 +198,14 @@ def test_a_head_that_cannot_be_audited_runs_dense(kernels):
     v[:, :, 99] = math.nan
     plan = shuffled(q, k, Sparsity(density=0.5))
     assert error(attention(q, k, v, mask=visible, precision="int8", sparsity=plan), due) < TOLERANCE["int8"]
+
+
+@pytest.mark.parametrize("sinks", [[], [700, 1500]])
+def test_a_local_head_keeps_its_natural_order_but_for_its_sinks(sinks):
+    x = 1.5 * gaussian(1, 1, 2048, 64)
+    q, k = x.clone(), x.clone()
+    q[..., 0], k[..., 0], k[:, :, sinks] = 8, 0, 0
+    k[:, :, sinks, 0] = 16
+    plan = Sparsity(density=0.2).plan(q, k, gaussian(1, 1, 2048, 64, seed=1))
+    due = sinks + [token for token in range(2048) if token not in sinks]
+    assert plan.q_order[0, 0].tolist() == plan.k_order[0, 0].tolist() == due
