@@ -33,8 +33,10 @@ def toy_heads() -> list[list[Tensor]]:
     return [head for call in calls[STEP * LAYERS : (STEP + 1) * LAYERS] for head in call]
 
 
-def blocks(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+def blocks(head: list[Tensor], plan: Plan) -> tuple[Tensor, Tensor]:
     """Each block's true share of its queries' softmax, and whether `clustered` keeps it."""
+    assert plan.q_order is not None and plan.k_order is not None
+    q, k, v = head
     call, (block_q, block_k) = Call(q, k, v, sparsity=plan), SPARSITY.block_size
     ((_, inputs),) = inputs_by_group(call, scratch.for_attending(call), plan)
     ranking = rank(twins, inputs, call.mode, SPARSITY)[1]
@@ -55,7 +57,7 @@ def panel(mass: Tensor, kept: Tensor) -> Image.Image:
 
 heads = toy_heads()
 in_place = torch.arange(heads[0][0].shape[2], dtype=torch.int32)[None, None]
-pairs = [(blocks(*head, Plan(SPARSITY, in_place, in_place)), blocks(*head, SPARSITY.plan(*head))) for head in heads]
+pairs = [(blocks(head, Plan(SPARSITY, in_place, in_place)), blocks(head, SPARSITY.plan(*head))) for head in heads]
 print("Held on average:", *(f"{statistics.fmean(held(*one) for one in side):.0%}" for side in zip(*pairs, strict=True)))
 
 drawn = max(pairs, key=lambda pair: held(*pair[1]) - held(*pair[0]))
