@@ -3,6 +3,7 @@
 The library's names load on first use, so that ComfyUI starts sooner and `winnow migrate` needs no PyTorch.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import sys
@@ -69,4 +70,5 @@ def comfy_entrypoint() -> "WinnowExtension":
 if hasattr(sys.modules.get("nodes"), "load_custom_node"):  # ComfyUI is loading the pack
     importlib.import_module(".patches.host_version", __name__).warn_if_entrypoint_is_unknown()
 elif importlib.util.find_spec("torch"):
-    importlib.import_module(".kernels.ops", __name__)  # a graph from torch.export names these operators
+    with contextlib.suppress(ImportError, OSError):  # a damaged PyTorch raises again where it is needed
+        importlib.import_module(".kernels.ops", __name__)  # a graph from torch.export names these operators

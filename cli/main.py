@@ -27,9 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = parser.parse_known_args(words[:1])[0].command
     try:
         command = importlib.import_module(f".{name}", __package__)
-    except ModuleNotFoundError as error:
-        cure = "Use ComfyUI's own Python, or install Winnow with its extra, as winnow-attention[torch]."
-        return _refuse(name, f"This Python lacks {error.name}. {cure}")
+    except (ImportError, OSError) as error:  # a damaged PyTorch raises either
+        cure = "Use ComfyUI's own Python, or run this in Winnow's clone: pip install \".[torch]\""
+        return _refuse(name, f"This Python cannot load what it needs ({error}). {cure}")
     command.add_arguments(parsers[name])
     args = parser.parse_args(words)
     try:

@@ -49,6 +49,7 @@ def test_the_template_browser_shows_each_with_its_picture_and_opens_one(ui):
     browser.get_by_test_id("template-workflow-winnow_demo").click()
     ui.wait_for_type("WinnowDemoModel")
     browser.wait_for(state="detached")
+    assert not ui.page.evaluate("app.canvas.low_quality")  # it is zoomed to fit, and a wide graph would show no text
 
 
 @pytest.mark.parametrize("name", WITH_MODEL_FILES)
@@ -80,5 +81,5 @@ def test_an_example_on_the_toy_model_runs_sparse(ui, server, name, captures):
     prompt[numbers["KSampler"]]["inputs"].update(steps=3)
     outputs = server.run(prompt)
     assert "24 sparse (int8" in outputs[numbers["WinnowReport"]]["text"][0]
-    assert (server.base / "output" / outputs[numbers["SaveAnimatedWEBP"]]["images"][0]["filename"]).is_file()
+    assert (server.base / "output" / "video" / outputs[numbers["SaveVideo"]]["images"][0]["filename"]).is_file()
     assert not captures or len(list(server.base.glob("output/winnow/capture_*.safetensors"))) == captures

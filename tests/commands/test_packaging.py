@@ -57,7 +57,12 @@ def test_comfyuis_start_does_not_wait_for_the_kernels(tmp_path):
     assert [name for name in loaded if re.search(r"kernels\.(ops|pipeline|jit)|^triton", name)] == []
 
 
-def test_without_torch_migrate_runs_and_the_other_commands_name_the_extra(tmp_path):
+@pytest.mark.parametrize("cause", ["No module named 'torch'", "a DLL is missing"])
+def test_without_a_working_torch_migrate_runs_and_the_other_commands_name_the_extra(tmp_path, monkeypatch, cause):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    if "DLL" in cause:
+        (tmp_path / "torch.py").write_text(f"raise OSError({cause!r})")
+
     def winnow(*arguments):  # -S hides every installed package
         command = [sys.executable, "-S", PACK / "scripts" / "winnow", *arguments]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -65,7 +70,7 @@ def test_without_torch_migrate_runs_and_the_other_commands_name_the_extra(tmp_pa
     for name in ("demo", "bench", "doctor"):
         done = winnow(name)
         (line,) = done.stderr.splitlines()
-        assert done.returncode == 2 and "lacks torch" in line and "winnow-attention[torch]" in line
+        assert done.returncode == 2 and cause in line and ".[torch]" in line
     assert "WinnowAttention" in winnow("migrate", PACK / "tests/fixtures/legacy/sla_after_backend_api.json").stdout
 
 
