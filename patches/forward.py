@@ -26,7 +26,7 @@ class Forward:
         """Where a sparse call stands: by layer, since a cache may skip some, then in turn, since VACE's share one."""
         if self.identity is None:
             return None
-        spot = entry.layer, entry.q_len
+        spot = entry.layer, entry.tokens
         self.visits[spot] = self.visits.get(spot, 0) + 1
         return self.identity, spot, self.visits[spot]
 

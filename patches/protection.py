@@ -12,7 +12,7 @@ from .settings import Settings
 
 def sparsity_for(settings: Settings, call: HostCall, entry: Entry, record: RunRecord) -> Sparsity:
     """Also notes the protected spans in `entry`, and in `record` what could not be done as asked."""
-    sparsity, tokens = settings.sparsity, entry.tokens
+    sparsity, tokens = settings.sparsity, entry.known
     assert sparsity is not None and tokens is not None
     if settings.protect and not tokens.spans and tokens.grid is None:
         what = "this model" if record.family is None else f"the order of these {record.family} tokens"

@@ -25,11 +25,11 @@ class Entry:
     path: Path = Path.HANDED_ON
     why_dense: str | None = None  # why it was not meant to be sparse
     reason: str | None = None  # why it was handed on
-    q_len: int = 0
+    tokens: int = 0  # queries
     precision: str | None = None  # None when handed on
     triton: bool = False  # on a kernel path, False means that the torch twins ran it
     planned: bool = False  # it made new token orders
-    tokens: Tokens | None = None  # for a call of the main attention
+    known: Tokens | None = None  # for a call of the main attention
     protected: Spans = ()  # of a sparse call
     emphasised: tuple[Span, ...] = ()
 

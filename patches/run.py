@@ -75,9 +75,9 @@ class Run:
         if entry.emphasised:
             args, kwargs = call.biased(self._settings.emphasis.key_bias(entry.emphasised, call.kv_len, call.q.device))
             call = HostCall(*args, **kwargs)
-        if entry.tokens is not None:
+        if entry.known is not None:
             for capturing in self._capturings:
-                capturing.see(call, entry.tokens, forward.step, layer, options)
+                capturing.see(call, entry.known, forward.step, layer, options)
         other_backend = self._previous is not None or getattr(backend, "__name__", None) not in DEFAULT_BACKENDS
         path, precision, entry.reason = route(self._settings, call, entry, architecture(call.q.device), other_backend)
         if precision is not None:
@@ -127,7 +127,7 @@ class Run:
         cause = why_dense(self._settings, call, found, layer, forward.why_dense)
         entry = Entry(forward.step, layer.number, Path.HANDED_ON, cause, None, call.q_len)
         if isinstance(found, Tokens):
-            entry.tokens = found
+            entry.known = found
         if isinstance(tokens, Tokens) and any(self._settings.emphasis):  # a patch may run the model's own block
             entry.emphasised = self._settings.emphasis.spans_in(tokens)
         self.record.entries.append(entry)

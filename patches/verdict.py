@@ -60,7 +60,7 @@ def _cure_for_idling(entries: list[Entry]) -> str:
     for cause, cure in CURES.items():
         if cause in causes:
             return cure
-    if short := [entry.q_len for entry in entries if (entry.why_dense or "").endswith(dense_causes.UNDER_MIN_TOKENS)]:
+    if short := [entry.tokens for entry in entries if (entry.why_dense or "").endswith(dense_causes.UNDER_MIN_TOKENS)]:
         return f"Set min_tokens to {max(short)} or less, or remove the node: short sequences gain little."
     return "It saw no self-attention that it can take: remove the node."
 
@@ -76,6 +76,6 @@ def _cure_for_slowness(sparse: list[Entry], dense: list[Entry]) -> str:
         if raised > 0.5:
             cures.append("The guard added blocks to most heads: choose a lower quality, or a higher error_limit.")
         else:
-            longest = max(entry.q_len for entry in sparse if Times.of([entry]).slower)
+            longest = max(entry.tokens for entry in sparse if Times.of([entry]).slower)
             cures.append(f"Lower the density, or set min_tokens above {longest} so that these calls stay dense.")
     return " ".join(cures)

@@ -100,7 +100,7 @@ def test_it_acts_on_every_step_with_the_hosts_kv_cache(comfyui, tensor_options):
     sparse = tiny.patch(alone, density=1.0)
     assert relative_error(tiny.sample(sparse, steps=2), tiny.sample(alone, steps=2)) < SAME
     entries = record_of(sparse).entries
-    assert entries[-1].q_len < entries[0].q_len
+    assert entries[-1].tokens < entries[0].tokens
     assert all(entry.path is Path.SPARSE and entry.emphasised for entry in entries)
 
 

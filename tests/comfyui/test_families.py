@@ -46,12 +46,12 @@ def test_only_the_main_attention_is_sparse_and_only_the_pictures_rows_change(tin
     assert routes == [OTHER_CALLS.get(call) or int(call) for call in tiny.workflow.calls]
 
     for entry, call, kinds in main_calls(tiny, record.entries, seen, tiny.kinds_of_keys):
-        assert entry.tokens.spans == spans_of(kinds)
+        assert entry.known.spans == spans_of(kinds)
         inputs = torch.tensor([kind not in ("picture", "padding") for kind in kinds])
         protected = rows_in(entry.protected, len(kinds))
         assert protected[inputs].all()
         assert not protected[torch.tensor([kind == "picture" for kind in kinds])].any()
-        errors, protected = call.row_errors(), protected[: entry.q_len]
+        errors, protected = call.row_errors(), protected[: entry.tokens]
         assert (errors[protected] < SAME_ROW).all()
         assert errors[~protected].median() > 2 * SAME_ROW
 
@@ -63,12 +63,12 @@ def test_window_runs_on_the_grid_in_which_the_latent_really_lies(tiny):
     calls = main_calls(tiny, record.entries, seen, tiny.kinds_of_keys, last_column, last_row)
     for entry, call, kinds, in_column, in_row in calls:
         picture = torch.tensor([kind == "picture" for kind in kinds])
-        _, rows, columns = torch.unravel_index(torch.arange(picture.sum()), entry.tokens.grid)
-        assert torch.Size(entry.tokens.grid).numel() == picture.sum()
-        assert torch.equal(in_column[picture], columns == entry.tokens.grid[2] - 1)
-        assert torch.equal(in_row[picture], rows == entry.tokens.grid[1] - 1)
+        _, rows, columns = torch.unravel_index(torch.arange(picture.sum()), entry.known.grid)
+        assert torch.Size(entry.known.grid).numel() == picture.sum()
+        assert torch.equal(in_column[picture], columns == entry.known.grid[2] - 1)
+        assert torch.equal(in_row[picture], rows == entry.known.grid[1] - 1)
         assert entry.path is Path.SPARSE
-        assert call.row_errors()[picture[: entry.q_len]].median() > 2 * SAME_ROW
+        assert call.row_errors()[picture[: entry.tokens]].median() > 2 * SAME_ROW
     # The video's queries alone are no grid over all the keys.
     assert any("clustered ran" in note for note in record.notes) == ("g" in tiny.workflow.calls)
 
@@ -83,7 +83,7 @@ def test_window_runs_on_each_size_of_a_unet(tiny):
 
     record, _ = tiny.run(on_top(tiny.model, note_size), method="window", density=0.1)
     assert all(entry.path is Path.SPARSE for (entry,) in main_calls(tiny, record.entries))
-    assert all(entry.tokens.grid == size for entry, size in main_calls(tiny, record.entries, sizes))
+    assert all(entry.known.grid == size for entry, size in main_calls(tiny, record.entries, sizes))
     assert len(set(sizes)) == 2
     assert not [note for note in record.notes if "clustered ran" in note]
 

@@ -47,8 +47,8 @@ def test_f19_packed_text_references_and_audio_stay_dense_and_their_keys_are_kept
     record, seen = tiny.run(density=0.1)
     assert len(record.entries) == 2
     for entry, call in zip(record.entries, seen, strict=True):
-        assert entry.tokens.spans == (Span(0, 300, "text"), Span(300, 1300, "reference"), Span(1300, 1714, "audio"))
-        assert (entry.path, entry.protected, entry.q_len) == (Path.SPARSE, ((0, 1714),), 1714 + video[0] * 1110)
+        assert entry.known.spans == (Span(0, 300, "text"), Span(300, 1300, "reference"), Span(1300, 1714, "audio"))
+        assert (entry.path, entry.protected, entry.tokens) == (Path.SPARSE, ((0, 1714),), 1714 + video[0] * 1110)
         assert call.row_errors()[:1714].max() < SAME_ROW
         assert call.row_errors()[1714:].median() > 2 * SAME_ROW
 
@@ -62,7 +62,7 @@ def test_an_unknown_family_is_sparse_and_says_that_nothing_is_protected(dtype):
     assert relative_error(tiny.sample(tiny.patch(density=1.0)), tiny.sample(tiny.model)) < SAME
     record, _ = tiny.run(density=0.1)
     assert record.family is None
-    assert [(entry.path, entry.layer, entry.tokens) for entry in record.entries] == [
+    assert [(entry.path, entry.layer, entry.known) for entry in record.entries] == [
         (Path.SPARSE, layer, Tokens()) for layer in (0, 1)
     ]
     assert any("nothing could be protected" in note for note in record.notes)
@@ -97,8 +97,7 @@ def test_tokens_that_another_node_dropped_get_no_spans(dtype):
     model = tiny.model.clone()
     model.set_model_patch(drop_tokens, "post_input")
     record, _ = tiny.run(model, density=0.1)
-    found = [(entry.path, entry.tokens, entry.protected) for entry in record.entries]
-    assert found == [(Path.SPARSE, Tokens(), ())] * 3
+    assert [(entry.path, entry.known, entry.protected) for entry in record.entries] == [(Path.SPARSE, Tokens(), ())] * 3
     assert any("nothing could be protected" in note for note in record.notes)
 
 
@@ -112,7 +111,7 @@ def test_regrouped_tokens_are_not_taken_for_a_smaller_size_of_a_unet(dtype):
     model.set_model_attn1_patch(into_strips)
     model.set_model_attn1_output_patch(lambda out, _: out.reshape(1, -1, out.shape[2]))
     record, _ = tiny.run(model, density=0.5)
-    assert [(entry.q_len, entry.tokens) for entry in record.on(Path.SPARSE)][:2] == [(256, Tokens())] * 2
+    assert [(entry.tokens, entry.known) for entry in record.on(Path.SPARSE)][:2] == [(256, Tokens())] * 2
 
 
 def test_a_unet_that_also_attends_along_time_gets_no_grid(dtype):
@@ -122,7 +121,7 @@ def test_a_unet_that_also_attends_along_time_gets_no_grid(dtype):
 
     record, _ = Tiny(Workflow("UNet", ("SVD_img2vid", tiny_models.SVD), "", inputs), dtype).run(min_tokens=99)
     # Four frames are as many as the tokens of the picture's smaller size.
-    assert {(entry.q_len, entry.tokens) for entry in record.entries if entry.tokens} == {(16, Tokens()), (4, Tokens())}
+    assert {(entry.tokens, entry.known) for entry in record.entries if entry.known} == {(16, Tokens()), (4, Tokens())}
 
 
 @pytest.mark.parametrize(
@@ -147,12 +146,12 @@ def test_each_context_window_has_its_own_spans(dtype, name):
     tiny = Tiny(WORKFLOWS[name], dtype)
     tiny.model = ContextWindowsManualNode.execute(tiny.model, 2, 1, "standard_static", 1, False, "flat", 2, False)[0]
     record, _ = tiny.run(density=0.1)
-    calls = [(entry, kinds) for entry, kinds in zip(record.entries, tiny.kinds_of_keys, strict=True) if entry.tokens]
+    calls = [(entry, kinds) for entry, kinds in zip(record.entries, tiny.kinds_of_keys, strict=True) if entry.known]
     assert len(calls) == 4
     for entry, kinds in calls:
-        assert entry.tokens.spans == spans_of(kinds)
-        assert torch.Size(entry.tokens.grid).numel() == kinds.count("picture")
-    assert min(entry.tokens.grid[0] for entry, _ in calls) == 2
+        assert entry.known.spans == spans_of(kinds)
+        assert torch.Size(entry.known.grid).numel() == kinds.count("picture")
+    assert min(entry.known.grid[0] for entry, _ in calls) == 2
 
 
 @pytest.mark.parametrize("name", ["SDXL", "SD3.5 Medium", "Flux", "Z-Image", "Wan VACE", "Cosmos Predict2", "LTX-2"])
@@ -161,7 +160,7 @@ def test_the_last_layer_is_known_from_the_first_step(dtype, name, prepare):
     tiny = tiny_of(name, dtype)
     record, _ = tiny.run(prepare(tiny.model), density=1.0, dense_layers="-1")
     layers = [int(call) for call in tiny.workflow.calls if call.isdigit()]
-    assert [entry.layer for entry in record.entries if entry.tokens] == layers
+    assert [entry.layer for entry in record.entries if entry.known] == layers
     assert [entry.layer for entry in record.on(Path.SPARSE)] == layers[:-1]
 
 
@@ -217,7 +216,7 @@ def test_vaces_reference_frame_is_protected_and_a_given_start_frame_is_not_taken
     calls = [(entry, call) for entry, call in zip(record.entries, seen, strict=True) if entry.path is Path.SPARSE]
     assert len(calls) == 6 and made[3] == with_reference
     for entry, call in calls:
-        assert entry.tokens == Tokens((Span(0, rows, "reference"),) if rows else (), (3, 11, 13))
+        assert entry.known == Tokens((Span(0, rows, "reference"),) if rows else (), (3, 11, 13))
         assert (call.row_errors()[:rows] < SAME_ROW).all() and call.row_errors()[rows:].median() > 2 * SAME_ROW
 
 

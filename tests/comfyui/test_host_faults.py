@@ -214,7 +214,7 @@ def test_f18_a_pass_after_an_upscale_owes_nothing_to_the_first(toy):
     refine = functools.partial(denoised, latent=large, positive=toy.conditioning, steps=8, denoise=0.5)
     assert torch.equal(refine(patched), refine(node()))
     sparse = toy.record(patched).on(Path.SPARSE)
-    assert [(entry.step, entry.q_len) for entry in sparse] == [(step, 336) for step in range(7)]
+    assert [(entry.step, entry.tokens) for entry in sparse] == [(step, 336) for step in range(7)]
     assert [entry.step for entry in sparse if entry.planned] == [0, 4]
 
 

@@ -153,7 +153,7 @@ def test_a_pass_in_which_winnow_did_nothing_warns_with_the_cure(toy, caplog, inp
 )
 def test_only_a_slower_pass_is_called_slower_with_the_cure_for_its_cause(call, cure):
     def judged(seconds):
-        return verdict(RunRecord(entries=[Entry(0, 0, q_len=5000, heads=2, seconds=seconds, dense_seconds=1, **call)]))
+        return verdict(RunRecord(entries=[Entry(0, 0, tokens=5000, heads=2, seconds=seconds, dense_seconds=1, **call)]))
 
     assert judged(0.5) is None and judged(1.05) is None
     assert "slower than the attention it replaced" in judged(1.5) and cure in judged(1.5)

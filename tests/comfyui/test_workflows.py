@@ -97,7 +97,7 @@ def test_context_windows_of_unequal_length_are_each_sparse(toy, model, clip_of, 
     assert psnr(without_winnow(parts.with_context_windows), without_winnow()) < CHANGED
     record = toy.record(patched)
     assert sparse_calls(record) == at_steps(0, 0, 1, 1)
-    assert [entry.q_len for entry in record.on(Path.SPARSE) if entry.layer == 0] == [176, 264, 176, 264]
+    assert [entry.tokens for entry in record.on(Path.SPARSE) if entry.layer == 0] == [176, 264, 176, 264]
 
 
 @pytest.mark.usefixtures("lora_folder")

@@ -32,7 +32,7 @@ def test_overhead_is_timed_through_a_real_pass_and_shows_in_the_text_the_json_an
     assert re.search(r"\| Long self-attention +\| +16384x16384 \|", text) and "| T10 A call that is handed on" in text
     # The pass itself saw the timed calls and one trial, and none of those timed without it.
     for tokens in (1024, 16384):
-        paths = [entry.path.value for entry in wrapper.last_record.entries if entry.q_len == tokens]
+        paths = [entry.path.value for entry in wrapper.last_record.entries if entry.tokens == tokens]
         assert paths == ["handed on"] * (table["calls"] + 1)
 
 
