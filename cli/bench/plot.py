@@ -1,5 +1,6 @@
 """Draws clip PSNR against attention time, for Winnow's presets and the rivals, from the bench's JSON."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -21,12 +22,17 @@ PAPER, INK, FAINT, GRID, OURS, RIVAL = "#ffffff", "#1c1e24", "#5f6570", "#e7e9ed
 TITLE_SIZE, LABEL_SIZE, SMALL_SIZE, MARKER_RADIUS = 20, 14, 13, 5
 
 
-def save_plot(results: Mapping[str, Any], path: str | Path) -> None:
-    """Of the clip table that targets are judged on, else of the first."""
+def redraw(saved_json: str | Path, path: str | Path, table: int | None = None) -> None:
+    """Draw the plot from a file that holds the output of `winnow bench --clips --json`."""
+    save_plot(json.loads(Path(saved_json).read_bytes()), path, table)
+
+
+def save_plot(results: Mapping[str, Any], path: str | Path, table: int | None = None) -> None:
+    """`table` is an index among the clip tables. The default is the one that targets are judged on, else the first."""
     tables = [ClipTable(**{**t, "rows": [ClipRow(**row) for row in t["rows"]]}) for t in results["clips"]]
     if not tables:
         raise ValueError("These results hold no clips to plot. Run the bench with --clips.")
-    chosen = next(filter(is_judged, tables), tables[0])
+    chosen = next(filter(is_judged, tables), tables[0]) if table is None else tables[table]
     canvas = _Canvas()
     _draw_heading(canvas, chosen, results["machine"])
     _draw_figures(canvas, chosen)

@@ -76,7 +76,7 @@ def test_clips_alone_give_a_table_for_each_distinct_start_and_a_plot_that_their_
     assert "| Winnow balanced, limit 0.01 in place of dense steps |" in done.stderr
 
     saved.write_text(done.stdout)
-    plot.save_plot(json.loads(saved.read_bytes()), redrawn)
+    plot.redraw(saved, redrawn)
     assert Image.open(drawn).tobytes() == Image.open(redrawn).tobytes()
 
 
