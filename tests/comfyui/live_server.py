@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -15,6 +14,7 @@ from urllib.error import URLError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
+from processes import without_interpreter
 
 from winnow_attention.cli.find_comfyui import PACK, find_comfyui
 
@@ -102,7 +102,7 @@ def running_server(base, python=sys.executable):
     command = [python, root / "main.py", "--cpu", "--use-pytorch-cross-attention", "--base-directory", base]
     command += ["--listen", "127.0.0.1", "--port", str(port), "--database-url", "sqlite:///:memory:"]
     command += ["--disable-api-nodes", "--disable-auto-launch"]
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = without_interpreter()
     with (base / "server.log").open("wb") as log:
         process = subprocess.Popen(command, cwd=base, env=environment, stdout=log, stderr=subprocess.STDOUT)
     try:

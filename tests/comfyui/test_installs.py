@@ -1,7 +1,6 @@
 """Each way of installing the last commit, then what a new user does first. These need git and a package index."""
 
 import json
-import os
 import subprocess
 import sys
 import sysconfig
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from live_server import NEEDS_SERVER, running_server
+from processes import without_interpreter
 
 from winnow_attention.cli.find_comfyui import PACK, find_comfyui
 
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.exhaustive, *NEEDS_SERVER]
 
 
 def run(*command, folder, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    environment = without_interpreter(**variables)
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done

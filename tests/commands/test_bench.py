@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import sys
 import pytest
 import torch
 from PIL import Image
+from processes import without_interpreter
 
 from winnow_attention.cli.bench import plot, proxy
 from winnow_attention.cli.bench.contenders import CONTENDERS
@@ -21,7 +21,7 @@ ON_GPU = torch.cuda.is_available()
 
 
 def bench(*arguments, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    environment = without_interpreter(**variables)
     command = [sys.executable, PACK / "scripts" / "winnow", "bench", "--rounds=1", *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -1,12 +1,12 @@
 """The `winnow` command as a user runs it."""
 
-import os
 import re
 import subprocess
 import sys
 
 import pytest
 from PIL import Image
+from processes import without_interpreter
 
 from winnow_attention.cli.find_comfyui import PACK
 from winnow_attention.cli.main import main
@@ -14,7 +14,7 @@ from winnow_attention.cli.main import main
 
 def test_the_demo_writes_its_pictures_and_prints_time_psnr_and_paths(tmp_path):
     out = tmp_path / "my clips; $HOME"
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = without_interpreter()
     command = [sys.executable, PACK / "scripts" / "winnow", "demo", "--steps", "2", "--out", out]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 

@@ -1,7 +1,6 @@
 """The ladder finds a rung within the device's shared memory."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from numerics import DEVICE, DTYPES, PRECISIONS, TOLERANCE, error, exact, qkv
+from processes import without_interpreter
 
 from winnow_attention import Sparsity, attention, unsupported_reason
 from winnow_attention.kernels import ladder
@@ -91,7 +91,7 @@ def test_f10_tiles_follow_the_devices_shared_memory(kernels, main_loop, monkeypa
 
 
 def compile_offline(arch, cases):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = without_interpreter()
     command = [sys.executable, Path(__file__).with_name("offline.py"), str(arch), json.dumps(cases)]
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 

@@ -1,7 +1,6 @@
 """A sparse call's kernels are compiled side by side before it first runs."""
 
 import json
-import os
 import subprocess
 import sys
 import threading
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from numerics import qkv
+from processes import without_interpreter
 
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels import backend, pipeline, recovery, rehearsal
@@ -64,7 +64,7 @@ def test_after_a_cancelled_rehearsal_the_next_call_compiles_the_rest(kernels, co
 
 def test_a_failed_or_cancelled_compile_is_tried_again_and_a_cancel_starts_no_more():
     pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = without_interpreter()
     command = [sys.executable, Path(__file__).with_name("rehearse_offline.py")]
     seen = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
     assert len(seen["with a failure"]) > 15 and seen["after the failure"] == ["_attend"]
