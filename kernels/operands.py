@@ -112,6 +112,7 @@ class Operands(NamedTuple):
     q_order: Tensor | None = None  # row i is written to row q_order[i]
     correction: Tensor | None = None  # (batch, heads, groups, head_dim), added to the query blocks that skip keys
     turns: Tensor | None = None  # the order in which to begin the rows of `lookup`, flattened; it changes no result
+    centred: bool = False  # the keys are, so a row's logits lie around zero
     normalize: bool = True  # False leaves the output undivided by `Walked.row_sum`
 
 

@@ -81,7 +81,8 @@ def prepare(
     k_recipe = Recipe(block_k, mode.qk or k.dtype, inputs.k_order, bias=bias, moments=moments.k)
     v_recipe = Recipe(block_k, mode.pv or v.dtype, inputs.k_order, bias=bias, moments=moments.v)
     given = inputs.quantized if mode.qk == FP8 else None
-    if mode.qk is not None and given is None:
+    centred = mode.qk is not None and given is None
+    if centred:
         # q.(k - centre) shifts a row's logits equally, which softmax ignores: all 8 bits go to what tells keys apart.
         centre, balance = backend.survey(q, k, inputs.bias)
         # FP8's error is relative, so a few loud channels would set it. Rotated, they are spread over all the channels.
@@ -98,7 +99,8 @@ def prepare(
         packed_k = _as_given(backend, given[1], k, k_recipe, by_block=given[1].scale.ndim == 2)
         packed_q = _as_given(backend, given[0], q, q_recipe, by_block=False)
     keys = Keys(packed_k, backend.pack_values(v, v_recipe), bias)
-    return Operands(packed_q, keys, inputs.scale * LOG2_E, block_size, v_scale=v_scale, q_order=inputs.q_order)
+    scale = inputs.scale * LOG2_E
+    return Operands(packed_q, keys, scale, block_size, v_scale=v_scale, q_order=inputs.q_order, centred=centred)
 
 
 def _as_given(backend: Backend, x: Quantized, plain: Tensor, recipe: Recipe, *, by_block: bool) -> Packed:

@@ -32,11 +32,16 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> Walked:
             operands.v_scale, operands.correction, operands.q_order, out, strides_of(out), lse, row_sum,
             heads, keys.k.values.shape[1], q_len,
             head_dim, q.values.shape[3], *operands.block_size, rung.tile_q, rung.tile_k,
-            operands.causal, is_transposed(keys.v), fixed_reference, torch.finfo(out.dtype).max,
-            rung.stages // 2 + 1 if lookup else rung.stages,
+            operands.causal, is_transposed(keys.v), fixed_reference, operands.centred, torch.finfo(out.dtype).max,
+            _stages_without_table(rung) if lookup else rung.stages,
         )  # fmt: skip
 
     return Walked(lse, row_sum, launch_on_ladder(_attend, operands, arguments, "attend"))
+
+
+def _stages_without_table(rung: Rung) -> int:
+    """With no table to fetch, fewer stages fill the same buffers. On Hopper's wide tiles, a third is slower."""
+    return min(rung.stages // 2 + 1, 2 if rung.tile_k >= 64 else 3)
 
 
 @triton.jit(
@@ -52,8 +57,8 @@ def _attend(
     heads, kv_heads, q_len,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
-    CAUSAL: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr, LARGEST: tl.constexpr,
-    EXTRA_STAGES: tl.constexpr,  # the second source has no table to fetch, so fewer stages fill the same buffers
+    CAUSAL: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr, CENTRED: tl.constexpr,
+    LARGEST: tl.constexpr, EXTRA_STAGES: tl.constexpr,
 ):  # fmt: skip
     # A head's programs run together, so its keys stay in L2. Under CAUSAL, or with Turns, the longest go first.
     job, tiles = tl.program_id(0), tl.cdiv(q_len, TILE_Q)
@@ -88,8 +93,10 @@ def _attend(
         inner, total = kv_len // TILE_K, tl.cdiv(kv_len, TILE_K)
 
     state = empty_state(TILE_Q, WIDTH)
+    if FIXED_REFERENCE and CENTRED:  # zero serves as a reference, and needs neither a first tile nor a subtraction
+        state = state[0], state[1], tl.zeros([TILE_Q], tl.float32)
     if inner > 0:  # a loop that might not run makes ptxas serialise Hopper's asynchronous products
-        if FIXED_REFERENCE:
+        if FIXED_REFERENCE and not CENTRED:
             state = state[0], state[1], _first_reference(q, q_factor, source, Lut, BLOCK_K, TILE_K)
         state = _walk_quickly(state, q, q_factor, source, Lut, inner, BLOCK_K, TILE_K, FP8_PV, FIXED_REFERENCE, None)
     if K2 is not None:

@@ -102,6 +102,17 @@ def test_a_late_key_far_above_the_first_tile_does_not_overflow(kernels, precisio
     assert error(attention(q, k, v, precision=precision), exact(q, k, v)) < 5 * TOLERANCE[precision]
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("gap", [-300, -70, -40, 40, 300])
+def test_rows_that_see_only_keys_far_from_the_mean_key_neither_vanish_nor_overflow(kernels, dtype, gap):
+    """Centred keys are weighed against a logit of zero. The first half's logits lie `gap` above the second's."""
+    q, k, v = qkv(512, dtype=dtype)
+    q[..., :16], k[..., :16] = 4, 0
+    k[:, :, :256, :16] = gap / 8
+    out = attention(q, k, v, precision="int8", causal=True)
+    assert error(out[:, :, :256], exact(q, k, v, causal=True)[:, :, :256]) < 5 * TOLERANCE["int8"]
+
+
 @each_precision
 def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels, precision, monkeypatch):
     q, k, v = qkv(150, batch=2, heads=3)
