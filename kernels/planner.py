@@ -23,7 +23,7 @@ PROBES, PROBE_BLOCK = 256, (64, 128)  # the queries that find the heavy keys
 SINK_SPREAD = 1 / 16  # a sink draws this much of its mass, or more, from each of the four blocks of probes
 TRIAL_BLOCKS, TRIAL_KEY_STEP = 64, 2  # an order is tried on so many query blocks, and one key in so many
 MANY_KEYS = 8192  # fewer are all tried
-NATURAL_MARGIN = 0.2  # the natural order needs this share of the error: a narrow win in one call loses in the clip
+NATURAL_MARGIN = 0.35  # the natural order needs this share of the error: a narrow win in one call loses in the clip
 PROTECTED, HEAVY, OTHER = range(3)
 
 
