@@ -15,7 +15,7 @@ from numerics import GPU
 
 from winnow_attention import attention, unsupported_reason
 from winnow_attention.cli.find_comfyui import PACK
-from winnow_attention.kernels import ladder, support, twins
+from winnow_attention.kernels import ladder, rehearsal, support, twins
 
 
 @pytest.fixture
@@ -256,6 +256,8 @@ def fresh_toolchain(monkeypatch, tmp_path):
 def test_f12_a_broken_toolchain_is_tried_once_and_handed_on_with_its_cure(
     handed_on_job, before_kernels, fresh_toolchain, monkeypatch, tmp_path, fault, cause, cure
 ):
+    monkeypatch.setattr(rehearsal, "_rehearsed", set())  # as in a user's first job, whichever tests ran before
     taken = before_kernels(lambda: fault(monkeypatch, tmp_path))
     handed_on_job(*(text.format(tmp_path / "cache") for text in (cause, cure)))
-    assert len(taken) == 1
+    rehearsals = 1 if GPU else 0
+    assert len(taken) == rehearsals + 1
