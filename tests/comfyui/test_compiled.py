@@ -27,7 +27,7 @@ def assert_same_clip(ours, due):
 
 
 @pytest.mark.parametrize("place", ["before", "after"])
-def test_f14_one_whole_graph_serves_every_step_and_run_and_matches_eager(toy, counter, place):
+def test_one_whole_graph_serves_every_step_and_run_and_matches_eager(toy, counter, place):
     eager = toy.patch(dense_layers="-1", **SCHEDULED)
     due = toy.sample(eager, steps=3)
     if place == "before":
@@ -42,7 +42,7 @@ def test_f14_one_whole_graph_serves_every_step_and_run_and_matches_eager(toy, co
     assert len(toy.record(model).on(Path.SPARSE)) == 2 * (LAYERS - 1)
 
 
-def test_f14_one_compiled_model_feeds_a_plain_and_a_patched_sampler(toy, counter, unpatched_clip):
+def test_one_compiled_model_feeds_a_plain_and_a_patched_sampler(toy, counter, unpatched_clip):
     plain = compiled(toy.model, counter)
     patched = toy.patch(plain, **SCHEDULED)
     first = toy.sample(plain)
@@ -51,7 +51,7 @@ def test_f14_one_compiled_model_feeds_a_plain_and_a_patched_sampler(toy, counter
     assert torch.equal(toy.sample(plain), first)
 
 
-def test_f14_blocks_compiled_one_by_one_share_a_graph_and_keep_their_layers(toy, counter):
+def test_blocks_compiled_one_by_one_share_a_graph_and_keep_their_layers(toy, counter):
     eager = toy.patch(dense_layers="2", **SCHEDULED)
     due, expected = toy.sample(eager), routes(toy.record(eager))
     keys = [f"diffusion_model.blocks.{layer}" for layer in range(LAYERS)]
@@ -63,7 +63,7 @@ def test_f14_blocks_compiled_one_by_one_share_a_graph_and_keep_their_layers(toy,
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_f14_another_override_still_reads_the_options_that_the_model_sets(
+def test_another_override_still_reads_the_options_that_the_model_sets(
     comfyui, tensor_options, counter, winnow_log, fullgraph
 ):
     def negate_a_layer(backend, *args, **kwargs):
@@ -83,7 +83,7 @@ def test_f14_another_override_still_reads_the_options_that_the_model_sets(
 
 
 @pytest.mark.gpu
-def test_f14_the_hosts_own_node_with_inductor(toy):
+def test_the_hosts_own_node_with_inductor(toy):
     from comfy_extras.nodes_torch_compile import TorchCompileModel
 
     torch._dynamo.reset()

@@ -30,7 +30,7 @@ def without_layer_index(model):
     return on_top(model, drop_index)
 
 
-def test_f19_packed_text_references_and_audio_stay_dense_and_their_keys_are_kept(dtype):
+def test_packed_text_references_and_audio_stay_dense_and_their_keys_are_kept(dtype):
     video = (13, 60, 74) if torch.cuda.is_available() else (2, 60, 74)  # 1,110 tokens a frame: 14,430, or fewer
     inputs = h3(video, text=300, audio=207, extra=lambda draw: {"minimax_refs": [h3_picture(draw, 50, 80)]})
     tiny, shares = varied("MiniMax-H3, references", inputs, dtype), []
@@ -220,7 +220,7 @@ def test_vaces_reference_frame_is_protected_and_a_given_start_frame_is_not_taken
         assert (call.row_errors()[:rows] < SAME_ROW).all() and call.row_errors()[rows:].median() > 2 * SAME_ROW
 
 
-def test_f5_sd15s_own_head_dim_runs_sparse_with_one_log_line(dtype, winnow_log):
+def test_sd15s_own_head_dim_runs_sparse_with_one_log_line(dtype, winnow_log):
     from winnow_attention.patches.install import last_record
 
     name, config = WORKFLOWS["SD1.5"].model

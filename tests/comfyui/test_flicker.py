@@ -1,4 +1,4 @@
-"""F20: error that gathers in one frame shows as flicker, and error that gathers at an edge as a band."""
+"""Error that gathers in one frame shows as flicker, and error that gathers at an edge as a band."""
 
 from statistics import fmean
 
@@ -36,7 +36,7 @@ def sample_both_ways(toy, grid, **inputs):
     return *clips, toy.record(patched)
 
 
-def test_f20_no_frame_or_border_is_far_worse_than_its_clip(toy):
+def test_no_frame_or_border_is_far_worse_than_its_clip(toy):
     """On a GPU, the tokens of Wan at 720x1280x61. On the CPU, a size that takes seconds, and so is under min_tokens."""
     grid, inputs = ((16, 45, 80), {}) if GPU else ((8, 12, 20), {"min_tokens": 0})
     clip, reference, record = sample_both_ways(toy, grid, **inputs)

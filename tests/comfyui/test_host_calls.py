@@ -118,7 +118,7 @@ def test_a_failed_calls_scratch_is_freed_before_the_call_is_handed_on(tensor_opt
     assert "in launch_twice" in caplog.text
 
 
-def test_f6_a_call_that_forbids_low_precision_is_never_quantised(tensor_options):
+def test_a_call_that_forbids_low_precision_is_never_quantised(tensor_options):
     x = randn(1, 70, 128).to(**tensor_options)
     run = start_run(precision="int8")
     both_ways(run, x, x, x, heads=2, low_precision_attention=False)

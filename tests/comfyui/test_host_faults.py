@@ -1,4 +1,4 @@
-"""Faults that attention patches have had in ComfyUI: leaking (F15), idling unseen (F17), losing their place (F18)."""
+"""Faults that attention patches have had in ComfyUI: leaking, idling unseen, losing their place."""
 
 import functools
 import gc
@@ -39,7 +39,7 @@ def state_of(model):
     return outline([model.model_options, model.wrappers, model.callbacks, model.object_patches]), modules
 
 
-def test_f15_loading_and_running_the_pack_change_no_global_or_class(comfyui, tmp_path):
+def test_loading_and_running_the_pack_change_no_global_or_class(comfyui, tmp_path):
     command = [sys.executable, FilePath(__file__).with_name("host_changes.py"), comfyui, PACK]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -50,7 +50,7 @@ def test_f15_loading_and_running_the_pack_change_no_global_or_class(comfyui, tmp
     assert (changes["sampling"], changes["sparse calls"]) == ([], 2)
 
 
-def test_f15_one_loader_feeds_a_patched_and_a_plain_sampler(toy, unpatched_clip):
+def test_one_loader_feeds_a_patched_and_a_plain_sampler(toy, unpatched_clip):
     sibling = toy.model.clone()
     toy.sample(sibling, steps=1)
     before = state_of(toy.model)
@@ -61,7 +61,7 @@ def test_f15_one_loader_feeds_a_patched_and_a_plain_sampler(toy, unpatched_clip)
     assert state_of(toy.model) == before
 
 
-def test_f15_a_run_leaves_the_patched_model_and_the_random_numbers_as_they_were(toy):
+def test_a_run_leaves_the_patched_model_and_the_random_numbers_as_they_were(toy):
     def next_random_numbers(model):
         torch.manual_seed(0)
         toy.sample(model, steps=1)
@@ -73,7 +73,7 @@ def test_f15_a_run_leaves_the_patched_model_and_the_random_numbers_as_they_were(
     assert state_of(patched) == before
 
 
-def test_f15_a_deleted_node_is_gone_even_if_its_run_failed(toy, unpatched_clip):
+def test_a_deleted_node_is_gone_even_if_its_run_failed(toy, unpatched_clip):
     def fail(*progress):
         raise ZeroDivisionError
 
@@ -116,7 +116,7 @@ def warnings_in(caplog):
     ],
     ids=["it skips the hook", "every call is handed on"],
 )
-def test_f17_a_model_that_winnow_cannot_serve_is_reported(toy, unpatched_clip, monkeypatch, caplog, keywords, said):
+def test_a_model_that_winnow_cannot_serve_is_reported(toy, unpatched_clip, monkeypatch, caplog, keywords, said):
     import comfy.ldm.wan.model as wan
 
     attention = wan.optimized_attention
@@ -126,7 +126,7 @@ def test_f17_a_model_that_winnow_cannot_serve_is_reported(toy, unpatched_clip, m
     assert said in line
 
 
-def test_f17_a_node_that_takes_the_slot_at_every_step_is_reported(toy, caplog):
+def test_a_node_that_takes_the_slot_at_every_step_is_reported(toy, caplog):
     from comfy.patcher_extension import CallbacksMP
 
     def take_slot(patcher, timestep, model_options):
@@ -139,7 +139,7 @@ def test_f17_a_node_that_takes_the_slot_at_every_step_is_reported(toy, caplog):
     assert "another node has replaced its attention" in line
 
 
-def test_f17_a_short_clip_at_the_defaults_costs_no_extra_attention(toy, unpatched_clip, sdpa_calls, caplog):
+def test_a_short_clip_at_the_defaults_costs_no_extra_attention(toy, unpatched_clip, sdpa_calls, caplog):
     from winnow_attention.nodes import WinnowAttention
 
     toy.sample(toy.model)
@@ -151,7 +151,7 @@ def test_f17_a_short_clip_at_the_defaults_costs_no_extra_attention(toy, unpatche
     assert "Set min_tokens to 264 or less" in line
 
 
-def test_f17_the_dense_warm_up_keeps_the_users_backend_and_every_run_says_so(toy, winnow_log):
+def test_the_dense_warm_up_keeps_the_users_backend_and_every_run_says_so(toy, winnow_log):
     def fast_backend(backend, *args, **kwargs):
         layers.append(kwargs["transformer_options"]["block_index"])
         return backend(*args, **kwargs)
@@ -184,7 +184,7 @@ def with_cache(model):
     ],
     ids=["heun", "split CFG", "a cache skips steps"],
 )
-def test_f18_each_forward_is_placed_by_its_own_sigma(toy, other, options, forwards):
+def test_each_forward_is_placed_by_its_own_sigma(toy, other, options, forwards):
     def note_sigma(arguments):
         if arguments["transformer_options"]["block_index"] == 0:
             sigmas.append(float(arguments["transformer_options"]["sigmas"][0]))
@@ -203,7 +203,7 @@ def test_f18_each_forward_is_placed_by_its_own_sigma(toy, other, options, forwar
     assert [entry.path is Path.SPARSE for entry in first_layer] == [step in (2, 3, 4, 6) for step in steps]
 
 
-def test_f18_a_pass_after_an_upscale_owes_nothing_to_the_first(toy):
+def test_a_pass_after_an_upscale_owes_nothing_to_the_first(toy):
     node = functools.partial(toy.patch, start_percent=0.2, dense_steps="-1", **ONE_LAYER)
     patched = node()
     small = denoised(patched, torch.zeros(1, 16, 2, 12, 14), toy.conditioning, steps=20)
@@ -218,7 +218,7 @@ def test_f18_a_pass_after_an_upscale_owes_nothing_to_the_first(toy):
     assert [entry.step for entry in sparse if entry.planned] == [0, 4]
 
 
-def test_f18_a_requeued_prompt_starts_from_its_first_step_after_a_cancel(toy):
+def test_a_requeued_prompt_starts_from_its_first_step_after_a_cancel(toy):
     from comfy import model_management
 
     def cancel_at_the_second_step(step, *progress):

@@ -60,7 +60,7 @@ def handed_on_job(toy, unpatched_clip, winnow_log):
     ("kind", "capability", "cause"),
     [("cuda", (7, 5), "this GPU has 7.5"), ("ROCm", (11, 0), "not ROCm"), ("mps", None, "not mps")],
 )
-def test_f11_an_unsupported_gpu_is_handed_on_before_anything_compiles(
+def test_an_unsupported_gpu_is_handed_on_before_anything_compiles(
     handed_on_job, pretend_gpu, before_kernels, kind, capability, cause, precision
 ):
     pretend_gpu(kind, capability)
@@ -69,7 +69,7 @@ def test_f11_an_unsupported_gpu_is_handed_on_before_anything_compiles(
     assert not taken
 
 
-def test_f11_rocm_and_apple_are_told_from_nvidia_without_asking_the_device(monkeypatch):
+def test_rocm_and_apple_are_told_from_nvidia_without_asking_the_device(monkeypatch):
     monkeypatch.setattr(support, "capability", lambda device: pytest.fail("the device was asked"))
     monkeypatch.setattr(torch.version, "hip", "7.1")
     assert "not ROCm" in support.device_refusal(torch.device("cuda"))
@@ -78,7 +78,7 @@ def test_f11_rocm_and_apple_are_told_from_nvidia_without_asking_the_device(monke
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6)])
-def test_f11_fp8_on_ampere_becomes_int8_in_the_node(toy, pretend_gpu, winnow_log, capability):
+def test_fp8_on_ampere_becomes_int8_in_the_node(toy, pretend_gpu, winnow_log, capability):
     pytest.importorskip("triton")
     int8 = toy.sample(toy.patch(precision="int8"))
     pretend_gpu(capability=capability)
@@ -94,9 +94,7 @@ def test_f11_fp8_on_ampere_becomes_int8_in_the_node(toy, pretend_gpu, winnow_log
         ((7, 5), "16-bit", torch.bfloat16, "this GPU has 7.5"),
     ],
 )
-def test_f11_the_library_runs_a_missing_mode_in_pytorch(
-    pretend_gpu, before_kernels, capability, precision, dtype, said
-):
+def test_the_library_runs_a_missing_mode_in_pytorch(pretend_gpu, before_kernels, capability, precision, dtype, said):
     pytest.importorskip("triton")
     pretend_gpu(capability=capability)
     taken = before_kernels(lambda: None)
@@ -126,7 +124,7 @@ assert comfy.sample.sample(model, noise, 1, 1.0, "euler", "simple", text, text, 
 """
 
 
-def test_f11_f12_on_a_cpu_without_triton_the_nodes_load_and_the_twins_finish_a_job():
+def test_on_a_cpu_without_triton_the_nodes_load_and_the_twins_finish_a_job():
     command = [sys.executable, "-c", JOB_ON_THE_CPU_WITHOUT_TRITON, PACK / "__init__.py"]
     done = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -141,7 +139,7 @@ def test_f11_f12_on_a_cpu_without_triton_the_nodes_load_and_the_twins_finish_a_j
         (SimpleNamespace(), "Triton does not load"),  # what a folder named triton, left by an uninstall, imports as
     ],
 )
-def test_f12_a_missing_or_old_triton_is_handed_on_with_the_install_command(
+def test_a_missing_or_old_triton_is_handed_on_with_the_install_command(
     handed_on_job, pretend_gpu, before_kernels, monkeypatch, triton, cause
 ):
     with monkeypatch.context() as briefly:  # PyTorch would remember that Triton is missing
@@ -154,7 +152,7 @@ def test_f12_a_missing_or_old_triton_is_handed_on_with_the_install_command(
     assert not taken
 
 
-def test_f12_a_gpu_newer_than_ptxas_is_handed_on_before_compiling_aborts(handed_on_job, pretend_gpu, before_kernels):
+def test_a_gpu_newer_than_ptxas_is_handed_on_before_compiling_aborts(handed_on_job, pretend_gpu, before_kernels):
     pytest.importorskip("triton")
     pretend_gpu(capability=(99, 0))
     taken = before_kernels(lambda: None)
@@ -253,7 +251,7 @@ def fresh_toolchain(monkeypatch, tmp_path):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_f12_a_broken_toolchain_is_tried_once_and_handed_on_with_its_cure(
+def test_a_broken_toolchain_is_tried_once_and_handed_on_with_its_cure(
     handed_on_job, before_kernels, fresh_toolchain, monkeypatch, tmp_path, fault, cause, cure
 ):
     monkeypatch.setattr(rehearsal, "_rehearsed", set())  # as in a user's first job, whichever tests ran before

@@ -8,7 +8,7 @@ from winnow_attention.patches.record import Path
 
 
 @pytest.mark.parametrize("keyword", [{"is_causal": True}, {"window_size": (8, 8)}, {"softcap": 30.0}])
-def test_f24_a_keyword_that_may_change_the_result_keeps_the_call_off_the_kernels(
+def test_a_keyword_that_may_change_the_result_keeps_the_call_off_the_kernels(
     toy, unpatched_clip, monkeypatch, winnow_log, keyword
 ):
     import comfy.ldm.wan.model as wan
@@ -21,7 +21,7 @@ def test_f24_a_keyword_that_may_change_the_result_keeps_the_call_off_the_kernels
     assert next(iter(keyword)) in winnow_log()[0]
 
 
-def test_f16_a_sparse_node_that_climbs_on_top_keeps_its_dense_steps_and_is_named(toy, winnow_log):
+def test_a_sparse_node_that_climbs_on_top_keeps_its_dense_steps_and_is_named(toy, winnow_log):
     """As ComfyUI's Model Sparse Attention does: at every step it wraps the slot, and hands down what must be dense."""
     from comfy.patcher_extension import CallbacksMP
 
@@ -44,7 +44,7 @@ def test_f16_a_sparse_node_that_climbs_on_top_keeps_its_dense_steps_and_is_named
 
 
 @pytest.mark.parametrize("chosen", [None, print])
-def test_f16_a_checkpoints_own_choice_of_attention_is_named_when_it_loses(toy, monkeypatch, winnow_log, chosen):
+def test_a_checkpoints_own_choice_of_attention_is_named_when_it_loses(toy, monkeypatch, winnow_log, chosen):
     preference = type("ComfyAttention", (torch.nn.Module,), {})()
     preference.function = chosen
     monkeypatch.setitem(toy.model.model.diffusion_model.blocks[0].self_attn._modules, "preference", preference)

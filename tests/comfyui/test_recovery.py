@@ -10,7 +10,7 @@ from winnow_attention.kernels import ladder, pipeline
 from winnow_attention.patches.record import Path
 
 
-def test_f10_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_size(
+def test_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_size(
     toy, monkeypatch, replace_work, winnow_log
 ):
     tried, run = [], pipeline.run
@@ -31,7 +31,7 @@ def test_f10_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_siz
     assert len(toy.run(toy.patch(method="window"), steps=1).on(Path.SPARSE)) == LAYERS
 
 
-def test_f21_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, monkeypatch):
+def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, monkeypatch):
     from winnow_attention.patches.plans import PlanStore
 
     patched = toy.patch(quality="custom", density=0.4, error_limit=0)
@@ -54,7 +54,7 @@ def test_f21_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy
     assert left[0][0] == 0 < left[0][1]
 
 
-def test_f21_ten_runs_leave_no_tensor_behind(toy):
+def test_ten_runs_leave_no_tensor_behind(toy):
     def tensors():
         gc.collect()
         return sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects())

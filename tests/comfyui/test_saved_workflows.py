@@ -1,4 +1,4 @@
-"""F24: workflows that were saved with a release keep their meaning. Never edit those fixtures: add others."""
+"""Workflows that were saved with a release keep their meaning. Never edit those fixtures: add others."""
 
 import asyncio
 import json
@@ -46,7 +46,7 @@ def typed_values(node_id, release="first_release"):
 
 
 @pytest.mark.parametrize(("release", "node"), OURS, ids=[f"{release}-{node['type']}" for release, node in OURS])
-def test_f24_a_ui_workflows_values_and_links_land_where_they_did(classes, release, node):
+def test_a_ui_workflows_values_and_links_land_where_they_did(classes, release, node):
     node_class = classes[node["type"]]
     inputs = inputs_of(node_class)
     widgets = [name for name, (kind, *_) in inputs.items() if kind in WIDGET_TYPES]
@@ -58,20 +58,20 @@ def test_f24_a_ui_workflows_values_and_links_land_where_they_did(classes, releas
     assert set(node_class.INPUT_TYPES()["required"]) <= set(API[release][str(node["id"])]["inputs"])
 
 
-def test_f24_the_newest_fixture_holds_every_node_and_input(classes):
+def test_the_newest_fixture_holds_every_node_and_input(classes):
     """After appending an input, save a workflow with it in a new folder, so that it too is held in place."""
     saved = {node["class_type"]: list(node["inputs"]) for node in API[list(RELEASES)[-1]].values()}
     assert {name: set(saved.get(name, ())) for name in classes} == {n: set(inputs_of(c)) for n, c in classes.items()}
 
 
-def test_f24_no_option_is_renamed(classes):
+def test_no_option_is_renamed(classes):
     inputs = inputs_of(classes["WinnowAttention"])
     for name, released in RELEASED_OPTIONS.items():
         assert released <= set(inputs[name][1]["options"])
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_f24_the_host_accepts_an_api_workflow(classes, monkeypatch, release):
+def test_the_host_accepts_an_api_workflow(classes, monkeypatch, release):
     execution = pytest.importorskip("execution")
     for name, node_class in classes.items():
         monkeypatch.setitem(execution.nodes.NODE_CLASS_MAPPINGS, name, node_class)
@@ -81,7 +81,7 @@ def test_f24_the_host_accepts_an_api_workflow(classes, monkeypatch, release):
     assert (valid, error, sorted(outputs), node_errors) == (True, None, RELEASES[release], {})
 
 
-def test_f24_an_api_workflow_and_its_ui_twin_get_the_settings_that_were_saved(classes, toy):
+def test_an_api_workflow_and_its_ui_twin_get_the_settings_that_were_saved(classes, toy):
     def settings(**inputs):
         (wrapper,) = classes["WinnowAttention"].execute(toy.model, **inputs)[0].get_all_wrappers("outer_sample")
         return wrapper.settings
@@ -109,7 +109,7 @@ def test_f24_an_api_workflow_and_its_ui_twin_get_the_settings_that_were_saved(cl
     assert [layer for layer in range(6) if saved.dense_layers.includes(layer, 6)] == [0, 3, 4, 5]
 
 
-def test_f24_keywords_of_a_newer_host_are_passed_on(toy, monkeypatch):
+def test_keywords_of_a_newer_host_are_passed_on(toy, monkeypatch):
     import comfy.ldm.wan.model as wan
     from comfy.patcher_extension import WrappersMP
 

@@ -103,7 +103,7 @@ def test_context_windows_of_unequal_length_are_each_sparse(toy, model, clip_of, 
 @pytest.mark.usefixtures("lora_folder")
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("other", [parts.with_lora, parts.with_function_wrapper, parts.with_override])
-def test_f16_winnow_and_another_patch_both_act(toy, model, clip_of, without_winnow, other, order):
+def test_winnow_and_another_patch_both_act(toy, model, clip_of, without_winnow, other, order):
     patched = in_order(order, toy, other, model, **EVERY_BLOCK)
     assert psnr(clip_of(patched), without_winnow(other)) > SAME
     assert psnr(without_winnow(other), without_winnow()) < CHANGED
@@ -112,7 +112,7 @@ def test_f16_winnow_and_another_patch_both_act(toy, model, clip_of, without_winn
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(("other", "calls"), [(parts.with_replaced_block, 2), (parts.with_patch_after_a_block, 1)])
-def test_f16_a_control_tower_acts_and_stays_dense(toy, model, clip_of, without_winnow, other, calls, order):
+def test_a_control_tower_acts_and_stays_dense(toy, model, clip_of, without_winnow, other, calls, order):
     patched = in_order(order, toy, other, model, **EVERY_BLOCK)
     assert psnr(clip_of(patched), without_winnow(other)) > SAME
     assert psnr(without_winnow(other), without_winnow()) < CHANGED
@@ -123,7 +123,7 @@ def test_f16_a_control_tower_acts_and_stays_dense(toy, model, clip_of, without_w
     assert len(record.entries) == 2 * (2 * LAYERS + calls)
 
 
-def test_f16_a_second_winnow_keeps_the_patches_between_the_two(toy, model, clip_of, without_winnow):
+def test_a_second_winnow_keeps_the_patches_between_the_two(toy, model, clip_of, without_winnow):
     first = toy.patch(model, quality="custom", density=0.1, error_limit=0)
     second = toy.patch(parts.with_override(first), **EVERY_BLOCK)
     assert psnr(clip_of(second), without_winnow(parts.with_override)) > SAME

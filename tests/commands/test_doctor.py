@@ -106,7 +106,7 @@ def test_a_mode_that_raises_or_is_wrong_fails_alone(doctor, no_gpu, monkeypatch)
     assert [check["status"] for check in doctor()[0]["checks"]] == ["failed"] * 6
 
 
-def test_f11_each_gpu_is_listed_and_an_old_one_is_refused_once_before_anything_runs(doctor, monkeypatch):
+def test_each_gpu_is_listed_and_an_old_one_is_refused_once_before_anything_runs(doctor, monkeypatch):
     card = SimpleNamespace(name="RTX 2080", major=7, minor=5, total_memory=2**33, shared_memory_per_block_optin=65536)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
@@ -120,7 +120,7 @@ def test_f11_each_gpu_is_listed_and_an_old_one_is_refused_once_before_anything_r
     assert text.count("Every mode: the kernels need an RTX 30") == text.count("this GPU has 7.5") == 2
 
 
-def test_f12_the_doctor_works_with_a_broken_triton_and_a_wrong_comfyui(doctor, no_gpu, monkeypatch, tmp_path):
+def test_the_doctor_works_with_a_broken_triton_and_a_wrong_comfyui(doctor, no_gpu, monkeypatch, tmp_path):
     (tmp_path / "triton.py").write_text("raise OSError('half of it is missing')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "triton", raising=False)
@@ -143,7 +143,7 @@ def test_f12_the_doctor_works_with_a_broken_triton_and_a_wrong_comfyui(doctor, n
         (True, PORTABLE, "2.9.1", "update PyTorch from 2.9.1 to 2.10 or newer, then install triton-windows"),
     ],
 )
-def test_f12_the_install_command_fits_this_python_system_and_pytorch(monkeypatch, windows, python, version, said):
+def test_the_install_command_fits_this_python_system_and_pytorch(monkeypatch, windows, python, version, said):
     monkeypatch.setattr(cures, "WINDOWS", windows)
     monkeypatch.setattr(cures, "python_header", lambda: None)
     monkeypatch.setattr(sys, "executable", python)
@@ -154,7 +154,7 @@ def test_f12_the_install_command_fits_this_python_system_and_pytorch(monkeypatch
     assert ("include and libs" in problem) == (python == PORTABLE)
 
 
-def test_f12_on_windows_a_failed_build_names_the_missing_header_then_the_missing_library(monkeypatch, tmp_path):
+def test_on_windows_a_failed_build_names_the_missing_header_then_the_missing_library(monkeypatch, tmp_path):
     failed = subprocess.CalledProcessError(1, ["tcc.exe", "cuda_utils.c"])
     library = f"python{sys.version_info.major}{sys.version_info.minor}.lib"
     monkeypatch.setattr(cures, "WINDOWS", True)
@@ -183,7 +183,7 @@ def test_f12_on_windows_a_failed_build_names_the_missing_header_then_the_missing
         (RuntimeError("0 active drivers ([]). There should only be one."), "nvidia-smi"),
     ],
 )
-def test_f12_a_cause_is_found_behind_other_exceptions(error, said):
+def test_a_cause_is_found_behind_other_exceptions(error, said):
     middle, outer = KeyError("middle"), RuntimeError("outer")
     outer.__cause__, middle.__context__, error.__context__ = middle, error, outer
     assert said in cures.explain(outer)

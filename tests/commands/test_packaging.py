@@ -120,7 +120,7 @@ def brought_by(lines):
     return names
 
 
-def test_f25_nothing_but_the_torch_extra_brings_torch_or_triton():
+def test_nothing_but_the_torch_extra_brings_torch_or_triton():
     pyproject = pytest.importorskip("tomllib").loads((PACK / "pyproject.toml").read_text(encoding="utf-8"))
     project = pyproject["project"]
     lines = [*pyproject["build-system"]["requires"], *project["dependencies"]]
@@ -134,7 +134,7 @@ def test_f25_nothing_but_the_torch_extra_brings_torch_or_triton():
     assert "torch" in brought_by(["safetensors[torch]"])  # the search does see what comes indirectly
 
 
-def test_f25_nothing_that_comfyui_or_its_manager_runs_can_call_pip():
+def test_nothing_that_comfyui_or_its_manager_runs_can_call_pip():
     assert [name for name in ("install.py", "prestartup_script.py", "setup.py") if (PACK / name).exists()] == []
     loaded = [file for top in ("kernels", "nodes", "patches") for file in (PACK / top).rglob("*.py")]
     for file in (PACK / "__init__.py", *loaded):

@@ -174,7 +174,7 @@ def seeded_call():
     return attention(*clumped(3000, dim=128), precision="auto", sparsity=Sparsity())
 
 
-def test_f23_a_new_process_gives_the_same_bits(full_speed, tmp_path):
+def test_a_new_process_gives_the_same_bits(full_speed, tmp_path):
     here = Path(__file__).parent
     script = (
         "import runpy, sys, torch; sys.path[:0] = sys.argv[2:]; runpy.run_path(sys.argv[2] + '/conftest.py');"

@@ -53,7 +53,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("kind", CALLS)
-def test_f14_a_call_compiles_to_one_graph_that_matches_eager(counter, kind):
+def test_a_call_compiles_to_one_graph_that_matches_eager(counter, kind):
     compiled = torch.compile(CALLS[kind], fullgraph=True, backend=counter)
     for seed in range(2):
         inputs = qkv(300, dim=96 if kind == "dense" else 128, seed=seed)
@@ -62,7 +62,7 @@ def test_f14_a_call_compiles_to_one_graph_that_matches_eager(counter, kind):
     assert any("winnow" in str(node.target) for node in counter.graphs[0].graph.nodes)
 
 
-def test_f14_one_dynamic_graph_runs_the_kernels_at_any_length(kernels, counter):
+def test_one_dynamic_graph_runs_the_kernels_at_any_length(kernels, counter):
     compiled = torch.compile(CALLS["dense"], fullgraph=True, dynamic=True, backend=counter)
     for length in (70, 131, 200):
         assert torch.equal(compiled(*qkv(length)), CALLS["dense"](*qkv(length)))

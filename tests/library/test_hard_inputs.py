@@ -26,7 +26,7 @@ def check(q, k, v, precision, times=1, **options):
 
 
 @each_precision
-def test_f1_float16_sums_that_would_overflow(kernels, precision):
+def test_float16_sums_that_would_overflow(kernels, precision):
     q, k, v = qkv(LONG, dim=128)
     check(0 * q, k, torch.full_like(v, 100), precision)
     check(0 * q, k, torch.full_like(v, 65504), precision)
@@ -36,14 +36,14 @@ def test_f1_float16_sums_that_would_overflow(kernels, precision):
 
 @each_precision
 @pytest.mark.parametrize("factor", [1e5, 1e30, 1e-30])
-def test_f1_bfloat16_values_beyond_float16s_range(full_speed, precision, factor):
+def test_bfloat16_values_beyond_float16s_range(full_speed, precision, factor):
     q, k, v = qkv(LONG, dim=128, dtype=torch.bfloat16)
     check(q, k, v * factor, precision)
 
 
 @pytest.mark.parametrize(("precision", "most"), [("int8", 0.04), ("fp8", 0.1)])
 @pytest.mark.parametrize("on", ["kernels", "full_speed"])  # the interpreter does not round to FP8, and the twins do
-def test_f2_outlier_channels(request, on, precision, most):
+def test_outlier_channels(request, on, precision, most):
     request.getfixturevalue(on)
     q, k, v = qkv(1024 if on == "full_speed" else MEDIUM, dim=128)
     for channels in (slice(0, 4), slice(5, None, 32)):
@@ -54,7 +54,7 @@ def test_f2_outlier_channels(request, on, precision, most):
 
 
 @each_precision
-def test_f3_zeros_give_no_nan_and_zero_channels_stay_zero(kernels, precision):
+def test_zeros_give_no_nan_and_zero_channels_stay_zero(kernels, precision):
     q, k, v = qkv(MEDIUM + 50, dim=128)
     assert not attention(q, k, 0 * v, precision=precision).any()
     v[..., 5], q[:, :, 128:256], k[:, :, :128], k[..., 9], q[..., 11] = 0, 0, 0, 0, 0
@@ -64,7 +64,7 @@ def test_f3_zeros_give_no_nan_and_zero_channels_stay_zero(kernels, precision):
 
 @each_precision
 @pytest.mark.parametrize("method", METHODS)
-def test_f3_zero_channels_stay_zero_in_sparse_calls(full_speed, precision, method):
+def test_zero_channels_stay_zero_in_sparse_calls(full_speed, precision, method):
     q, k, v = qkv(1100, dim=128)
     v[..., 5], q[:, :, 128:256], k[:, :, :128] = 0, 0, 0
     out = attention(q, k, v, precision=precision, sparsity=Sparsity(method, error_limit=0))
@@ -73,7 +73,7 @@ def test_f3_zero_channels_stay_zero_in_sparse_calls(full_speed, precision, metho
 
 @each_precision
 @pytest.mark.parametrize("hiding", [False, -math.inf, -65504.0, -10000.0])
-def test_f4_padding_masks_run_on_the_kernels_whatever_the_hidden_keys_hold(kernels, precision, hiding):
+def test_padding_masks_run_on_the_kernels_whatever_the_hidden_keys_hold(kernels, precision, hiding):
     q, k, v = qkv(70, 200, batch=2)
     visible = (torch.arange(200, device=DEVICE) < torch.tensor([[160], [193]], device=DEVICE))[:, None, None]
     mask = visible if hiding is False else torch.where(visible, 0.0, hiding).half()
@@ -84,7 +84,7 @@ def test_f4_padding_masks_run_on_the_kernels_whatever_the_hidden_keys_hold(kerne
     )
 
 
-def test_f4_a_bias_for_each_query_is_honoured_in_pytorch():
+def test_a_bias_for_each_query_is_honoured_in_pytorch():
     q, k, v = qkv(70, 200, batch=2)
     bias = 2 * gaussian(70, 200, seed=9)
     assert "mask" in unsupported_reason(q, k, v, mask=bias)
@@ -94,26 +94,26 @@ def test_f4_a_bias_for_each_query_is_honoured_in_pytorch():
 
 @each_precision
 @pytest.mark.parametrize("dim", [40, 80, 96, 160])
-def test_f5_head_dims_that_are_no_power_of_two_run_on_the_kernels(kernels, precision, dim):
+def test_head_dims_that_are_no_power_of_two_run_on_the_kernels(kernels, precision, dim):
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv(131, 200, dim=dim))
     check(q, k, v, precision)
 
 
 @pytest.mark.parametrize("dim", [40, 160])
-def test_f5_they_run_sparse_too(full_speed, dim):
+def test_they_run_sparse_too(full_speed, dim):
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv(1100, dim=dim))
     out = attention(q, k, v, precision="int8", sparsity=Sparsity(error_limit=0.1), strict=True)
     assert error(out, exact(q, k, v)) < 0.15
 
 
-def test_f5_a_head_dim_past_the_kernels_runs_in_pytorch():
+def test_a_head_dim_past_the_kernels_runs_in_pytorch():
     q, k, v = qkv(70, dim=512)
     assert "512" in unsupported_reason(q, k, v)
     check(q, k, v, "16-bit")
 
 
 @each_precision
-def test_f6_float32_is_never_quantised(precision):
+def test_float32_is_never_quantised(precision):
     q, k, v = qkv(200, dtype=torch.float32)
     out = attention(q, k, v, precision=precision, sparsity=Sparsity())
     assert out.dtype == torch.float32 and error(out, exact(q, k, v)) < 1e-5
@@ -121,7 +121,7 @@ def test_f6_float32_is_never_quantised(precision):
 
 @each_precision
 @pytest.mark.parametrize("kv_heads", [4, 1])
-def test_f7_each_head_reads_its_own_kv_head(kernels, precision, kv_heads):
+def test_each_head_reads_its_own_kv_head(kernels, precision, kv_heads):
     q, k, v = qkv(*((300, 500) if GPU else (9, 70)), heads=28, kv_heads=kv_heads)
     out = attention(q, k, v + torch.arange(kv_heads, device=DEVICE)[:, None, None], precision=precision)
     assert out.mean((0, 2, 3)).round().tolist() == [head // 7 % kv_heads for head in range(28)]
@@ -129,7 +129,7 @@ def test_f7_each_head_reads_its_own_kv_head(kernels, precision, kv_heads):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_f7_shared_kv_heads_in_sparse_calls(full_speed, method):
+def test_shared_kv_heads_in_sparse_calls(full_speed, method):
     q, k, v = qkv(700, heads=6, kv_heads=2, dim=128)
     out = attention(q, k, v, precision="int8", sparsity=Sparsity(method, error_limit=0.03), strict=True)
     assert error(out, exact(q, k, v)) < 0.04
@@ -142,14 +142,14 @@ def amid_nan(x):
 
 @each_precision
 @pytest.mark.parametrize("lengths", [(9, 9), (1, 300), (1001, 503), (4096, 77)], ids=str)
-def test_f8_any_length_runs_and_nothing_past_its_end_is_read(kernels, precision, lengths):
+def test_any_length_runs_and_nothing_past_its_end_is_read(kernels, precision, lengths):
     q_len, kv_len = lengths if GPU else (lengths[0] % 200, lengths[1])
     check(*map(amid_nan, qkv(q_len, kv_len, heads=16 if q_len == 1 else 2)), precision)
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("length", [1, 9, 129, 1001])
-def test_f8_any_length_runs_sparse(full_speed, method, length):
+def test_any_length_runs_sparse(full_speed, method, length):
     q, k, v = map(amid_nan, qkv(length, dim=128))
     out = attention(q, k, v, precision="int8", sparsity=Sparsity(method, error_limit=0.03), strict=True)
     assert error(out, exact(q, k, v)) < 0.04

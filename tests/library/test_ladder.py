@@ -46,7 +46,7 @@ def test_a_refused_launch_steps_down_and_the_rung_is_remembered(kernels, main_lo
     assert len(tried) == 4 and kernels[0] == kernels[1]
 
 
-def test_f10_when_no_rung_fits_pytorch_runs_the_call_and_says_why_once(jit, main_loop, monkeypatch):
+def test_when_no_rung_fits_pytorch_runs_the_call_and_says_why_once(jit, main_loop, monkeypatch):
     tried, (q, k, v) = refuse_launches(monkeypatch, main_loop, 99), qkv(150)
     with ladder.pretend(ladder.Hardware(False, False, 1)):
         with pytest.warns(RuntimeWarning, match="shared memory"):
@@ -74,7 +74,7 @@ def test_a_tile_may_be_a_fraction_of_a_block(kernels, main_loop, monkeypatch, ru
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("dim", "limit"), [(128, ladder.GEFORCE_SHARED), (256, ladder.GEFORCE_SHARED), (128, 49_152)])
-def test_f10_tiles_follow_the_devices_shared_memory(kernels, main_loop, monkeypatch, precision, dim, limit):
+def test_tiles_follow_the_devices_shared_memory(kernels, main_loop, monkeypatch, precision, dim, limit):
     used, run = [], main_loop.run
 
     def noting(*args, warmup, **options):
@@ -110,7 +110,7 @@ each_architecture = pytest.mark.parametrize("arch", [86, 89, 90, 120])
 
 
 @each_architecture
-def test_f10_the_default_block_and_the_largest_case_compile_to_fit_geforce(arch):
+def test_the_default_block_and_the_largest_case_compile_to_fit_geforce(arch):
     default, largest = ({"method": "sla", "block_size": size} for size in ((128, 64), (128, 128)))
     sizes = [{"dim": 128, "sparsity": default}, {"dim": 256, "sparsity": largest}]
     cases = [{"precision": p, **size} for p in PRECISIONS for size in sizes]
@@ -139,7 +139,7 @@ def test_given_scales_compile_and_a_new_window_length_compiles_to_no_new_kernel(
 
 
 @pytest.mark.parametrize("masked", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
-def test_f13_a_new_prompt_or_resolution_compiles_to_no_new_kernel(masked):
+def test_a_new_prompt_or_resolution_compiles_to_no_new_kernel(masked):
     sizes = [(text, text + image) for image in (14_400, 32_760, 75_600) for text in (*range(1, 260, 15), 256, 512)]
     cases = [
         {"precision": "int8", "dim": 128, "tokens": tokens, "masked": masked, "sparsity": {"protected": [[0, text]]}}

@@ -34,7 +34,7 @@ def error_at_the_ends(out, q, k, v):
 @pytest.mark.gpu
 @pytest.mark.xdist_group("most of the GPU's memory")
 @pytest.mark.parametrize(("precision", "tokens"), [*((p, 111_000) for p in PRECISIONS), ("fp8", 190_000)])
-def test_f9_a_long_clips_first_and_last_rows_match(kernels, precision, tokens):
+def test_a_long_clips_first_and_last_rows_match(kernels, precision, tokens):
     q, k, v = fused_qkv(tokens)
     assert error_at_the_ends(attention(q, k, v, precision=precision), q, k, v) < TOLERANCE[precision]
 
@@ -42,14 +42,14 @@ def test_f9_a_long_clips_first_and_last_rows_match(kernels, precision, tokens):
 @pytest.mark.gpu
 @pytest.mark.xdist_group("most of the GPU's memory")
 @pytest.mark.parametrize("method", METHODS)
-def test_f9_they_match_in_sparse_calls_too(kernels, method):
+def test_they_match_in_sparse_calls_too(kernels, method):
     q, k, v = fused_qkv(111_000)
     sparsity = Sparsity(method, 0.02, error_limit=0, protected=[(0, 64), (111_000 - 64, 111_000)])
     out = attention(q, k, v, precision="int8", sparsity=sparsity)
     assert out.isfinite().all() and error_at_the_ends(out, q, k, v) < TOLERANCE["int8"]
 
 
-def test_f9_offsets_past_two_to_the_31_are_read_rightly(kernels):
+def test_offsets_past_two_to_the_31_are_read_rightly(kernels):
     """Few rows, far apart: memory that is never touched costs nothing."""
     q, k, v = qkv(300, heads=1)
     room = torch.empty(300, 2**23 - 64, dtype=q.dtype, device=q.device)
@@ -58,7 +58,7 @@ def test_f9_offsets_past_two_to_the_31_are_read_rightly(kernels):
         assert torch.equal(attention(*apart, precision=precision), attention(q, k, v, precision=precision))
 
 
-def test_f21_out_of_memory_runs_fewer_heads_at_a_time_with_the_same_bits(full_speed, monkeypatch):
+def test_out_of_memory_runs_fewer_heads_at_a_time_with_the_same_bits(full_speed, monkeypatch):
     inputs, options = qkv(700, heads=4, dim=128), {"precision": "int8", "sparsity": Sparsity(), "strict": True}
     expected, run_group, heads = attention(*inputs, **options), pipeline._run_group, []
 
@@ -86,7 +86,7 @@ def memory_cap(spare_bytes):
 
 
 @pytest.mark.gpu
-def test_f21_a_call_fits_a_real_cap_and_ten_calls_leave_nothing(kernels):
+def test_a_call_fits_a_real_cap_and_ten_calls_leave_nothing(kernels):
     gc.collect()
     torch.cuda.empty_cache()  # or the inputs may pin a large cached block, whose rest the cap would not count
     q, k, v = (torch.randn(1, 32, 32_768, 128, device="cuda", dtype=torch.float16) for _ in range(3))
@@ -104,7 +104,7 @@ def test_f21_a_call_fits_a_real_cap_and_ten_calls_leave_nothing(kernels):
     assert torch.equal(out, expected) and len(kernels) > launches
 
 
-def test_f22_limits_and_launches_follow_the_tensors_device(monkeypatch):
+def test_limits_and_launches_follow_the_tensors_device(monkeypatch):
     """Faked: the current GPU is an H100, and the tensors are on an RTX 3090."""
     cards, current, second = [((9, 0), 232_448), ((8, 6), 101_376)], [0], torch.device("cuda:1")
 
@@ -130,7 +130,7 @@ def test_f22_limits_and_launches_follow_the_tensors_device(monkeypatch):
     assert current == [0]
 
 
-def test_f22_every_operation_runs_with_the_tensors_device_current(monkeypatch):
+def test_every_operation_runs_with_the_tensors_device_current(monkeypatch):
     from winnow_attention.kernels import planner
 
     entered, asked_from = [], []
@@ -159,7 +159,7 @@ def test_a_cancelled_call_starts_no_further_operation(after):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("method", [None, *METHODS])
-def test_f23_the_same_call_gives_the_same_bits(full_speed, precision, method):
+def test_the_same_call_gives_the_same_bits(full_speed, precision, method):
     inputs = qkv(5000, heads=8, dim=128) if GPU else qkv(400, dim=128)
     options = {"precision": precision, "sparsity": method and Sparsity(method, 0.3), "strict": True}
     first = attention(*inputs, **options)
