@@ -22,6 +22,8 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> Walked:
         for wanted in (return_lse, not operands.normalize)
     )
     fixed_reference = operands.normalize and keys.v.values.dtype in (torch.bfloat16, torch.float32)
+    # Zero saves a first tile and a subtraction. A dense walk is too long to gain, and was slower on the GeForce proxy.
+    zero_reference = fixed_reference and operands.centred and lookup is not None
 
     def arguments(rung: Rung, tma: bool) -> tuple[int, tuple]:
         rows = q_len if operands.turns is None else blocks_in(q_len, block_q) * block_q
@@ -32,7 +34,7 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> Walked:
             operands.v_scale, operands.correction, operands.q_order, out, strides_of(out), lse, row_sum,
             heads, keys.k.values.shape[1], q_len,
             head_dim, q.values.shape[3], *operands.block_size, rung.tile_q, rung.tile_k,
-            operands.causal, is_transposed(keys.v), fixed_reference, operands.centred, torch.finfo(out.dtype).max,
+            operands.causal, is_transposed(keys.v), fixed_reference, zero_reference, torch.finfo(out.dtype).max,
             _stages_without_table(rung) if lookup else rung.stages,
         )  # fmt: skip
 
@@ -57,7 +59,7 @@ def _attend(
     heads, kv_heads, q_len,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
-    CAUSAL: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr, CENTRED: tl.constexpr,
+    CAUSAL: tl.constexpr, FP8_PV: tl.constexpr, FIXED_REFERENCE: tl.constexpr, ZERO_REFERENCE: tl.constexpr,
     LARGEST: tl.constexpr, EXTRA_STAGES: tl.constexpr,
 ):  # fmt: skip
     # A head's programs run together, so its keys stay in L2. Under CAUSAL, or with Turns, the longest go first.
@@ -93,10 +95,10 @@ def _attend(
         inner, total = kv_len // TILE_K, tl.cdiv(kv_len, TILE_K)
 
     state = empty_state(TILE_Q, WIDTH)
-    if FIXED_REFERENCE and CENTRED:  # zero serves as a reference, and needs neither a first tile nor a subtraction
+    if ZERO_REFERENCE:
         state = state[0], state[1], tl.zeros([TILE_Q], tl.float32)
     if inner > 0:  # a loop that might not run makes ptxas serialise Hopper's asynchronous products
-        if FIXED_REFERENCE and not CENTRED:
+        if FIXED_REFERENCE and not ZERO_REFERENCE:
             state = state[0], state[1], _first_reference(q, q_factor, source, Lut, BLOCK_K, TILE_K)
         state = _walk_quickly(state, q, q_factor, source, Lut, inner, BLOCK_K, TILE_K, FP8_PV, FIXED_REFERENCE, None)
     if K2 is not None:

@@ -105,7 +105,7 @@ def test_a_late_key_far_above_the_first_tile_does_not_overflow(kernels, precisio
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("gap", [-300, -190, -70, -40, 40, 300])
 def test_rows_that_see_only_keys_far_from_the_mean_key_neither_vanish_nor_overflow(kernels, dtype, gap):
-    """Centred keys are weighed against a logit of zero. The first half's logits lie `gap` above the second's."""
+    """The first half's logits lie `gap` above the second's."""
     q, k, v = qkv(512, dtype=dtype)
     q[..., :16], k[..., :16] = 4, 0
     k[:, :, :256, :16] = gap / 8
