@@ -22,7 +22,7 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> Walked:
         for wanted in (return_lse, not operands.normalize)
     )
     fixed_reference = operands.normalize and keys.v.values.dtype in (torch.bfloat16, torch.float32)
-    # Zero saves a first tile and a subtraction. A dense walk is too long to gain, and was slower on the GeForce proxy.
+    # Zero saves a first tile and a subtraction. It makes a dense walk slower on the GeForce proxy.
     zero_reference = fixed_reference and operands.centred and lookup is not None
 
     def arguments(rung: Rung, tma: bool) -> tuple[int, tuple]:

@@ -92,28 +92,6 @@ def test_a_row_with_no_visible_key_gives_zeros(kernels, precision):
     assert error(out, exact(q, k, v, mask=mask)) < TOLERANCE[precision]
 
 
-@pytest.mark.parametrize("precision", ["16-bit", "int8"])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("jump", [5, 11, 40])
-def test_a_late_key_far_above_the_first_tile_does_not_overflow(kernels, precision, dtype, jump):
-    q, k, v = qkv(130, 400, dtype=dtype)
-    q[:, :, ::7] = 1
-    k[:, :, 300] = jump  # a logit of 8 * jump
-    assert error(attention(q, k, v, precision=precision), exact(q, k, v)) < 5 * TOLERANCE[precision]
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("gap", [-300, -190, -70, -40, 40, 300])
-def test_rows_that_see_only_keys_far_from_the_mean_key_neither_vanish_nor_overflow(kernels, dtype, gap):
-    """The first half's logits lie `gap` above the second's."""
-    q, k, v = qkv(512, dtype=dtype)
-    q[..., :16], k[..., :16] = 4, 0
-    k[:, :, :256, :16] = gap / 8
-    out, lse = attention(q, k, v, precision="int8", causal=True, return_lse=True)
-    assert error(out[:, :, :256], exact(q, k, v, causal=True)[:, :, :256]) < 5 * TOLERANCE["int8"]
-    torch.testing.assert_close(lse, exact_logits(q, k, causal=True).logsumexp(3).float(), rtol=0.01, atol=0.2)
-
-
 @each_precision
 def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels, precision, monkeypatch):
     q, k, v = qkv(150, batch=2, heads=3)

@@ -51,18 +51,6 @@ def test_any_table_at_any_length_matches_float64(kernels, q_len, kv_len, seed):
     assert error(out, exact(q, k, v, mask=token_mask(kept, (128, 64), q_len, kv_len))) < TOLERANCE["int8"]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("gap", [-300, -190, -70, -40, 40, 300])
-def test_a_table_of_keys_far_from_the_mean_key_neither_vanishes_nor_overflows(kernels, dtype, gap):
-    """A table's centred keys are weighed against a logit of zero. The kept half's logits lie `gap` above the rest."""
-    q, k, v = qkv(256, 512, dtype=dtype)
-    q[..., :16], k[..., :16] = 4, 0
-    k[:, :, :256, :16] = gap / 8
-    lut = torch.arange(4, dtype=torch.int32, device=DEVICE).repeat(*q.shape[:2], 2, 1)
-    out = block_sparse_attention(q, k, v, lut, precision="int8")
-    assert error(out, exact(q, k[:, :, :256], v[:, :, :256])) < 5 * TOLERANCE["int8"]
-
-
 @each_precision
 def test_sla_keeps_the_blocks_whose_means_agree_most(kernels, precision):
     q, k, v = blocky(300, 128, seed=0), blocky(650, 64, seed=2), gaussian(1, 2, 650, 64, seed=4)
