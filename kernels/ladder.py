@@ -96,6 +96,11 @@ def _geforce_rungs(shape: Shape) -> list[Rung]:
     return [Rung(*shape.block_size, warps, stages) for warps, stages in GEFORCE_RUNGS[shape.block_size]]
 
 
+def loads_with_tma(hardware: Hardware, keys: torch.dtype) -> bool:
+    """On the GeForce proxy most INT8 calls are faster through pointers, and sm_120's loop is a fifth shorter."""
+    return hardware.tma and (hardware.warpgroups or keys != torch.int8)
+
+
 def climb(
     device: torch.device,
     shape: Shape,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from ..ladder import Shape, Work, climb, hardware_of, rungs
+from ..ladder import Shape, Work, climb, hardware_of, loads_with_tma, rungs
 from ..operands import Operands, Rung
 from . import ahead
 
@@ -27,9 +27,10 @@ def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Argumen
     q, v = operands.q.values, operands.keys.v.values
     rehearsal = ahead.current.get()
     hardware = hardware_of(q.device) if rehearsal is None else rehearsal.hardware
+    tma = loads_with_tma(hardware, operands.keys.k.values.dtype)
 
     def start(rung: Rung, compile_only: bool) -> object:
-        programs, values = arguments(rung, hardware.tma)
+        programs, values = arguments(rung, tma)
         options = {"num_warps": rung.warps, "num_stages": rung.stages, "maxnreg": rung.registers}
         return kernel.run(*values, grid=(programs,), warmup=compile_only, **options)
 

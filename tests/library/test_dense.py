@@ -1,6 +1,7 @@
 """The dense kernels against float64."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -50,14 +51,22 @@ def test_strides_change_nothing_and_inputs_stay_unwritten(kernels, precision, la
 
 
 @each_precision
-@pytest.mark.parametrize("tma", [False, True])
-def test_pointers_and_tma_both_stop_at_the_last_key(kernels, precision, tma):
+@pytest.mark.parametrize(
+    ("warpgroups", "tma", "through_tma"),
+    [(False, False, ()), (True, False, ()), (False, True, ("16-bit", "fp8")), (True, True, PRECISIONS)],
+    ids=["RTX 40", "Hopper without TMA", "RTX 50", "Hopper"],
+)
+def test_pointers_and_tma_both_stop_at_the_last_key(kernels, monkeypatch, precision, warpgroups, tma, through_tma):
+    from winnow_attention.kernels.jit import sources
+
     hardware = ladder.hardware_of(torch.device(DEVICE))
     if tma and GPU and not hardware.tma:
         pytest.skip("this GPU has no TMA")
+    monkeypatch.setattr(sources, "TensorDescriptor", descriptor := mock.Mock(wraps=sources.TensorDescriptor))
     q, k, v = map(packed_qkv, qkv(70, 200, batch=2))
-    with ladder.pretend(hardware._replace(tma=tma)):
+    with ladder.pretend(hardware._replace(warpgroups=warpgroups, tma=tma)):
         assert error(attention(q, k, v, precision=precision), exact(q, k, v)) < TOLERANCE[precision]
+    assert descriptor.called == (precision in through_tma)
 
 
 @each_precision

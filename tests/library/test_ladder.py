@@ -114,8 +114,9 @@ def test_the_default_block_and_the_largest_case_compile_to_fit_geforce(arch):
     default, largest = ({"method": "sla", "block_size": size} for size in ((128, 64), (128, 128)))
     sizes = [{"dim": 128, "sparsity": default}, {"dim": 256, "sparsity": largest}]
     cases = [{"precision": p, **size} for p in PRECISIONS for size in sizes]
-    # With pointers and with TMA. The exhaustive test compiles it for the other two.
-    clustered = [{"precision": "int8", "dim": 128, "sparsity": {}}] if arch in (86, 120) else []
+    # With pointers and, in fp8, with TMA. The exhaustive test compiles the rest.
+    precisions = {86: ["int8"], 120: ["int8", "fp8"]}.get(arch, [])
+    clustered = [{"precision": p, "dim": 128, "sparsity": {}} for p in precisions]
     check_that_cases_compile_and_fit(arch, cases + clustered)
 
 
