@@ -35,7 +35,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    items.sort(key=lambda item: item.path.parent.name == "comfyui")  # the short ones last, so that workers end together
+    items.sort(key=lambda item: "tests/comfyui/" in item.nodeid)  # the short ones last, so that workers end together
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))

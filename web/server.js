@@ -1,6 +1,6 @@
 // Winnow's routes. Each returns the server's answer, or throws an Error whose message is fit to show.
 
-import { api } from "./host.js";
+import { api } from "./comfyui.js";
 
 /** The server understood the request, and said what is wrong with it. */
 export class Refusal extends Error {}

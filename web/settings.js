@@ -1,6 +1,6 @@
 // Winnow's page in ComfyUI's Settings. The ids are permanent: users' settings files hold them, and the server reads one.
 
-import { toast } from "./host.js";
+import { toast } from "./comfyui.js";
 import { checkAliases, Refusal } from "./server.js";
 
 export const ON_OPEN = "Winnow.Migration.OnOpen";

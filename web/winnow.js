@@ -1,12 +1,12 @@
-// Registers Winnow with the frontend. ComfyUI imports every script in this folder, and only this one acts on import.
+// Registers Winnow with the frontend. ComfyUI imports every script under this folder, and only this one acts on import.
 
-import { convertEverything } from "./convert.js";
-import { app } from "./host.js";
-import { greyIgnoredInputs } from "./ignored_inputs.js";
-import { applyPreferences } from "./new_nodes.js";
-import { afterConfigureGraph, beforeConfigureGraph, watchOpenings } from "./opening.js";
+import { app } from "./comfyui.js";
+import { convertEverything } from "./conversion/convert.js";
+import { afterConfigureGraph, beforeConfigureGraph, watchOpenings } from "./conversion/opening.js";
+import { greyIgnoredInputs } from "./nodes/ignored_inputs.js";
+import { applyPreferences } from "./nodes/new_nodes.js";
 import { SETTINGS } from "./settings.js";
-import { sidebarTab } from "./sidebar.js";
+import { sidebarTab } from "./sidebar/tab.js";
 
 const CONVERT = "Winnow.ConvertAttentionNodes";
 

@@ -93,7 +93,7 @@ def install_packs(base):
 
 
 @contextlib.contextmanager
-def running_server(base, python=sys.executable):
+def running_server(base, python=sys.executable, options=()):
     root = find_comfyui()
     assert root is not None, "ComfyUI was not found. Set COMFYUI_ROOT, or run scripts/test."
     with socket.socket() as probe:
@@ -101,7 +101,7 @@ def running_server(base, python=sys.executable):
         port = probe.getsockname()[1]
     command = [python, root / "main.py", "--cpu", "--use-pytorch-cross-attention", "--base-directory", base]
     command += ["--listen", "127.0.0.1", "--port", str(port), "--database-url", "sqlite:///:memory:"]
-    command += ["--disable-api-nodes", "--disable-auto-launch"]
+    command += ["--disable-api-nodes", "--disable-auto-launch", *options]
     environment = without_interpreter()
     with (base / "server.log").open("wb") as log:
         process = subprocess.Popen(command, cwd=base, env=environment, stdout=log, stderr=subprocess.STDOUT)

@@ -1,6 +1,6 @@
 // Greys out the widgets that a node's other choices leave without effect. They are saved and queued all the same.
 
-import { after, widgetOf } from "./host.js";
+import { after, widgetOf } from "../comfyui.js";
 
 /** Each input's `ignored_when`, from the schema: the values of other inputs, any one of which makes it idle. */
 function rulesOf(node) {

@@ -3,11 +3,11 @@
 // While beforeConfigureGraph runs, the canvas is already empty but still belongs to the previous tab, which would
 // record that emptiness at the next click. So questions wait until the workflow is open.
 
+import { api, app, changeTracker, setting } from "../comfyui.js";
+import { withoutPreferences } from "../nodes/new_nodes.js";
+import { ON_OPEN } from "../settings.js";
 import { agreed, announce, currentWorkflow, propose, replaceWorkflow, showFailure } from "./convert.js";
 import { isDecided, markDecided } from "./decided.js";
-import { api, app, changeTracker, setting } from "./host.js";
-import { withoutPreferences } from "./new_nodes.js";
-import { ON_OPEN } from "./settings.js";
 
 const PATIENCE_MS = 2000; // then the workflow opens as it is, and a late answer is applied to it there
 const NO_ID = "00000000-0000-0000-0000-000000000000";

@@ -1,7 +1,7 @@
 // The sidebar's report of the latest prompt that sampled with Winnow.
 
+import { latestReport } from "../server.js";
 import { element, hint, list, section, warning } from "./dom.js";
-import { latestReport } from "./server.js";
 
 const passCard = ({ title, warnings, lines }) =>
   element("div", { class: "winnow-card" }, element("h4", {}, title), warnings.map(warning), list(lines));

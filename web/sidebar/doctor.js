@@ -1,7 +1,7 @@
 // The sidebar's "Check my GPU": the findings of `winnow doctor`.
 
+import { doctor } from "../server.js";
 import { button, element, hint, section, warning } from "./dom.js";
-import { doctor } from "./server.js";
 
 const distinct = (values) => [...new Set(values)];
 

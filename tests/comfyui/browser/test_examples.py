@@ -4,7 +4,6 @@ import json
 from urllib.error import HTTPError
 
 import pytest
-from frontend import running_frontend
 from live_server import FOLDER, NEEDS_SERVER
 
 from winnow_attention.cli.find_comfyui import PACK
@@ -19,13 +18,6 @@ WITH_MODEL_FILES = {  # the inputs due in each of its Winnow Attention nodes
     "winnow_flux_fp8": [{"sparsity": False, "precision": "fp8"}],
 }
 WITH_THE_TOY = {"winnow_demo": 0, "winnow_capture_and_report": 4}  # the captures that each saves
-
-
-@pytest.fixture(scope="module")
-def ui(server):
-    with running_frontend(server) as frontend:
-        yield frontend
-        assert frontend.errors == []
 
 
 def opened(ui, name):

@@ -1,12 +1,12 @@
 // The Winnow tab: its sections, and when they are brought up to date. They keep their content while it is closed.
 
+import { api } from "../comfyui.js";
+import { loaded } from "../conversion/opening.js";
+import { conversionSection } from "./conversion.js";
+import { doctorSection } from "./doctor.js";
 import { element } from "./dom.js";
-import { api } from "./host.js";
-import { loaded } from "./opening.js";
-import { conversionSection } from "./sidebar_conversion.js";
-import { doctorSection } from "./sidebar_doctor.js";
-import { nodesSection } from "./sidebar_nodes.js";
-import { reportSection } from "./sidebar_report.js";
+import { nodesSection } from "./nodes.js";
+import { reportSection } from "./report.js";
 
 const PROMPT_ENDINGS = ["execution_success", "execution_error", "execution_interrupted"];
 

@@ -1,6 +1,6 @@
 // The sidebar's way to the convert command, and the notes of the last conversion.
 
-import { conversions, convertEverything } from "./convert.js";
+import { conversions, convertEverything } from "../conversion/convert.js";
 import { button, element, hint, list, section } from "./dom.js";
 
 export function conversionSection() {

@@ -1,6 +1,6 @@
 // Finds the workflow's Winnow nodes, and the widget that really decides each of their inputs.
 
-import { app, widgetOf } from "./host.js";
+import { app, widgetOf } from "../comfyui.js";
 
 /**
  * One `{ node, hosts, key }` for each use of a node. `hosts` are the subgraph nodes around it, outermost first, and

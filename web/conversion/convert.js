@@ -1,9 +1,9 @@
 // Converting a workflow's attention nodes: asks the server, then the user, and puts the result on the canvas.
 
+import { app, changeTracker, setting, toast } from "../comfyui.js";
+import { migrate } from "../server.js";
+import { ALIASES, showAliasProblem } from "../settings.js";
 import { markDecided } from "./decided.js";
-import { app, changeTracker, setting, toast } from "./host.js";
-import { migrate } from "./server.js";
-import { ALIASES, showAliasProblem } from "./settings.js";
 
 const NOTES_IN_A_TOAST = 2;
 

@@ -8,12 +8,14 @@ from importlib.util import find_spec
 
 import pytest
 
+from winnow_attention.cli.find_comfyui import PACK
+
 PATIENCE_MS = 120_000
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 SETTLED = """() => {
     const tracker = window.app?.extensionManager?.workflow.activeWorkflow?.changeTracker;
-    return tracker && !tracker.constructor.isLoadingGraph && !tracker._restoringState;
+    return tracker && !(tracker.isLoadingGraph ?? tracker.constructor.isLoadingGraph) && !tracker._restoringState;
 }"""
 
 
@@ -87,12 +89,22 @@ class Frontend:
         self.page.evaluate("app.extensionManager.toast.removeAll()")
 
 
+def _unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def newest_frontend():
+    files = PACK / ".venv" / "newest-frontend" / "comfyui_frontend_package" / "static"
+    if not files.is_dir():
+        _unavailable("The newest frontend is not installed. Run scripts/test, which downloads it.")
+    return files
+
+
 @contextlib.contextmanager
 def running_frontend(server, **page_options):
     program = os.environ.get("WINNOW_BROWSER") or next(filter(None, map(shutil.which, BROWSERS)), None)
     if program is None or find_spec("playwright") is None:
-        cure = "The browser tests need `pip install playwright`, and Chromium on PATH or in WINNOW_BROWSER."
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(cure)
+        _unavailable("The browser tests need `pip install playwright`, and Chromium on PATH or in WINNOW_BROWSER.")
     from playwright.sync_api import sync_playwright
 
     server.set_setting("Comfy.TutorialCompleted", True)

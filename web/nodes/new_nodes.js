@@ -1,7 +1,7 @@
 // Gives a node that the user adds the values chosen in Settings. What a workflow computes never depends on them.
 
-import { setting, widgetOf } from "./host.js";
-import { NEW_NODE } from "./settings.js";
+import { setting, widgetOf } from "../comfyui.js";
+import { NEW_NODE } from "../settings.js";
 
 let suspended = false;
 

@@ -1,8 +1,8 @@
 // The sidebar's list of Winnow nodes, with their switches.
 
+import { app } from "../comfyui.js";
+import { controlOf, setControl, showOnCanvas, winnowNodes } from "../nodes/graph_nodes.js";
 import { element, hint, section } from "./dom.js";
-import { controlOf, setControl, showOnCanvas, winnowNodes } from "./graph_nodes.js";
-import { app } from "./host.js";
 
 const IDLE_MODES = { 2: "muted", 4: "bypassed" };
 const SWITCHES = [
