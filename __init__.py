@@ -10,11 +10,18 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .kernels.api import attention, block_sparse_attention, quantize_fp8, sink_attention, unsupported_reason
-    from .kernels.merge import merge_attention
-    from .kernels.module import FusedSelfAttention
-    from .kernels.quantized import Quantized
-    from .kernels.sparsity import Plan, Sparsity
+    from .kernels.library.api import (
+        Sparsity,
+        attention,
+        block_sparse_attention,
+        merge_attention,
+        quantize_fp8,
+        sink_attention,
+        unsupported_reason,
+    )
+    from .kernels.library.module import FusedSelfAttention
+    from .kernels.spec.precision import Quantized
+    from .kernels.spec.sparsity import Plan
     from .migration import Migration, migrate_workflow
     from .nodes import WinnowExtension
 
@@ -34,11 +41,18 @@ __all__ = [
     "unsupported_reason",
 ]
 _HOMES = {
-    ".kernels.api": ("attention", "block_sparse_attention", "quantize_fp8", "sink_attention", "unsupported_reason"),
-    ".kernels.merge": ("merge_attention",),
-    ".kernels.module": ("FusedSelfAttention",),
-    ".kernels.quantized": ("Quantized",),
-    ".kernels.sparsity": ("Plan", "Sparsity"),
+    ".kernels.library.api": (
+        "Sparsity",
+        "attention",
+        "block_sparse_attention",
+        "merge_attention",
+        "quantize_fp8",
+        "sink_attention",
+        "unsupported_reason",
+    ),
+    ".kernels.library.module": ("FusedSelfAttention",),
+    ".kernels.spec.precision": ("Quantized",),
+    ".kernels.spec.sparsity": ("Plan",),
     ".migration": ("Migration", "migrate_workflow"),
 }
 
@@ -71,4 +85,4 @@ if hasattr(sys.modules.get("nodes"), "load_custom_node"):  # ComfyUI is loading 
     importlib.import_module(".patches.host_version", __name__).warn_if_entrypoint_is_unknown()
 elif importlib.util.find_spec("torch"):
     with contextlib.suppress(ImportError, OSError):  # a damaged PyTorch raises again where it is needed
-        importlib.import_module(".kernels.ops", __name__)  # a graph from torch.export names these operators
+        importlib.import_module(".kernels.library.ops", __name__)  # a graph from torch.export names these operators

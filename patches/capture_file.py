@@ -18,8 +18,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..kernels.call import Call
-from ..kernels.spans import Spans
+from ..kernels.spec.call import Call
+from ..kernels.spec.spans import Spans
 from .capture_fields import FIELDS, is_whole
 from .families.layout import count_keys
 from .families.tokens import Grid, Span, Tokens

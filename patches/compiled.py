@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.call import wants_gradients
-from ..kernels.ops import NAMESPACE
+from ..kernels.library.ops import NAMESPACE
+from ..kernels.spec.call import wants_gradients
 from .block_patches import IN_PATCH_KEY
 from .host_call import Backend, Override
 

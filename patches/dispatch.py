@@ -7,12 +7,12 @@ from dataclasses import replace
 import comfy.model_management
 from torch import Tensor
 
-from ..kernels import pipeline, planner
-from ..kernels.backend import Cancelled
-from ..kernels.call import Call
-from ..kernels.recovery import OUT_OF_MEMORY, KernelFailure, Recovery
-from ..kernels.sparsity import Sparsity
-from ..kernels.support import has_fp8, refusal, uses_triton
+from ..kernels.device.support import has_fp8, refusal, uses_triton
+from ..kernels.pipeline import attend, planner
+from ..kernels.pipeline.backend import Cancelled
+from ..kernels.pipeline.retry import OUT_OF_MEMORY, KernelFailure, Recovery
+from ..kernels.spec.call import Call
+from ..kernels.spec.sparsity import SparsityConfig
 from .allocation import unrecorded
 from .harmless import harmless
 from .host_call import HostCall
@@ -32,7 +32,7 @@ class Dispatcher:
         self._recovery = Recovery(make_room=plans.leave_device)
 
     def attend(
-        self, host_call: HostCall, precision: str, sparsity: Sparsity | None, entry: Entry, place: Hashable | None
+        self, host_call: HostCall, precision: str, sparsity: SparsityConfig | None, entry: Entry, place: Hashable | None
     ) -> Tensor | None:
         """The output in the host's layout, or None to hand the call on. Either way `entry` says what happened.
 
@@ -58,7 +58,7 @@ class Dispatcher:
         return None
 
     def _run(
-        self, host_call: HostCall, precision: str, sparsity: Sparsity | None, entry: Entry, place: Hashable | None
+        self, host_call: HostCall, precision: str, sparsity: SparsityConfig | None, entry: Entry, place: Hashable | None
     ) -> Tensor | None:
         lacks_fp8 = precision == "fp8" and not self._has_fp8(host_call.q.device)
         try:
@@ -73,7 +73,7 @@ class Dispatcher:
             return None
         if sparsity is not None and sparsity.needs_plan:
             call = self._with_plan(call, entry, place)
-        result = self._recovery.attempt(pipeline.run, call)
+        result = self._recovery.attempt(attend.run, call)
         entry.triton = uses_triton(call)
         entry.path, entry.precision = Path.DENSE if sparsity is None else Path.SPARSE, call.precision
         if (found := result.findings) is not None and found.error is not None:

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from ..kernels.support import capability, device_kind
+from ..kernels.device.support import capability, device_kind
 from .host_call import HostCall
 
 CPU, HOPPER, GEFORCE, UNMEASURED = "CPU", "Hopper", "GeForce", "unmeasured"

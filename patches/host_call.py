@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.call import Call
-from ..kernels.sparsity import Sparsity
+from ..kernels.spec.call import Call
+from ..kernels.spec.sparsity import SparsityConfig
 
 Backend = Callable[..., Tensor]  # one of the host's attention functions
 Override = Callable[..., Tensor]  # takes a backend, then the backend's arguments
@@ -71,7 +71,7 @@ class HostCall:
         return (self.q, self.k, self.v, self.heads), keywords
 
     def to_kernel_call(
-        self, precision: str, sparsity: Sparsity | None, cancelled: Callable[[], bool] | None = None
+        self, precision: str, sparsity: SparsityConfig | None, cancelled: Callable[[], bool] | None = None
     ) -> Call:
         q, k, v = self.q, self.k, self.v
         if not self.skip_reshape:

@@ -4,7 +4,7 @@ import importlib
 import logging
 import sys
 
-from ..kernels.cures import minor_version
+from ..kernels.device.diagnose import minor_version
 
 OLDEST = (0, 18)  # the oldest that the tests run on
 

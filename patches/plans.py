@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels.sparsity import Plan
+from ..kernels.spec.sparsity import Plan
 
 PLAN_LIFETIME = 4  # sparse steps that a plan serves, its first included
 DEVICE_BUDGET = 256 * 2**20  # bytes of plans that stay in VRAM; the others wait in host memory

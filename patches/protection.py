@@ -3,14 +3,14 @@
 import math
 from dataclasses import replace
 
-from ..kernels.spans import merged, total
-from ..kernels.sparsity import Sparsity
+from ..kernels.spec.spans import merged, total
+from ..kernels.spec.sparsity import SparsityConfig
 from .host_call import HostCall
 from .record import Entry, RunRecord
 from .settings import Settings
 
 
-def sparsity_for(settings: Settings, call: HostCall, entry: Entry, record: RunRecord) -> Sparsity:
+def sparsity_for(settings: Settings, call: HostCall, entry: Entry, record: RunRecord) -> SparsityConfig:
     """Also notes the protected spans in `entry`, and in `record` what could not be done as asked."""
     sparsity, tokens = settings.sparsity, entry.known
     assert sparsity is not None and tokens is not None

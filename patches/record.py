@@ -6,7 +6,7 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-from ..kernels.spans import Spans
+from ..kernels.spec.spans import Spans
 from .families.tokens import Span, Tokens
 
 

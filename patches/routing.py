@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..kernels.precision import MODES
+from ..kernels.spec.precision import MODES
 from . import dense_causes
 from .families.tokens import Tokens
 from .gains import CPU, int8_gains

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING
 
-from ..kernels.sparsity import BLOCK_SIZES, METHODS, PRESETS, Sparsity
+from ..kernels.spec.sparsity import BLOCK_SIZES, METHODS, PRESETS, SparsityConfig
 from .emphasis import Emphasis
 from .index_list import IndexList
 
@@ -46,7 +46,7 @@ IGNORED_WHEN = {
 
 @dataclass(frozen=True)
 class Settings:
-    sparsity: Sparsity | None
+    sparsity: SparsityConfig | None
     precisions: tuple[str, ...]  # this node's, then those of the WinnowAttention nodes before it; none if there is none
     start_percent: float
     end_percent: float
@@ -104,7 +104,7 @@ class Settings:
         return replace(self, precisions=precisions, emphasis=emphasis, captures=captures, overrules_sparsity=overrules)
 
 
-def _sparsity(inputs: Inputs) -> Sparsity:
+def _sparsity(inputs: Inputs) -> SparsityConfig:
     if inputs.quality == "custom":
         density, error_limit = inputs.density, inputs.error_limit
     else:
@@ -112,7 +112,7 @@ def _sparsity(inputs: Inputs) -> Sparsity:
         if inputs.method == "sla":
             error_limit = 0.0  # SLA-distilled LoRAs are trained at one fixed density
     block_size = BLOCK_SIZE_NAMES[inputs.block_size]
-    return Sparsity(method=inputs.method, density=density, error_limit=error_limit, block_size=block_size)
+    return SparsityConfig(method=inputs.method, density=density, error_limit=error_limit, block_size=block_size)
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from statistics import fmean
 
-from ..kernels.spans import total
+from ..kernels.spec.spans import total
 from .record import Entry, Path, RunRecord
 from .verdict import UNSEEN, Times, verdict
 

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from winnow_attention import Plan, Sparsity
 from winnow_attention.demo.model import LAYERS, load_toy, sample, sdpa
-from winnow_attention.kernels import scratch, twins
-from winnow_attention.kernels.call import Call
-from winnow_attention.kernels.prepare import inputs_by_group
-from winnow_attention.kernels.ranking import rank
-from winnow_attention.kernels.twins.blocks import kept_blocks
+from winnow_attention.kernels import reference
+from winnow_attention.kernels.pipeline import chunking
+from winnow_attention.kernels.pipeline.prepare import inputs_by_group
+from winnow_attention.kernels.pipeline.ranking import rank
+from winnow_attention.kernels.reference.select import kept_blocks
+from winnow_attention.kernels.spec.call import Call
 
 GRID, STEPS, STEP = (8, 24, 32), 4, 3
 SPARSITY = Sparsity()
@@ -38,8 +39,8 @@ def blocks(head: list[Tensor], plan: Plan) -> tuple[Tensor, Tensor]:
     assert plan.q_order is not None and plan.k_order is not None
     q, k, v = head
     call, (block_q, block_k) = Call(q, k, v, sparsity=plan), SPARSITY.block_size
-    ((_, inputs),) = inputs_by_group(call, scratch.for_attending(call), plan)
-    ranking = rank(twins, inputs, call.mode, SPARSITY)[1]
+    ((_, inputs),) = inputs_by_group(call, chunking.for_attending(call), plan)
+    ranking = rank(reference, inputs, call.mode, SPARSITY)[1]
     logits = q[0, 0, plan.q_order[0, 0]].float() @ k[0, 0, plan.k_order[0, 0]].float().T * inputs.scale
     mass = logits.softmax(1).unflatten(1, (-1, block_k)).sum(2).unflatten(0, (-1, block_q)).mean(1)
     return mass, kept_blocks(ranking.scores[0, 0], ranking.kept)

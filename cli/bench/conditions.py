@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...kernels.spans import Spans
+from ...kernels.spec.spans import Spans
 
 
 @dataclass(frozen=True, eq=False)

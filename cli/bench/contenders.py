@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ...kernels.api import attention
-from ...kernels.precision import MODES
-from ...kernels.sparsity import PRESETS, Sparsity
+from ...kernels.library.api import Sparsity, attention
+from ...kernels.spec.precision import MODES
+from ...kernels.spec.sparsity import PRESETS
 from .conditions import PLAIN, Conditions
 from .kept_plan import CALLS_PER_PLAN, KeptPlan
 from .rivals import Attend, Unavailable, heads_first, kitchen_int8, kitchen_sparse, sage, sdpa

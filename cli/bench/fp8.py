@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...kernels.api import attention, quantize_fp8
-from ...kernels.quantizer import GRANULARITIES
+from ...kernels.library.api import attention, quantize_fp8
+from ...kernels.library.eager import GRANULARITIES
 from .calls import measure_calls
 from .conditions import Conditions
 from .contenders import BASELINE, Contender, contenders_for

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ...kernels.api import attention
-from ...kernels.sparsity import Sparsity
+from ...kernels.library.api import Sparsity, attention
 from ...patches.plans import PLAN_LIFETIME
 from .conditions import PLAIN, Conditions
 

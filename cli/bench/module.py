@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...kernels.api import unsupported_reason
-from ...kernels.module import FusedSelfAttention
+from ...kernels.library.api import unsupported_reason
+from ...kernels.library.module import FusedSelfAttention
 from .calls import measure_against
 from .conditions import Conditions
 from .contenders import SLA, Contender

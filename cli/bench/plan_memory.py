@@ -2,7 +2,8 @@
 
 import torch
 
-from ...kernels.sparsity import Plan, Sparsity
+from ...kernels.library.api import Sparsity
+from ...kernels.spec.sparsity import Plan
 from ...patches.plans import PlanStore
 from .results import PlanMemoryTable
 

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...kernels.cures import cache_folder
-from ...kernels.ladder import geforce_proxy
+from ...kernels.device.diagnose import cache_folder
+from ...kernels.device.ladder import geforce_proxy
 from .children import bench_command
 
 CHILD_MARK = "WINNOW_PROXY_CHILD"

@@ -8,7 +8,7 @@ from importlib import metadata
 
 import torch
 
-from ...kernels.spans import total
+from ...kernels.spec.spans import total
 from . import library
 from .contenders import BASELINE, CONTENDERS, DEFAULT_PRESET, PRESET_NAMES
 from .inputs import LONG, REFERENCE

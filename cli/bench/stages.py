@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...kernels.call import Call
-from ...kernels.operands import blocks_in
-from ...kernels.serve import serve
+from ...kernels.library.eager import serve
+from ...kernels.spec.call import Call
+from ...kernels.spec.operands import blocks_in
 from ..progress import say
 from .contenders import CONTENDERS, DEFAULT_PRESET, SLA, preset
 from .failures import noting_failure

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...kernels.call import Call
+from ...kernels.spec.call import Call
 from ..host import start_comfyui
 from ..progress import say
 from . import children, first_run, proxy

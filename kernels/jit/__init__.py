@@ -3,11 +3,11 @@
 from .attend import attend
 from .audit import audit
 from .bisect import bisect
-from .blocks import block_products, select, tail_bias
-from .features import main_directions, project
+from .block_mass import shares
 from .pack import pack, pack_values
-from .shares import shares
-from .survey import channel_peaks, survey
+from .pca import main_directions, project
+from .select import block_products, select, tail_bias
+from .stats import channel_peaks, survey
 
 __all__ = [
     "attend",

@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import CORRECTION_GROUP, Operands, Rung, Walked, blocks_in
+from ..spec.constants import CORRECTION_GROUP
+from ..spec.kernel_config import Rung
+from ..spec.operands import Operands, Walked, blocks_in
+from .addressing import head_start, load_channels, load_rows, strides_of
+from .kv import column_bias, is_transposed, load_tile, place_in, score_tile, source_arguments, tile_logits
 from .launch import launch_on_ladder
-from .rows import head_start, load_channels, load_rows, strides_of
 from .softmax import UNSET, add_tile, add_tile_at_reference, empty_state, finish, is_sound
-from .sources import column_bias, is_transposed, load_tile, place_in, score_tile, source_arguments, tile_logits
 
 LN_2, GROUP = tl.constexpr(0.6931471805599453), tl.constexpr(CORRECTION_GROUP)
 

@@ -2,21 +2,12 @@
 
 import torch
 
-from ..operands import (
-    AUDIT_PARTS,
-    CORRECTION_GROUP,
-    Operands,
-    Ranking,
-    Verdict,
-    audit_rows_per_block,
-    blocks_in,
-    guard_counts,
-    padded_width,
-)
-from .judge import ROWS, conclude, measure
+from ..spec.constants import AUDIT_PARTS, CORRECTION_GROUP
+from ..spec.operands import Operands, Ranking, Verdict, audit_rows_per_block, blocks_in, guard_counts, padded_width
+from .audit_reduce import ROWS, conclude, measure
+from .audit_rows import Sheets, attend_sample
 from .launch import launcher
 from .pack import storage_type
-from .sample import Sheets, attend_sample
 
 
 def audit(exact: Operands, operands: Operands, ranking: Ranking, limit: float) -> Verdict:

@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import PLAN_DIMS, TINY, blocks_in
+from ..spec.constants import PLAN_DIMS, TINY
+from ..spec.operands import blocks_in
+from .addressing import spread_rows
 from .launch import launcher
-from .rows import spread_rows
 
 DIMS, SMALLEST, BINS = tl.constexpr(PLAN_DIMS), tl.constexpr(TINY), tl.constexpr(128)
 LARGE, SMALL = (1024, 512, 8), (128, 128, 1)  # tokens at a time, tokens that find the direction, and warps

@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import TINY, Packed, Recipe, blocks_in, is_aligned, padded_width
-from ..precision import FP8, LARGEST
+from ..spec.constants import TINY
+from ..spec.operands import Packed, Recipe, blocks_in, is_aligned, padded_width
+from ..spec.precision import FP8, LARGEST
+from .addressing import head_start, load_channels, load_rows, store_channels, strides_of
 from .launch import launcher
-from .rows import head_start, load_channels, load_rows, store_channels, strides_of
 
 SMALLEST = tl.constexpr(TINY)
 # Triton's interpreter misreads these two types. With wider ones in their place it still runs every line.

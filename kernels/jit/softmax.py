@@ -7,7 +7,7 @@ row_sum = sum(2 ** (logit - reference)) and acc / row_sum is the output.
 import triton
 import triton.language as tl
 
-from ..precision import FP8_HEADROOM
+from ..spec.precision import FP8_HEADROOM
 
 HEADROOM = tl.constexpr(FP8_HEADROOM)
 UNSET = tl.constexpr(-3e38)  # finite, so that a row which has seen no key yet subtracts without NaN

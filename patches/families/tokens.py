@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from ...kernels.spans import Spans, merged
+from ...kernels.spec.spans import Spans, merged
 
 Kind = Literal["text", "audio", "reference", "padding"]
 Grid = tuple[int, int, int]

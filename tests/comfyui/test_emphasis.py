@@ -68,7 +68,7 @@ def test_it_still_acts_when_the_kernels_fail(flux, monkeypatch):
 
     model = emphasised(flux.patch(density=1.0), text=2.0)
     expected = flux.sample(model)
-    monkeypatch.setattr("winnow_attention.kernels.pipeline.run", fail)
+    monkeypatch.setattr("winnow_attention.kernels.pipeline.attend.run", fail)
     assert relative_error(flux.sample(model), expected) < SAME
     assert {entry.path for entry in record_of(model).entries} == {Path.HANDED_ON}
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from winnow_attention.kernels import pipeline
+from winnow_attention.kernels.pipeline import attend
 from winnow_attention.patches.record import Path
 from winnow_attention.patches.schedule import Schedule
 from winnow_attention.patches.settings import Inputs, Settings
@@ -111,7 +111,7 @@ def test_a_failed_calls_scratch_is_freed_before_the_call_is_handed_on(tensor_opt
     def backend(*args, **kwargs):
         return [scratch() for scratch in scratches]
 
-    monkeypatch.setattr(pipeline, "run", launch_twice)
+    monkeypatch.setattr(attend, "run", launch_twice)
     x, run = randn(1, 70, 128).to(**tensor_options), start_run()
     alive = in_forward(run, lambda options: run.attention(backend, x, x, x, 2, transformer_options=options))
     assert len(alive) >= 2 and all(scratch is None for scratch in alive)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from winnow_attention.demo.model import LAYERS
-from winnow_attention.kernels import pipeline
+from winnow_attention.kernels.pipeline import attend
 from winnow_attention.patches.host_call import HostCall
 from winnow_attention.patches.record import Entry, Path, RunRecord
 from winnow_attention.patches.summary import summarize
@@ -69,8 +69,8 @@ def test_the_guard_trades_density_for_error_and_the_record_shows_it(toy, method)
 
 
 def test_a_slow_first_call_counts_as_warming_up(toy, clock, monkeypatch, winnow_log):
-    run, delays = pipeline.run, iter([1.0])
-    monkeypatch.setattr(pipeline, "run", lambda call: clock.sleep(next(delays, 0)) or run(call))
+    run, delays = attend.run, iter([1.0])
+    monkeypatch.setattr(attend, "run", lambda call: clock.sleep(next(delays, 0)) or run(call))
     record = toy.run(toy.patch(method="sla"), steps=1)
     assert record.warm_up_seconds > 0.7
     assert all(0 < entry.seconds < 0.7 and entry.dense_seconds > 0 for entry in record.on(Path.SPARSE))

@@ -15,7 +15,9 @@ from numerics import GPU
 
 from winnow_attention import attention, unsupported_reason
 from winnow_attention.cli.find_comfyui import PACK
-from winnow_attention.kernels import ladder, rehearsal, support, twins
+from winnow_attention.kernels import reference
+from winnow_attention.kernels.device import ladder, support
+from winnow_attention.kernels.pipeline import precompile
 
 
 @pytest.fixture
@@ -35,7 +37,7 @@ def before_kernels(monkeypatch):
 
     def replace(action):
         taken = []
-        for backend in [twins, importlib.import_module("winnow_attention.kernels.jit")] if GPU else [twins]:
+        for backend in [reference, importlib.import_module("winnow_attention.kernels.jit")] if GPU else [reference]:
             for name in backend.__all__:
                 monkeypatch.setattr(backend, name, lambda *args, **kwargs: taken.append(1) or action())
         return taken
@@ -254,7 +256,7 @@ def fresh_toolchain(monkeypatch, tmp_path):
 def test_a_broken_toolchain_is_tried_once_and_handed_on_with_its_cure(
     handed_on_job, before_kernels, fresh_toolchain, monkeypatch, tmp_path, fault, cause, cure
 ):
-    monkeypatch.setattr(rehearsal, "_rehearsed", set())  # as in a user's first job, whichever tests ran before
+    monkeypatch.setattr(precompile, "_rehearsed", set())  # as in a user's first job, whichever tests ran before
     taken = before_kernels(lambda: fault(monkeypatch, tmp_path))
     handed_on_job(*(text.format(tmp_path / "cache") for text in (cause, cure)))
     rehearsals = 1 if GPU else 0

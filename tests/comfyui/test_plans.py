@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from winnow_attention.demo.model import LAYERS
-from winnow_attention.kernels import pipeline, planner
-from winnow_attention.kernels.sparsity import Plan, Sparsity
+from winnow_attention.kernels.library.api import Sparsity
+from winnow_attention.kernels.pipeline import attend, planner
+from winnow_attention.kernels.spec.sparsity import Plan
 from winnow_attention.patches import plans
 from winnow_attention.patches.record import Path
 
@@ -51,8 +52,8 @@ def test_a_plan_is_renewed_every_fourth_sparse_step(toy, made):
 
 
 def test_each_layer_gets_its_own_plan_back(toy, replace_work):
-    orders, run = [], pipeline.run
-    replace_work(pipeline, "run", lambda call: orders.append(call.sparsity) or run(call))
+    orders, run = [], attend.run
+    replace_work(attend, "run", lambda call: orders.append(call.sparsity) or run(call))
     toy.sample(toy.patch())
     assert len(set(map(id, orders))) == LAYERS
     assert orders[:LAYERS] == orders[LAYERS:]

@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from winnow_attention.demo.model import LAYERS
-from winnow_attention.kernels import ladder, pipeline
+from winnow_attention.kernels.device import ladder
+from winnow_attention.kernels.pipeline import attend
 from winnow_attention.patches.record import Path
 
 
 def test_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_size(
     toy, monkeypatch, replace_work, winnow_log
 ):
-    tried, run = [], pipeline.run
+    tried, run = [], attend.run
 
     def no_rung_for_sla(call):
         tried.append(call.request.method)
@@ -21,7 +22,7 @@ def test_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_size(
             raise ladder.NoRungFits("no tile fits this GPU's 1 bytes of shared memory at head dim 128")
         return run(call)
 
-    replace_work(pipeline, "run", no_rung_for_sla)
+    replace_work(attend, "run", no_rung_for_sla)
     toy.sample(toy.patch(method="sla"), steps=1)
     monkeypatch.setitem(toy.latent, "samples", toy.latent["samples"][:, :, :2])
     toy.sample(toy.model, steps=1)  # on a GPU, a first run may differ from later ones
@@ -35,7 +36,7 @@ def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, mo
     from winnow_attention.patches.plans import PlanStore
 
     patched = toy.patch(quality="custom", density=0.4, error_limit=0)
-    expected, run_group, heads, left = toy.sample(patched), pipeline._run_group, [], []
+    expected, run_group, heads, left = toy.sample(patched), attend._run_group, [], []
 
     def one_head_fits(backend, call, group, inputs, result):
         heads.append(inputs.q.shape[1])
@@ -44,7 +45,7 @@ def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, mo
         run_group(backend, call, group, inputs, result)
 
     clear = PlanStore.clear
-    monkeypatch.setattr(pipeline, "_run_group", one_head_fits)
+    monkeypatch.setattr(attend, "_run_group", one_head_fits)
     monkeypatch.setattr(
         PlanStore, "clear", lambda self: left.append((self.device_bytes, self.total_bytes)) or clear(self)
     )
@@ -70,7 +71,7 @@ def test_ten_runs_leave_no_tensor_behind(toy):
 def test_the_cancel_button_stops_a_call_midway_and_leaves_nothing(toy, monkeypatch, winnow_log):
     import comfy.model_management as host
 
-    patched, audit, finished = toy.patch(), pipeline.audit, []
+    patched, audit, finished = toy.patch(), attend.audit, []
     expected = toy.sample(patched)
 
     def press_cancel(*args):
@@ -78,7 +79,7 @@ def test_the_cancel_button_stops_a_call_midway_and_leaves_nothing(toy, monkeypat
         finished.append(audit(*args))
 
     with monkeypatch.context() as patch, pytest.raises(host.InterruptProcessingException):
-        patch.setattr(pipeline, "audit", press_cancel)
+        patch.setattr(attend, "audit", press_cancel)
         toy.sample(patched)
     assert not finished and not host.processing_interrupted()
     assert len(toy.record(patched).entries) == 1 and "did nothing" not in winnow_log()[-1]

@@ -5,8 +5,8 @@ import torch
 from workflow_parts import SLOT
 
 from winnow_attention.demo.model import LAYERS
-from winnow_attention.kernels import pipeline
-from winnow_attention.kernels.support import has_fp8
+from winnow_attention.kernels.device.support import has_fp8
+from winnow_attention.kernels.pipeline import attend
 from winnow_attention.patches.record import Path
 
 
@@ -171,7 +171,7 @@ def test_a_failing_kernel_is_handed_on_and_said_once(toy, unpatched_clip, winnow
         calls.append(call.precision)
         raise error
 
-    replace_work(pipeline, "run", fail)
+    replace_work(attend, "run", fail)
     assert torch.equal(toy.sample(toy.patch()), unpatched_clip)
     (line,) = winnow_log()
     assert line.count(said) == 1
@@ -187,7 +187,7 @@ def test_cancelling_stops_the_run_and_the_next_one_starts_afresh(toy, monkeypatc
     patched = toy.patch()
     expected = toy.sample(patched)
     with monkeypatch.context() as patch, pytest.raises(InterruptProcessingException):
-        patch.setattr(pipeline, "run", cancel)
+        patch.setattr(attend, "run", cancel)
         toy.sample(patched)
     assert torch.equal(toy.sample(patched), expected)
     assert len(toy.record(patched).entries) == 4 * LAYERS

@@ -69,7 +69,7 @@ def test_a_module_whose_kernel_fails_is_not_timed_in_its_name(monkeypatch):
     def out_of_memory(call):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("winnow_attention.kernels.pipeline.run", out_of_memory)
+    monkeypatch.setattr("winnow_attention.kernels.pipeline.attend.run", out_of_memory)
     _, ours = measure_module(["int8"])
     assert ours.milliseconds is None
     assert "dense in PyTorch" in ours.failure

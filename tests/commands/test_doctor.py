@@ -12,8 +12,11 @@ import pytest
 import torch
 from numerics import GPU
 
+from winnow_attention.cli.doctor import checks
 from winnow_attention.cli.main import main
-from winnow_attention.kernels import checkup, cures, ladder, pipeline, support, twins
+from winnow_attention.kernels import reference
+from winnow_attention.kernels.device import diagnose, ladder, support
+from winnow_attention.kernels.pipeline import attend
 
 MODES = [(precision, method) for precision in ("16-bit", "int8", "fp8") for method in ("dense", "clustered")]
 PORTABLE = r"C:\ComfyUI_windows_portable\python_embeded\python.exe"
@@ -34,7 +37,7 @@ def doctor(monkeypatch, capsys):
 
 @pytest.fixture
 def no_gpu(monkeypatch):
-    monkeypatch.setattr(checkup, "_gpus", list)
+    monkeypatch.setattr(checks, "_gpus", list)
 
 
 @pytest.mark.gpu
@@ -72,7 +75,7 @@ def test_the_interpreter_runs_the_kernels_and_shows_the_main_loops_own_rung(doct
     pytest.importorskip("triton")
     main_loop, other = ladder.Rung(128, 64, 2, 7), ladder.Rung(64, 64, 4, 1)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(checkup, "DENSE_LIMITS", {"int8": 0.03})  # each mode takes seconds
+    monkeypatch.setattr(checks, "DENSE_LIMITS", {"int8": 0.03})  # each mode takes seconds
     monkeypatch.setattr(ladder, "_fitted", {})
     monkeypatch.setattr(ladder, "rungs", lambda hardware, shape: [main_loop if shape.work == "attend" else other])
     found, text = doctor()
@@ -81,7 +84,7 @@ def test_the_interpreter_runs_the_kernels_and_shows_the_main_loops_own_rung(doct
 
 
 def test_a_mode_that_raises_or_is_wrong_fails_alone(doctor, no_gpu, monkeypatch):
-    run, select = pipeline.run, twins.select
+    run, select = attend.run, reference.select
 
     def sabotaged(call):
         if call.precision == "16-bit" and call.sparsity is None:
@@ -92,7 +95,7 @@ def test_a_mode_that_raises_or_is_wrong_fails_alone(doctor, no_gpu, monkeypatch)
             result.out.mul_(1.1 if call.precision == "int8" else torch.nan)
         return result
 
-    monkeypatch.setattr(pipeline, "run", sabotaged)
+    monkeypatch.setattr(attend, "run", sabotaged)
     found, text = doctor()
     assert [check["status"] for check in found["checks"]] == ["failed", "works"] * 3
     assert "16-bit dense: no tile fits; try precision int8" in text
@@ -102,7 +105,7 @@ def test_a_mode_that_raises_or_is_wrong_fails_alone(doctor, no_gpu, monkeypatch)
         lookup = select(*args)
         return lookup._replace(blocks=torch.arange(lookup.blocks.shape[3]).int().expand_as(lookup.blocks))
 
-    monkeypatch.setattr(twins, "select", select_the_first_blocks)
+    monkeypatch.setattr(reference, "select", select_the_first_blocks)
     assert [check["status"] for check in doctor()[0]["checks"]] == ["failed"] * 6
 
 
@@ -144,8 +147,8 @@ def test_the_doctor_works_with_a_broken_triton_and_a_wrong_comfyui(doctor, no_gp
     ],
 )
 def test_the_install_command_fits_this_python_system_and_pytorch(monkeypatch, windows, python, version, said):
-    monkeypatch.setattr(cures, "WINDOWS", windows)
-    monkeypatch.setattr(cures, "python_header", lambda: None)
+    monkeypatch.setattr(diagnose, "WINDOWS", windows)
+    monkeypatch.setattr(diagnose, "python_header", lambda: None)
     monkeypatch.setattr(sys, "executable", python)
     monkeypatch.setattr(torch, "__version__", version)
     monkeypatch.setitem(sys.modules, "triton", None)
@@ -157,16 +160,16 @@ def test_the_install_command_fits_this_python_system_and_pytorch(monkeypatch, wi
 def test_on_windows_a_failed_build_names_the_missing_header_then_the_missing_library(monkeypatch, tmp_path):
     failed = subprocess.CalledProcessError(1, ["tcc.exe", "cuda_utils.c"])
     library = f"python{sys.version_info.major}{sys.version_info.minor}.lib"
-    monkeypatch.setattr(cures, "WINDOWS", True)
+    monkeypatch.setattr(diagnose, "WINDOWS", True)
     monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
     monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": tmp_path / "include"})
     for file in (tmp_path / "include" / "Python.h", tmp_path / "libs" / library):
         assert re.match(
-            f"Triton needs {file.name}.*include and libs.*{re.escape(str(tmp_path))}", cures.explain(failed)
+            f"Triton needs {file.name}.*include and libs.*{re.escape(str(tmp_path))}", diagnose.explain(failed)
         )
         file.parent.mkdir()
         file.touch()
-    assert "tcc.exe failed" in cures.explain(failed)
+    assert "tcc.exe failed" in diagnose.explain(failed)
 
 
 @pytest.mark.parametrize(
@@ -186,12 +189,14 @@ def test_on_windows_a_failed_build_names_the_missing_header_then_the_missing_lib
 def test_a_cause_is_found_behind_other_exceptions(error, said):
     middle, outer = KeyError("middle"), RuntimeError("outer")
     outer.__cause__, middle.__context__, error.__context__ = middle, error, outer
-    assert said in cures.explain(outer)
+    assert said in diagnose.explain(outer)
 
 
 def test_an_unknown_error_is_quoted_on_one_line_and_given_no_cure():
-    assert cures.explain(PermissionError(13, "two\nlines", "/a/b")) == "PermissionError: [Errno 13] two lines: '/a/b'"
-    assert len(cures.explain(RuntimeError("x" * 9999))) < 400
+    assert (
+        diagnose.explain(PermissionError(13, "two\nlines", "/a/b")) == "PermissionError: [Errno 13] two lines: '/a/b'"
+    )
+    assert len(diagnose.explain(RuntimeError("x" * 9999))) < 400
 
 
 def test_a_compile_error_gives_its_cause_and_not_the_kernels_source():
@@ -199,4 +204,4 @@ def test_a_compile_error_gives_its_cause_and_not_the_kernels_source():
     error = importlib.import_module("triton.compiler.errors").CompilationError
     outer = error("def kernel():\n" + "    pass\n" * 99, SimpleNamespace(lineno=90, col_offset=0))
     outer.__cause__ = error("def helper(): ...", SimpleNamespace(lineno=1, col_offset=0), "type not supported")
-    assert cures.explain(outer) == "CompilationError: type not supported"
+    assert diagnose.explain(outer) == "CompilationError: type not supported"

@@ -54,7 +54,7 @@ def test_comfyuis_start_does_not_wait_for_the_kernels(tmp_path):
     assert done.returncode == 0, done.stderr
     loaded = done.stdout.splitlines()[-1].split()
     assert "pack.nodes.attention" in loaded
-    assert [name for name in loaded if re.search(r"kernels\.(ops|pipeline|jit)|^triton", name)] == []
+    assert [name for name in loaded if re.search(r"kernels\.(library|pipeline|jit)|^triton", name)] == []
 
 
 @pytest.mark.parametrize("cause", ["No module named 'torch'", "a DLL is missing"])

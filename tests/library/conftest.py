@@ -24,15 +24,16 @@ def poisoned(monkeypatch):
 def kernels(monkeypatch, poisoned):
     """The rungs on which the main loop was launched. The test fails if there are none, or if anything else ran."""
     pytest.importorskip("triton")
-    from winnow_attention.kernels import serve, twins
+    from winnow_attention.kernels import reference
     from winnow_attention.kernels.jit import launch
+    from winnow_attention.kernels.library import eager
 
     launched, climb = [], launch.climb
     if not GPU:
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(launch, "climb", lambda *args: launched.append(climb(*args)))
-    monkeypatch.setattr(serve, "run_in_pytorch", lambda call: pytest.fail("the call ran in PyTorch"))
-    monkeypatch.setattr(twins, "attend", lambda *args: pytest.fail("the call ran on the twins"))
+    monkeypatch.setattr(eager, "run_in_pytorch", lambda call: pytest.fail("the call ran in PyTorch"))
+    monkeypatch.setattr(reference, "attend", lambda *args: pytest.fail("the call ran on the twins"))
     yield launched
     assert launched, "the main loop never ran"
 

@@ -24,8 +24,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 importlib.import_module("package")
 
 from winnow_attention import Sparsity  # noqa: E402
-from winnow_attention.kernels import jit, ladder, pipeline, quantizer  # noqa: E402
-from winnow_attention.kernels.call import Sink, make_call  # noqa: E402
+from winnow_attention.kernels import jit  # noqa: E402
+from winnow_attention.kernels.device import ladder  # noqa: E402
+from winnow_attention.kernels.library import eager  # noqa: E402
+from winnow_attention.kernels.pipeline import attend  # noqa: E402
+from winnow_attention.kernels.spec.call import Sink, make_call  # noqa: E402
 
 
 class AbsentGpu:
@@ -77,13 +80,13 @@ def run_case(
 ):
     x = torch.empty(1, tokens, 4, dim, dtype=getattr(torch, dtype), device="meta").transpose(1, 2)
     mask = x.new_empty(tokens) if masked else None
-    q = k = x if quantized is None else quantizer.quantize(jit, x, quantized)
+    q = k = x if quantized is None else eager.quantize(jit, x, quantized)
     options = {"mask": mask, "causal": causal, "precision": precision}
     options["sparsity"] = None if sparsity is None else Sparsity(**sparsity)
     if window is not None:
         options["sink"] = Sink(x, x, x.new_empty(1, 4, dtype=torch.float32), normalize=True)
         k = x = x[:, :, :window]
-    pipeline.run(make_call(q, k, x, **options))
+    attend.run(make_call(q, k, x, **options))
 
 
 @functools.cache

@@ -12,8 +12,10 @@ import torch
 import triton
 
 from winnow_attention import Sparsity
-from winnow_attention.kernels import backend, jit, ladder, pipeline, rehearsal
-from winnow_attention.kernels.call import Call
+from winnow_attention.kernels import jit
+from winnow_attention.kernels.device import ladder
+from winnow_attention.kernels.pipeline import attend, backend, precompile
+from winnow_attention.kernels.spec.call import Call
 
 compiled, failing, seen = [], set(), {}
 
@@ -30,12 +32,12 @@ def compiles(dim, cancelled=None):
     x = torch.empty(1, 2, 5000, dim, dtype=torch.bfloat16, device="meta")
     compiled.clear()
     with contextlib.suppress(backend.Cancelled):
-        rehearsal.rehearse(pipeline.run, Call(x, x, x, precision="int8", sparsity=Sparsity(), cancelled=cancelled))
+        precompile.rehearse(attend.run, Call(x, x, x, precision="int8", sparsity=Sparsity(), cancelled=cancelled))
     return sorted(compiled)
 
 
 offline.compile_instead_of_launching(90)
-triton.compiler.compile, jit.ahead.MOST_THREADS = compile_, 1
+triton.compiler.compile, jit.launch.MOST_THREADS = compile_, 1
 with ladder.pretend(offline.hardware(90)):
     failing.add("_attend")
     seen["with a failure"] = compiles(128)

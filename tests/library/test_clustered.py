@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from numerics import DEVICE, GPU, PRECISIONS, TOLERANCE, error, exact, exact_logits, gaussian, qkv
 
 from winnow_attention import Plan, Sparsity, attention
-from winnow_attention.kernels import pipeline, scratch, twins
-from winnow_attention.kernels.call import Call
-from winnow_attention.kernels.sparsity import BLOCK_SIZES
+from winnow_attention.kernels import reference
+from winnow_attention.kernels.pipeline import attend, chunking
+from winnow_attention.kernels.spec.call import Call
+from winnow_attention.kernels.spec.sparsity import BLOCK_SIZES
 
 
 def clumped(q_len, kv_len=None, *, sharpness=0.6, **options):
@@ -31,7 +32,7 @@ def shuffled(q, k, sparsity):
 
 
 def run(q, k, v, sparsity, **options):
-    return pipeline.run(Call(q, k, v, sparsity=sparsity, **options))
+    return attend.run(Call(q, k, v, sparsity=sparsity, **options))
 
 
 OTHER_BLOCKS = [pytest.param("int8", size, marks=() if GPU else pytest.mark.exhaustive) for size in BLOCK_SIZES[1:]]
@@ -79,16 +80,14 @@ def test_bisecting_permutes_and_finds_the_clumps(jit, fill):
     if fill is None:
         ours, due = (
             sum(block.var(0).sum() for block in features[0, 0, x[0, 0, 64:]].split(128))
-            for x in (found, twins.bisect(features, order, 64, 128))
+            for x in (found, reference.bisect(features, order, 64, 128))
         )
         assert ours < 1.1 * due
 
 
 def test_features_keep_the_same_distances_as_their_twins(jit):
     x, other = (gaussian(1, 1, 1024, 48, seed=seed) * 0.85 ** torch.arange(48, device=DEVICE).half() for seed in (0, 1))
-    ours, due = (
-        backend.project(x + 1, *backend.main_directions(x + 1, other))[0, 0, :200].float() for backend in (jit, twins)
-    )
+    ours, due = (ops.project(x + 1, *ops.main_directions(x + 1, other))[0, 0, :200].float() for ops in (jit, reference))
     assert error(torch.cdist(ours, ours), torch.cdist(due, due)) < 0.02
 
 
@@ -152,8 +151,8 @@ def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels
     options = {"precision": "auto", "sparsity": Sparsity(error_limit=0.05)}
     together = attention(q, k, v, **options)
     assert torch.equal(attention(q[1:, 2:], k[1:, 2:], v[1:, 2:], **options), together[1:, 2:])
-    monkeypatch.setattr(scratch, "SMALL_SCRATCH", 0)
-    monkeypatch.setattr(scratch, "SCRATCH_PER_Q", 0)
+    monkeypatch.setattr(chunking, "SMALL_SCRATCH", 0)
+    monkeypatch.setattr(chunking, "SCRATCH_PER_Q", 0)
     assert torch.equal(attention(q, k, v, **options), together)
 
 

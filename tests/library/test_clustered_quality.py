@@ -13,8 +13,9 @@ from numerics import DEVICE, GPU, gaussian
 
 from winnow_attention import Sparsity
 from winnow_attention.demo.model import LAYERS, load_toy, sample, sdpa
-from winnow_attention.kernels import pipeline, planner, twins
-from winnow_attention.kernels.call import Call
+from winnow_attention.kernels import reference
+from winnow_attention.kernels.pipeline import attend, planner
+from winnow_attention.kernels.spec.call import Call
 
 pytestmark = pytest.mark.xdist_group("toy activations")
 LARGE, SMALL = ((21, 30, 52), (8, 24, 32)) if GPU else ((8, 16, 24), (4, 16, 20))
@@ -39,7 +40,7 @@ def head_errors(out, q, k, v):
 
 
 def ours(q, k, v, **sparsity):
-    result = pipeline.run(Call(q, k, v, precision="auto", sparsity=Sparsity(**sparsity), audit=True))
+    result = attend.run(Call(q, k, v, precision="auto", sparsity=Sparsity(**sparsity), audit=True))
     return head_errors(result.out, q, k, v), result.findings
 
 
@@ -54,8 +55,8 @@ def on(request, monkeypatch):
     if request.param == "kernels":
         request.getfixturevalue("kernels")
     else:
-        for module in (pipeline, planner):
-            monkeypatch.setattr(module, "backend_for", lambda call: twins)
+        for module in (attend, planner):
+            monkeypatch.setattr(module, "backend_for", lambda call: reference)
     return request.param
 
 
@@ -119,7 +120,7 @@ def with_loud_channels(q, k, v):
 )
 def test_heads_that_real_models_have_do_as_well_as_in_the_definition(full_speed, change, most):
     q, k, v = change(*(x[:, ::19].clone() for x in activations(LARGE, 8)))
-    result = pipeline.run(Call(q, k, v, sparsity=Sparsity(error_limit=0)))
+    result = attend.run(Call(q, k, v, sparsity=Sparsity(error_limit=0)))
     errors, due = head_errors(result.out, q, k, v), defined(q, k, v, 0.1)
     print(f"mean error {errors.mean():.4f}, the definition's {due.mean():.4f}")
     assert errors.mean() < most * due.mean()

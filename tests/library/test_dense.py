@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from numerics import DEVICE, DTYPES, GPU, PRECISIONS, TOLERANCE, error, exact, exact_logits, gaussian, qkv
 
 from winnow_attention import attention
-from winnow_attention.kernels import ladder, scratch
+from winnow_attention.kernels.device import ladder
+from winnow_attention.kernels.pipeline import chunking
 
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
 
@@ -57,12 +58,12 @@ def test_strides_change_nothing_and_inputs_stay_unwritten(kernels, precision, la
     ids=["RTX 40", "Hopper without TMA", "RTX 50", "Hopper"],
 )
 def test_pointers_and_tma_both_stop_at_the_last_key(kernels, monkeypatch, precision, warpgroups, tma, through_tma):
-    from winnow_attention.kernels.jit import sources
+    from winnow_attention.kernels.jit import kv
 
     hardware = ladder.hardware_of(torch.device(DEVICE))
     if tma and GPU and not hardware.tma:
         pytest.skip("this GPU has no TMA")
-    monkeypatch.setattr(sources, "TensorDescriptor", descriptor := mock.Mock(wraps=sources.TensorDescriptor))
+    monkeypatch.setattr(kv, "TensorDescriptor", descriptor := mock.Mock(wraps=kv.TensorDescriptor))
     q, k, v = map(packed_qkv, qkv(70, 200, batch=2))
     with ladder.pretend(hardware._replace(warpgroups=warpgroups, tma=tma)):
         assert error(attention(q, k, v, precision=precision), exact(q, k, v)) < TOLERANCE[precision]
@@ -106,8 +107,8 @@ def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels
     q, k, v = qkv(150, batch=2, heads=3)
     together = attention(q, k, v, precision=precision)
     assert torch.equal(attention(q[1:, 2:], k[1:, 2:], v[1:, 2:], precision=precision), together[1:, 2:])
-    monkeypatch.setattr(scratch, "SMALL_SCRATCH", 0)
-    monkeypatch.setattr(scratch, "SCRATCH_PER_Q", 0)
+    monkeypatch.setattr(chunking, "SMALL_SCRATCH", 0)
+    monkeypatch.setattr(chunking, "SCRATCH_PER_Q", 0)
     kernels.clear()
     assert torch.equal(attention(q, k, v, precision=precision), together)
     assert len(kernels) == 6

@@ -18,7 +18,9 @@ from winnow_attention import (
     quantize_fp8,
     unsupported_reason,
 )
-from winnow_attention.kernels import quantizer, support, twins
+from winnow_attention.kernels import reference
+from winnow_attention.kernels.device import support
+from winnow_attention.kernels.library import eager
 
 each_scaling = pytest.mark.parametrize("granularity", ["token", "head"])
 ROUNDING = 0.004  # all that is left once q and k are exact: 16-bit probabilities, v and output
@@ -68,8 +70,8 @@ def test_fp8_qk_centres_its_own_keys_and_gives_the_lse_of_those_given(kernels, s
 @pytest.mark.parametrize("shape", [(2, 3, 70, 64), (1, 2, 1, 80), (1, 1, 600, 256)], ids=str)
 def test_the_quantising_kernel_agrees_with_its_twin_and_fills_the_range(jit, monkeypatch, granularity, shape):
     x = uneven(gaussian(*shape)).transpose(1, 2).contiguous().transpose(1, 2)
-    due = quantizer.quantize(twins, x, granularity)
-    monkeypatch.setattr(twins, "pack", lambda *args: pytest.fail("the twin ran"))
+    due = eager.quantize(reference, x, granularity)
+    monkeypatch.setattr(reference, "pack", lambda *args: pytest.fail("the twin ran"))
     values, scale = ours = quantize_fp8(x, granularity)
     assert (values.dtype, values.shape, scale.dtype) == (torch.float8_e4m3fn, x.shape, torch.float32)
     assert scale.shape == shape[: 3 if granularity == "token" else 2]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numerics import DEVICE, GPU, PRECISIONS, TOLERANCE, error, exact, exact_logits, gaussian, qkv
 
 from winnow_attention import Sparsity, attention, unsupported_reason
-from winnow_attention.kernels.sparsity import METHODS
+from winnow_attention.kernels.spec.sparsity import METHODS
 
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
 LONG, MEDIUM = (4096, 1024) if GPU else (300, 256)

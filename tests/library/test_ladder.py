@@ -11,8 +11,8 @@ from numerics import DEVICE, DTYPES, PRECISIONS, TOLERANCE, error, exact, qkv
 from processes import without_interpreter
 
 from winnow_attention import Sparsity, attention, unsupported_reason
-from winnow_attention.kernels import ladder
-from winnow_attention.kernels.sparsity import BLOCK_SIZES, METHODS
+from winnow_attention.kernels.device import ladder
+from winnow_attention.kernels.spec.sparsity import BLOCK_SIZES, METHODS
 
 triton = pytest.importorskip("triton")
 

@@ -13,9 +13,9 @@ from numerics import qkv
 from processes import without_interpreter
 
 from winnow_attention import Sparsity, attention
-from winnow_attention.kernels import backend, pipeline, recovery, rehearsal
-from winnow_attention.kernels.call import Call
-from winnow_attention.kernels.recovery import Recovery
+from winnow_attention.kernels.pipeline import attend, backend, precompile, retry
+from winnow_attention.kernels.pipeline.retry import Recovery
+from winnow_attention.kernels.spec.call import Call
 
 
 def forget_kernels(jit):
@@ -34,7 +34,7 @@ def compiles(monkeypatch, jit):
 
     threads = []
     forget_kernels(jit)
-    monkeypatch.setattr(rehearsal, "_rehearsed", set())
+    monkeypatch.setattr(precompile, "_rehearsed", set())
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **_: threads.append(threading.current_thread()))
     return threads
 
@@ -47,7 +47,7 @@ def test_every_kernel_is_compiled_in_the_pool_and_the_rehearsal_changes_no_bit(k
     assert len(compiles) > 15 and threading.current_thread() not in compiles
 
     forget_kernels(jit)
-    monkeypatch.setattr(recovery, "rehearse_once", lambda *_: None)
+    monkeypatch.setattr(retry, "rehearse_once", lambda *_: None)
     assert torch.equal(first, attention(q, k, v, **options))
     assert threading.current_thread() in compiles
 
@@ -56,9 +56,9 @@ def test_every_kernel_is_compiled_in_the_pool_and_the_rehearsal_changes_no_bit(k
 def test_after_a_cancelled_rehearsal_the_next_call_compiles_the_rest(kernels, compiles):
     call = Call(*qkv(5000, dim=128), precision="int8", sparsity=Sparsity())
     with pytest.raises(backend.Cancelled):
-        Recovery().attempt(pipeline.run, replace(call, cancelled=lambda: bool(compiles)))
+        Recovery().attempt(attend.run, replace(call, cancelled=lambda: bool(compiles)))
     stopped_at = len(compiles)
-    assert Recovery().attempt(pipeline.run, call).out.isfinite().all()
+    assert Recovery().attempt(attend.run, call).out.isfinite().all()
     assert 0 < stopped_at < len(compiles) and threading.current_thread() not in compiles
 
 

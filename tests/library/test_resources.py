@@ -9,9 +9,10 @@ import torch
 from numerics import GPU, PRECISIONS, TOLERANCE, error, exact, qkv
 
 from winnow_attention import Sparsity, attention
-from winnow_attention.kernels import backend, ladder, pipeline, support
-from winnow_attention.kernels.call import Call
-from winnow_attention.kernels.sparsity import METHODS
+from winnow_attention.kernels.device import ladder, support
+from winnow_attention.kernels.pipeline import attend, backend
+from winnow_attention.kernels.spec.call import Call
+from winnow_attention.kernels.spec.sparsity import METHODS
 
 ENDS = [*range(64), *range(-64, 0)]
 
@@ -60,7 +61,7 @@ def test_offsets_past_two_to_the_31_are_read_rightly(kernels):
 
 def test_out_of_memory_runs_fewer_heads_at_a_time_with_the_same_bits(full_speed, monkeypatch):
     inputs, options = qkv(700, heads=4, dim=128), {"precision": "int8", "sparsity": Sparsity(), "strict": True}
-    expected, run_group, heads = attention(*inputs, **options), pipeline._run_group, []
+    expected, run_group, heads = attention(*inputs, **options), attend._run_group, []
 
     def one_head_fits(backend, call, group, inputs, result):
         heads.append(inputs.q.shape[1])
@@ -68,7 +69,7 @@ def test_out_of_memory_runs_fewer_heads_at_a_time_with_the_same_bits(full_speed,
             raise torch.OutOfMemoryError
         run_group(backend, call, group, inputs, result)
 
-    monkeypatch.setattr(pipeline, "_run_group", one_head_fits)
+    monkeypatch.setattr(attend, "_run_group", one_head_fits)
     assert torch.equal(attention(*inputs, **options), expected)
     assert heads[0] == 4 and heads[-4:] == [1, 1, 1, 1]
 
@@ -131,7 +132,7 @@ def test_limits_and_launches_follow_the_tensors_device(monkeypatch):
 
 
 def test_every_operation_runs_with_the_tensors_device_current(monkeypatch):
-    from winnow_attention.kernels import planner
+    from winnow_attention.kernels.pipeline import planner
 
     entered, asked_from = [], []
 
@@ -141,10 +142,10 @@ def test_every_operation_runs_with_the_tensors_device_current(monkeypatch):
         yield
         entered.pop()
 
-    for module in (pipeline, planner):
+    for module in (attend, planner):
         monkeypatch.setattr(module, "on_device", noting)
     q, k, v = qkv(700, dim=128)
-    pipeline.run(Call(q, k, v, precision="int8", sparsity=Sparsity(), cancelled=lambda: asked_from.append([*entered])))
+    attend.run(Call(q, k, v, precision="int8", sparsity=Sparsity(), cancelled=lambda: asked_from.append([*entered])))
     assert len(asked_from) > 10 and all(devices == [q.device] for devices in asked_from)
 
 
@@ -153,7 +154,7 @@ def test_a_cancelled_call_starts_no_further_operation(after):
     asked = []
     call = Call(*qkv(700, dim=128), precision="int8", sparsity=Sparsity())
     with pytest.raises(backend.Cancelled):
-        pipeline.run(replace(call, cancelled=lambda: asked.append(1) or len(asked) > after))
+        attend.run(replace(call, cancelled=lambda: asked.append(1) or len(asked) > after))
     assert len(asked) == after + 1
 
 

@@ -16,7 +16,7 @@ if __name__ == "__main__":
 from numerics import qkv
 
 from winnow_attention import Sparsity, attention, quantize_fp8, sink_attention
-from winnow_attention.kernels import ladder
+from winnow_attention.kernels.device import ladder
 
 LENGTHS = ((1, 1), (129, 65), (257, 1001), (2179, 2179))
 CALLS = {

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numerics import DEVICE, DTYPES, GPU, PRECISIONS, TOLERANCE, error, exact, gaussian, qkv, token_mask
 
 from winnow_attention import Sparsity, attention, block_sparse_attention
-from winnow_attention.kernels.sparsity import BLOCK_SIZES
+from winnow_attention.kernels.spec.sparsity import BLOCK_SIZES
 
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
 

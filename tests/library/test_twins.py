@@ -7,9 +7,9 @@ import torch
 from numerics import DEVICE, GPU, PRECISIONS, TOLERANCE, error, exact, exact_logits, gaussian, qkv
 
 from winnow_attention import Sparsity, attention
-from winnow_attention.kernels import twins
-from winnow_attention.kernels.masks import in_key_order
-from winnow_attention.kernels.operands import Ranking, Recipe
+from winnow_attention.kernels import reference
+from winnow_attention.kernels.pipeline.prepare import in_key_order
+from winnow_attention.kernels.spec.operands import Ranking, Recipe
 
 
 def hiding_bias(length):
@@ -21,8 +21,8 @@ def hiding_bias(length):
 def test_the_surveys_agree(jit, masked):
     q, k, v = qkv(700, 333, heads=4, kv_heads=2, dim=80)
     bias = hiding_bias(333) if masked else None
-    torch.testing.assert_close(jit.survey(q, k + 2, bias), twins.survey(q, k + 2, bias), rtol=1e-4, atol=1e-4)
-    assert torch.equal(jit.channel_peaks(v, bias), twins.channel_peaks(v, bias))
+    torch.testing.assert_close(jit.survey(q, k + 2, bias), reference.survey(q, k + 2, bias), rtol=1e-4, atol=1e-4)
+    assert torch.equal(jit.channel_peaks(v, bias), reference.channel_peaks(v, bias))
 
 
 @pytest.mark.parametrize("scale_by", ["row", "block"])
@@ -32,7 +32,7 @@ def test_packing_agrees(jit, scale_by):
     centre, gain, probe = (gaussian(1, 1, 80, seed=seed, dtype=torch.float32) for seed in (2, 3, 4))
     bias = in_key_order(hiding_bias(300), 2, None, 64) if scale_by == "block" else None
     recipe = Recipe(64, torch.int8, order, centre, gain, bias, scale_by, (1, 2), probe if bias is None else None)
-    ours, due = jit.pack(x, recipe), twins.pack(x, recipe)
+    ours, due = jit.pack(x, recipe), reference.pack(x, recipe)
     assert (ours.values[..., :80].int() - due.values.int()).abs().float().mean() < 1e-3
     assert not ours.values[..., 80:].any()
     for name in ("scale", "mean", "power", "log_weight"):
@@ -45,19 +45,19 @@ def test_packing_agrees(jit, scale_by):
 def test_rotating_agrees_and_keeps_every_product(jit, dim):
     x, recipe = gaussian(1, 2, 128, dim, dtype=torch.float32), Recipe(64, torch.float16, rotate=True)
     ours = jit.pack(x, recipe).values.float()
-    torch.testing.assert_close(ours, twins.pack(x, recipe).values.float(), rtol=2e-3, atol=2e-3)
+    torch.testing.assert_close(ours, reference.pack(x, recipe).values.float(), rtol=2e-3, atol=2e-3)
     torch.testing.assert_close(ours @ ours.mT, x @ x.mT, rtol=1e-2, atol=0.05)
 
 
 def test_block_products_agree(jit):
     a, b = gaussian(2, 4, 70, 80, dtype=torch.float32), gaussian(2, 2, 130, 80, seed=1, dtype=torch.float32)
-    torch.testing.assert_close(jit.block_products(a, b), twins.block_products(a, b), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(jit.block_products(a, b), reference.block_products(a, b), rtol=1e-4, atol=1e-4)
 
 
 def test_the_tails_biases_agree_where_products_are_capped_or_overflow(jit):
     power, variance = gaussian(1, 4, 70, 80, dtype=torch.float32) ** 2, gaussian(1, 2, 130, 80, dtype=torch.float32)
     power[0, 0, 3], log_weight = math.inf, hiding_bias(130)
-    ours, due = (backend.tail_bias(power, variance, log_weight, 0.3, 32) for backend in (jit, twins))
+    ours, due = (backend.tail_bias(power, variance, log_weight, 0.3, 32) for backend in (jit, reference))
     lift = (due[0, 0, :, 70:130] - log_weight[0, 0, 70:]).round(decimals=3)
     assert ours.shape == (1, 4, 70, 160) and (lift.min(), lift.max()) == (0, 5)
     torch.testing.assert_close(ours, due, rtol=1e-4, atol=1e-4)
@@ -68,7 +68,7 @@ def test_selection_agrees_ties_and_infinities_included(jit, count):
     scores = gaussian(1, 1, 4, 600, dtype=torch.float32)
     scores[..., 1, :] = scores[..., 1, :].round()
     scores[..., 2, 5], scores[..., 2, 9], scores[..., 3, :] = math.inf, -math.inf, math.inf
-    ours, due = (backend.select(Ranking(scores, count), None, None) for backend in (jit, twins))
+    ours, due = (backend.select(Ranking(scores, count), None, None) for backend in (jit, reference))
     assert ours.counts.tolist() == due.counts.tolist() == [[[count, count, count, 600]]]
     used = torch.arange(600, device=DEVICE) < due.counts[..., None]
     assert torch.equal(ours.blocks[used], due.blocks[used])

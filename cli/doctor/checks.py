@@ -1,0 +1,182 @@
+"""What a bug report needs, as plain data: this machine, and whether each mode really runs on it and is right."""
+
+import functools
+import os
+import platform
+import re
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ...kernels.device import diagnose, support
+from ...kernels.pipeline import attend
+from ...kernels.spec.call import Call
+from ...kernels.spec.sparsity import SparsityConfig
+
+Engine = Literal["Triton", "Triton's interpreter", "the torch twins"]
+
+TRITONS = ("triton", "triton-windows", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
+HEAD_DIM = 128
+# (tokens, heads). No block divides the lengths, so the masked tiles run too.
+SIZES: dict[Engine, tuple[int, int]] = {
+    "Triton": (4000, 2),
+    "Triton's interpreter": (250, 1),
+    "the torch twins": (1000, 1),
+}
+DENSE_LIMITS = {"16-bit": 0.005, "int8": 0.03, "fp8": 0.08}  # over 1.5 times what rounding gives on Gaussian input
+SPARSITY = SparsityConfig("clustered", density=0.5, error_limit=0.1)
+SPARSE_LIMIT = 0.15  # the guard's, and room for the rows that its audit does not sample
+CLUSTERS = 4
+
+
+@dataclass(frozen=True)
+class Gpu:
+    device: str
+    name: str
+    capability: str | None = None
+    memory: int | None = None  # bytes
+    shared_memory: int | None = None  # bytes, for one block
+
+
+@dataclass(frozen=True)
+class Machine:
+    """None stands for what was not found."""
+
+    winnow: str
+    python: str
+    executable: str
+    system: str
+    torch: str
+    torch_build: str
+    triton: dict[str, str]  # by distribution: two at once overwrite each other's files
+    triton_problem: str | None
+    c_compiler: str | None
+    python_header: str | None
+    triton_cache: str
+    comfyui: str | None
+    gpus: list[Gpu]
+
+
+@dataclass
+class Check:
+    device: str
+    engine: Engine
+    precision: str
+    method: Literal["dense", "clustered"]
+    status: Literal["works", "unavailable", "failed"] = "failed"
+    problem: str | None = None  # its cause and cure
+    error: float | None = None  # relative to float64 attention
+    density: float | None = None  # of a sparse call
+    rung: dict[str, int | None] | None = None  # the main loop's; the twins have none
+    seconds: float | None = None  # with compiling
+
+
+def describe_machine(comfyui: str | None = None) -> Machine:
+    """`comfyui` is the host's version, which only the caller can know."""
+    cuda, hip, header = torch.version.cuda, torch.version.hip, diagnose.python_header()
+    return Machine(
+        winnow=_winnow_version(),
+        python=platform.python_version(),
+        executable=sys.executable,
+        system=platform.platform(),
+        torch=str(torch.__version__),
+        torch_build=f"ROCm {hip}" if hip else f"CUDA {cuda}" if cuda else "no CUDA",
+        triton={name: found.version for name in TRITONS for found in metadata.distributions(name=name)},
+        triton_problem=support.triton_problem(),
+        c_compiler=diagnose.c_compiler(),
+        python_header=None if header is None else str(header),
+        triton_cache=str(diagnose.cache_folder()),
+        comfyui=comfyui,
+        gpus=_gpus(),
+    )
+
+
+def check_modes(machine: Machine, say: Callable[[str], None] = lambda text: None) -> list[Check]:
+    """Each mode, dense and sparse, on each GPU; without one, on the CPU. `say` hears of each before it starts."""
+    places: list[tuple[str, Engine]] = [(gpu.device, "Triton") for gpu in machine.gpus]
+    if os.environ.get("TRITON_INTERPRET") == "1" and machine.triton_problem is None:
+        places = [("cpu", "Triton's interpreter")]
+    checks = []
+    for device, engine in places or [("cpu", "the torch twins")]:
+        for precision in DENSE_LIMITS:
+            for check in (Check(device, engine, precision, "dense"), Check(device, engine, precision, "clustered")):
+                say(f"Checking {precision} {check.method} on {device}")
+                try:
+                    _perform(check)
+                except Exception as error:  # it is the finding, and the other modes may still work
+                    check.problem = diagnose.explain(error)
+                checks.append(check)
+    _example.cache_clear()
+    return checks
+
+
+def _winnow_version() -> str:
+    project = Path(__file__).parents[2] / "pyproject.toml"  # a node pack has this, and pip's copy has metadata
+    if project.is_file():
+        return re.findall(r'^version = "(.*)"', project.read_text(encoding="utf-8"), re.MULTILINE)[0]
+    return metadata.version("winnow-attention")
+
+
+def _gpus() -> list[Gpu]:
+    gpus = [Gpu("mps", "Apple GPU")] if torch.backends.mps.is_available() else []
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        found = torch.cuda.get_device_properties(index)
+        shared = getattr(found, "shared_memory_per_block_optin", None)  # not every build of PyTorch has it
+        gpus.append(Gpu(f"cuda:{index}", found.name, f"{found.major}.{found.minor}", found.total_memory, shared))
+    return gpus
+
+
+@torch.inference_mode()
+def _perform(check: Check) -> None:
+    device, sparse = torch.device(check.device), check.method != "dense"
+    check.problem = support.device_refusal(device)  # first, as PyTorch itself may not run on such a device
+    if check.problem is None:
+        qkv, truth = _example(*SIZES[check.engine], clustered=sparse)
+        q, k, v = (x.to(device).transpose(1, 2) for x in qkv)
+        call = Call(q, k, v, precision=check.precision, sparsity=SPARSITY if sparse else None)
+        check.problem = support.refusal(call)
+    if check.problem is not None:
+        check.status = "unavailable"
+        return
+
+    start = time.perf_counter()
+    result = attend.run(call)  # nothing stands in for it here, so a failure cannot pass for success
+    out = result.out.cpu()  # waits for the GPU, whose faults come late
+    check.seconds = time.perf_counter() - start
+    check.rung = None if result.rung is None else result.rung._asdict()
+    check.density = None if result.findings is None else float(result.findings.density.mean())
+
+    limit, report = SPARSE_LIMIT if sparse else DENSE_LIMITS[check.precision], "avoid this mode, and report this"
+    if not out.isfinite().all():
+        check.problem = f"its result is not finite; {report}"
+        return
+    check.error = float((out.double() - truth).norm() / truth.norm())
+    if check.error > limit:
+        check.problem = f"its result is wrong, with an error above {limit}; {report}"
+    else:
+        check.status = "works"
+
+
+@functools.cache
+def _example(tokens: int, heads: int, clustered: bool) -> tuple[list[Tensor], Tensor]:
+    """q, k and v, float16 (1, tokens, heads, head_dim), and their attention in float64. All are on the CPU.
+
+    Gaussian input has no blocks worth skipping. So for a sparse call queries and keys lie near a few centres, in
+    random order: a query's cluster draws 99% of its softmax, so a wrong choice of blocks gives a wrong result.
+    """
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = torch.randn(3, 1, tokens, heads, HEAD_DIM, generator=generator)
+    if clustered:
+        centres = torch.randn(CLUSTERS, heads, HEAD_DIM, generator=generator)
+        own = centres[torch.randint(CLUSTERS, (tokens,), generator=generator)]
+        q, k = ((x + own) / 2**0.5 for x in (q, k))  # not v, which a skipped block's mean would then predict
+    qkv = [x.half() for x in (q, k, v)]
+    q, k, v = (x.double().transpose(1, 2) for x in qkv)
+    return qkv, torch.nn.functional.scaled_dot_product_attention(q, k, v)

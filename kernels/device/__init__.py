@@ -1,0 +1,1 @@
+"""What a GPU can run, how to launch on it, and why it failed."""

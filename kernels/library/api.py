@@ -1,0 +1,209 @@
+"""The library's functions. Tensors are (batch, heads, tokens, head_dim) with any strides, and are never written to."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..spec.call import Call, Sink, check_inputs, make_call
+from ..spec.precision import Quantized
+from ..spec.sparsity import BLOCK_SIZES, Plan, SparsityConfig
+from . import ops
+from .eager import (
+    check_quantizable,
+    fall_back,
+    serve,
+    serve_blocks,
+    serve_plan,
+    serve_quantized,
+    serve_sink,
+    why_unsupported,
+)
+
+
+@dataclass(frozen=True)
+class Sparsity(SparsityConfig):
+    """Each block of queries attends to the share `density` of the key blocks, chosen by `method`.
+
+    A head whose audited error is over `error_limit` gets more blocks; 0 turns that guard off. The queries of the
+    `protected` (start, stop) token spans attend densely, and their keys are always kept, on top of `density`.
+    `grid` is for `window`: the (frames, rows, columns) of all the tokens, or of those that are not protected.
+    """
+
+    def plan(
+        self,
+        q: Tensor | Quantized,
+        k: Tensor | Quantized,
+        v: Tensor,
+        *,
+        mask: Tensor | None = None,
+        scale: float | None = None,
+    ) -> Plan:
+        """Token orders for these inputs, to pass as `sparsity` for them and for the same layer's next few steps."""
+        call = make_call(q, k, v, mask=mask, scale=scale, sparsity=self)
+        return ops.traced_plan(call) if torch.compiler.is_compiling() else serve_plan(call)
+
+
+def attention(
+    q: Tensor | Quantized,
+    k: Tensor | Quantized,
+    v: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    precision: str = "16-bit",
+    sparsity: SparsityConfig | Plan | None = None,
+    return_lse: bool = False,
+    strict: bool = False,
+) -> Any:
+    """What `scaled_dot_product_attention` computes; fewer k/v heads is GQA. With `return_lse`, (out, lse).
+
+    A call that the kernels cannot take runs dense in PyTorch, or with `strict` raises ValueError with the reason.
+    """
+    call = make_call(
+        q, k, v, mask=mask, causal=causal, scale=scale, precision=precision, sparsity=sparsity, return_lse=return_lse
+    )
+    if not torch.compiler.is_compiling():
+        result = serve(call, strict)
+    elif call.wants_gradients:
+        result = fall_back(call, "the kernels compute no gradients", strict)
+    else:
+        result = ops.traced_attention(call, strict)
+    return (result.out, result.lse) if return_lse else result.out
+
+
+def block_sparse_attention(
+    q: Tensor | Quantized,
+    k: Tensor | Quantized,
+    v: Tensor,
+    lut: Tensor,
+    *,
+    block_size: tuple[int, int] = BLOCK_SIZES[0],
+    counts: Tensor | None = None,
+    scale: float | None = None,
+    precision: str = "16-bit",
+) -> Tensor:
+    """Attention in which each query block sees only the key blocks in its row of `lut`.
+
+    `lut` is int32 (batch, heads, query blocks, kept). `counts`, (batch, heads, query blocks), says how many entries of
+    each row are used. A query block with none gives zeros.
+    """
+    call = make_call(q, k, v, scale=scale, precision=precision)
+    return (ops.traced_blocks if _is_traced(call) else serve_blocks)(call, lut, counts, block_size)
+
+
+def sink_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    prefix: Sequence[Tensor],
+    bias: Tensor | Sequence[float] | float | None = None,
+    window_length: int | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    normalize: bool = True,
+) -> Any:
+    """One softmax over `prefix`, a (k, v) of its own, and the window k, v. Returns (out, lse).
+
+    The window's logits get `bias`, one a head. Its keys from `window_length` on are hidden, and with `causal` key j is
+    hidden from query i when j > i. The prefix is never hidden. Without `normalize` it returns (numerator, lse,
+    row_sum), all float32, where numerator / row_sum[..., None] is out.
+    """
+    sink = checked_sink(q, k, v, prefix, bias, normalize)
+    call = Call(q, k, v, causal=causal, scale=scale, return_lse=True, sink=sink)
+    result = (ops.traced_sink if _is_traced(call) else serve_sink)(call, checked_window_length(window_length))
+    return (result.out, result.lse) if normalize else (result.out, result.lse, result.row_sum)
+
+
+def quantize_fp8(x: Tensor, granularity: str = "token") -> Quantized:
+    """A q or k in e4m3, with a scale for each "token" or each "head". It keeps no gradient."""
+    check_quantizable(x, granularity)
+    return (ops.traced_quantized if torch.compiler.is_compiling() else serve_quantized)(x.detach(), granularity)
+
+
+def unsupported_reason(q: Tensor | Quantized, k: Tensor | Quantized, v: Tensor, **options: Any) -> str | None:
+    """Why `attention` would run these arguments in PyTorch, or None if the kernels take them."""
+    options.pop("strict", None)
+    return why_unsupported(make_call(q, k, v, **options))
+
+
+def _is_traced(call: Call) -> bool:
+    """The ops have no backward, so torch.compile traces PyTorch's path for a call that needs one."""
+    return torch.compiler.is_compiling() and not call.wants_gradients
+
+
+def checked_sink(q: Tensor, k: Tensor, v: Tensor, prefix: Any, bias: Any, normalize: bool) -> Sink:
+    if isinstance(q, Quantized) or isinstance(k, Quantized):
+        raise ValueError("sink_attention is 16-bit. For Quantized q and k, use attention and merge_attention.")
+    check_inputs(q, k, v)
+    if not (isinstance(prefix, tuple | list) and len(prefix) == 2 and all(isinstance(x, Tensor) for x in prefix)):
+        raise ValueError("prefix must be a pair of tensors, (k, v). For none, give both with no tokens.")
+    prefix_k, prefix_v = prefix
+    due = [(*x.shape[:2], *prefix_k.shape[2:3], x.shape[3]) for x in (k, v)]
+    if [tuple(x.shape) for x in prefix] != due:
+        raise ValueError(
+            f"The prefix is {tuple(prefix_k.shape)} and {tuple(prefix_v.shape)}, and the window {tuple(k.shape)} and "
+            f"{tuple(v.shape)}. They may differ only in their tokens."
+        )
+    if any((x.dtype, x.device) != (q.dtype, q.device) for x in prefix):
+        raise ValueError(f"The prefix's type or device is not the window's. Convert it to {q.dtype} on {q.device}.")
+    return Sink(prefix_k, prefix_v, None if bias is None else _checked_bias(bias, q), normalize)
+
+
+def _checked_bias(bias: Any, q: Tensor) -> Tensor:
+    problem = f"bias must be a number, or one for each of the {q.shape[1]} heads: (heads,) or (batch, heads)."
+    if isinstance(bias, int | float):  # copying it to a GPU would wait for the GPU
+        return q.new_zeros(q.shape[:2], dtype=torch.float32) + bias
+    try:
+        return torch.as_tensor(bias, dtype=torch.float32).to(q.device).expand(q.shape[:2])
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(problem) from error
+
+
+def checked_window_length(length: Any) -> int | None:
+    """A length past the window's end hides nothing."""
+    if not (length is None or isinstance(length, int)) and hasattr(length, "tolist"):  # a tensor's or NumPy's number
+        length = length.tolist()
+    if not (length is None or (isinstance(length, int) and length >= 0)):
+        raise ValueError(f"window_length is {length!r}. Give the number of the window's keys that count, from 0.")
+    return length
+
+
+def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The (out, lse) of one softmax over all the parts' keys: each part counts for exp(its lse - the joint lse).
+
+    A row that saw no key in a part has an lse of minus infinity there, and that part's output for it is not read.
+    """
+    outs, lses = list(outs), list(lses)
+    _check_parts(outs, lses)
+    dtype = functools.reduce(torch.promote_types, (out.dtype for out in outs))
+    wide = torch.promote_types(dtype, torch.float32)
+    parts = torch.stack([lse.to(wide) for lse in lses])
+    blind = (parts == -math.inf).all(0)
+    parts_or_zeros = parts.masked_fill(blind, 0)  # or the softmax and its gradient would be NaN
+    batch, heads, tokens, head_dim = outs[0].shape
+    total = outs[0].new_zeros(batch, tokens, heads, head_dim, dtype=wide).transpose(1, 2)
+    for out, lse, share in zip(outs, parts, parts_or_zeros.softmax(0), strict=True):
+        total.addcmul_(out.masked_fill((lse == -math.inf)[..., None], 0), share[..., None])
+    return total.to(dtype), parts_or_zeros.logsumexp(0).masked_fill(blind, -math.inf).float()
+
+
+def _check_parts(outs: list[Tensor], lses: list[Tensor]) -> None:
+    if not outs or len(outs) != len(lses):
+        raise ValueError(f"There are {len(outs)} outs and {len(lses)} lses. Give one of each for each part.")
+    if not all(isinstance(x, Tensor) and x.is_floating_point() for x in (*outs, *lses)):
+        raise ValueError("outs and lses must hold float tensors, as attention(..., return_lse=True) gives them.")
+    for part, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+        if out.ndim != 4 or out.shape != outs[0].shape or lse.shape != out.shape[:3]:
+            raise ValueError(
+                f"Part {part} has an out of {tuple(out.shape)} and an lse of {tuple(lse.shape)}. Every out must be "
+                "the same (batch, heads, tokens, head_dim), and its lse (batch, heads, tokens)."
+            )
+        if not out.device == lse.device == outs[0].device:
+            raise ValueError(f"Part {part} is not all on {outs[0].device}. Move the parts to one device.")

@@ -1,0 +1,159 @@
+"""The library's calls as `torch.library` ops, which `torch.compile` keeps whole. Eager calls skip their dispatch."""
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..spec.call import Call, Result, Sink
+from ..spec.precision import Quantized
+from ..spec.sparsity import Plan, SparsityConfig, checked_block_size
+from .eager import empty_quantized, serve, serve_blocks, serve_plan, serve_quantized, serve_sink
+
+# ComfyUI imports the pack under its path. Beside an installed copy, one name for both would replace the first's ops.
+NAMESPACE = "winnow" if __name__.startswith("winnow_attention.") else f"winnow_{zlib.crc32(__name__.encode()):x}"
+Flat = tuple[str | None, float, float, list[int], list[int], list[int]]
+
+
+def traced_attention(call: Call, strict: bool) -> Result:
+    plan = call.sparsity if isinstance(call.sparsity, Plan) else None
+    orders = (None, None) if plan is None else (plan.q_order, plan.k_order)
+    options = call.causal, call.scale, call.precision, call.return_lse, strict
+    tensors = call.q, call.k, call.v, call.mask, *orders
+    return Result(*_attention(*tensors, *options, *_flatten(call.request), *(call.scales or ())))
+
+
+def traced_blocks(call: Call, lut: Tensor, counts: Tensor | None, block_size: Sequence[int]) -> Tensor:
+    options = [*block_size], call.scale, call.precision
+    return _block_sparse(call.q, call.k, call.v, lut, counts, *options, *(call.scales or ()))
+
+
+def traced_sink(call: Call, window_length: int | None) -> Result:
+    assert call.sink is not None
+    out, lse, row_sum = _sink(call.q, call.k, call.v, *call.sink, window_length, call.causal, call.scale)
+    return Result(out, lse, row_sum=row_sum)
+
+
+def traced_quantized(x: Tensor, granularity: str) -> Quantized:
+    return Quantized(*_quantize(x, granularity))
+
+
+def traced_plan(call: Call) -> Plan:
+    assert call.request is not None
+    if not call.request.needs_plan:
+        return Plan(call.request)
+    options = call.mask, call.scale, *_flatten(call.request)
+    return Plan(call.request, *_plan(call.q, call.k, call.v, *options, *(call.scales or ())))
+
+
+def _flatten(sparsity: SparsityConfig | None) -> Flat:
+    if sparsity is None:
+        return None, 1.0, 0.0, [], [], []
+    bounds = [bound for span in sparsity.protected for bound in span]
+    return sparsity.method, sparsity.density, sparsity.limit, [*sparsity.block_size], list(sparsity.grid or ()), bounds
+
+
+def _unflatten(
+    method: str, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int]
+) -> SparsityConfig:
+    protected = tuple(zip(bounds[::2], bounds[1::2], strict=True))
+    shape = (grid[0], grid[1], grid[2]) if grid else None
+    return SparsityConfig(method, density, limit, checked_block_size(block_size), shape, protected)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::attention", mutates_args=())
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, q_order: Tensor | None, k_order: Tensor | None,
+    causal: bool, scale: float | None, precision: str, return_lse: bool, strict: bool,
+    method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
+    q_scale: Tensor | None = None, k_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    plan = None
+    if method is not None:
+        plan = Plan(_unflatten(method, density, limit, block_size, grid, bounds), q_order, k_order)
+    call = Call(q, k, v, mask, causal, scale, precision, plan, return_lse, scales=_scales(q_scale, k_scale))
+    out, lse, *_ = serve(call, strict)
+    return out, lse if return_lse and lse is not None else _empty_lse(q, False)
+
+
+@_attention.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor]:
+    return _empty_out(q, v), _empty_lse(q, wanted=bool(options[6]))
+
+
+@torch.library.custom_op(f"{NAMESPACE}::block_sparse_attention", mutates_args=())
+def _block_sparse(
+    q: Tensor, k: Tensor, v: Tensor, lut: Tensor, counts: Tensor | None,
+    block_size: list[int], scale: float | None, precision: str,
+    q_scale: Tensor | None = None, k_scale: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    call = Call(q, k, v, scale=scale, precision=precision, scales=_scales(q_scale, k_scale))
+    return serve_blocks(call, lut, counts, block_size)
+
+
+@_block_sparse.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> Tensor:
+    return _empty_out(q, v)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::plan", mutates_args=())
+def _plan(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None,
+    method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
+    q_scale: Tensor | None = None, k_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    assert method is not None
+    sparsity = _unflatten(method, density, limit, block_size, grid, bounds)
+    plan = serve_plan(Call(q, k, v, mask, scale=scale, sparsity=sparsity, scales=_scales(q_scale, k_scale)))
+    return _or_natural(plan.q_order, q), _or_natural(plan.k_order, k)
+
+
+@_plan.register_fake
+def _(q: Tensor, k: Tensor, *options: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape[:3], dtype=torch.int32), k.new_empty(k.shape[:3], dtype=torch.int32)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::sink_attention", mutates_args=())
+def _sink(
+    q: Tensor, k: Tensor, v: Tensor, prefix_k: Tensor, prefix_v: Tensor, bias: Tensor | None, normalize: bool,
+    window_length: int | None, causal: bool, scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    call = Call(q, k, v, causal=causal, scale=scale, return_lse=True, sink=Sink(prefix_k, prefix_v, bias, normalize))
+    result = serve_sink(call, window_length)
+    assert result.lse is not None
+    return result.out, result.lse, _empty_lse(q, False) if result.row_sum is None else result.row_sum
+
+
+@_sink.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor, Tensor]:
+    out, normalize = _empty_out(q, v), options[3]
+    return out if normalize else out.float(), _empty_lse(q, True), _empty_lse(q, not normalize)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::quantize_fp8", mutates_args=())
+def _quantize(x: Tensor, granularity: str) -> tuple[Tensor, Tensor]:
+    values, scale = serve_quantized(x, granularity)
+    return values, scale
+
+
+_quantize.register_fake(lambda x, granularity: tuple(empty_quantized(x, granularity)))
+
+
+def _scales(q_scale: Tensor | None, k_scale: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    return None if q_scale is None or k_scale is None else (q_scale, k_scale)
+
+
+def _or_natural(order: Tensor | None, x: Tensor) -> Tensor:
+    """A graph cannot return None in place of a tensor."""
+    if order is not None:
+        return order
+    return torch.arange(x.shape[2], dtype=torch.int32, device=x.device).repeat(*x.shape[:2], 1)
+
+
+def _empty_out(q: Tensor, v: Tensor) -> Tensor:
+    return v.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+
+
+def _empty_lse(q: Tensor, wanted: bool) -> Tensor:
+    return q.new_empty(q.shape[:3] if wanted else (0,), dtype=torch.float32)

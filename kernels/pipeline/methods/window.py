@@ -1,0 +1,71 @@
+"""Keeps the key blocks nearest in (frame, row, column), and the first frame's, which many heads use as an anchor.
+
+The idea is that of Sliding Tile Attention and Sparse VideoGen. Here blocks are runs of tokens in their own order, so
+no block size has to divide the grid.
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from ...spec.operands import Operands, blocks_in
+from ...spec.sparsity import SparsityConfig
+from ..backend import Backend
+from ..prepare import Moments
+
+MOMENTS = Moments()
+FAR = 2**24  # the place of a box that holds no token
+ANCHOR = -0.5  # the first frame's score: after the blocks that overlap the queries, before their neighbours
+
+
+def rank(backend: Backend, operands: Operands, sparsity: SparsityConfig) -> tuple[Operands, Tensor, int]:
+    """Scores are minus the squared gap between two blocks. A hidden block comes last."""
+    q, bias, block = operands.q, operands.keys.bias, operands.block_size[1]
+    count = max(1, round(sparsity.density * blocks_in(q.length, block)))
+    nearness = _nearness(sparsity, q.length, count).to(q.values.device, non_blocking=True)
+    scores = nearness.repeat(*q.values.shape[:2], 1, 1)
+    if bias is not None:
+        hidden = bias.unflatten(3, (-1, block)).amax(4) == -math.inf
+        scores.unflatten(1, (hidden.shape[1], -1)).masked_fill_(hidden[:, :, None], -math.inf)
+    return operands, scores, count
+
+
+@functools.lru_cache(maxsize=4)  # in host memory, so that nothing of ours stays on the GPU
+def _nearness(sparsity: SparsityConfig, length: int, count: int) -> Tensor:
+    """Float32 (query blocks, key blocks)."""
+    grid = sparsity.grid or (1, 1, length)
+    on_grid = torch.ones(length, dtype=torch.bool, device="cpu")
+    for start, stop in sparsity.protected if math.prod(grid) < length else ():
+        on_grid[start:stop] = False
+    tokens = on_grid.nonzero()[:, 0]
+    places = torch.stack(torch.unravel_index(on_grid.cumsum(0)[tokens] - 1, grid), 1).float()
+    queries, keys = (_boxes(places, tokens // block, blocks_in(length, block)) for block in sparsity.block_size)
+    nearness = -torch.stack([_squared_gaps(a, b) for a in queries for b in keys]).amin(0)
+    if grid[0] > 1:  # with few frames, the first one would crowd out the neighbours: it gets half the blocks at most
+        start, last = (int(tokens[token]) // sparsity.block_size[1] for token in (0, grid[1] * grid[2] - 1))
+        first = nearness[:, start : last + 1]
+        nearest = first.argsort(dim=1, descending=True, stable=True)[:, : count // 2]
+        first.scatter_(1, nearest, first.gather(1, nearest).clamp_min(ANCHOR))
+    return nearness
+
+
+def _boxes(places: Tensor, blocks: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
+    """The corners of two boxes for each block: around its tokens in the frame where it starts, and around the rest."""
+
+    def box(members: Tensor) -> tuple[Tensor, Tensor]:
+        index, empty = blocks[members, None].expand(-1, 3), places.new_full((count, 3), FAR)
+        corner = functools.partial(empty.scatter_reduce, 0, index, places[members], include_self=False)
+        return corner("amin"), corner("amax")
+
+    starts_in = box(blocks >= 0)[0][blocks, 0]
+    return [box(places[:, 0] == starts_in), box(places[:, 0] > starts_in)]
+
+
+def _squared_gaps(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> Tensor:
+    total = a[0].new_zeros(len(a[0]), len(b[0]))
+    for axis in range(3):
+        (a_low, a_high), (b_low, b_high) = ([corner[:, axis] for corner in box] for box in (a, b))
+        total += torch.maximum(a_low[:, None] - b_high, b_low - a_high[:, None]).clamp_min(0).square()
+    return total.masked_fill_(a[0][:, :1] == FAR, float(FAR) ** 2)  # or two empty boxes would seem to touch

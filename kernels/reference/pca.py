@@ -1,0 +1,42 @@
+"""A few features of each token, whose distances are those between the tokens' dot products with the other side."""
+
+import torch
+from torch import Tensor
+
+from ..spec.constants import BASIS_FLOOR, BASIS_ROUNDS, PLAN_DIMS, PLAN_ROWS, TINY
+
+
+def main_directions(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """A centre and a basis for `project`, from (batch, heads, PLAN_ROWS, head_dim) samples of the two sides.
+
+    With C and O their covariances, subspace iteration finds the leading eigenvectors Z of C O, orthonormal under O.
+    The basis is O Z.
+    """
+    centre, peak = _centre_and_peak(sample)
+    other_centre, other_peak = _centre_and_peak(other)
+    sample, other = (sample - centre) / peak, (other - other_centre) / other_peak
+    z = sample[:, :, :: PLAN_ROWS // PLAN_DIMS].mT
+    for _ in range(BASIS_ROUNDS):
+        basis = _orthonormal(z, other.mT @ (other @ z) / PLAN_ROWS)
+        z = sample.mT @ (sample @ basis) / PLAN_ROWS
+    return centre, basis / peak
+
+
+def project(x: Tensor, centre: Tensor, basis: Tensor) -> Tensor:
+    """(batch, heads, tokens, PLAN_DIMS)."""
+    return (x - centre) @ basis
+
+
+def _centre_and_peak(sample: Tensor) -> tuple[Tensor, Tensor]:
+    return sample.float().mean(2, keepdim=True), sample.float().abs().amax((2, 3), keepdim=True).clamp_min(TINY)
+
+
+def _orthonormal(z: Tensor, oz: Tensor) -> Tensor:
+    """Gram-Schmidt on Z's columns under O, given O Z; returns the new O Z. A column that cancels stays small."""
+    floor = (BASIS_FLOOR * (z * oz).sum(2, keepdim=True)).clamp_min(TINY)
+    columns = torch.arange(PLAN_DIMS, device=z.device)
+    for j in range(PLAN_DIMS):
+        products = (z * oz[..., [j]]).sum(2, keepdim=True)
+        overlap = (products / products[..., [j]].maximum(floor[..., [j]])).where(columns > j, 0)
+        z, oz = z - z[..., [j]] * overlap, oz - oz[..., [j]] * overlap
+    return oz * (z * oz).sum(2, keepdim=True).maximum(floor).rsqrt()

@@ -1,0 +1,83 @@
+"""What a caller asks of sparse attention, and the token orders that can be kept between calls."""
+
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from .spans import Spans, checked_spans
+
+METHODS = ("clustered", "sla", "window")
+BLOCK_SIZES = ((128, 64), (128, 128), (64, 128), (64, 64), (32, 32))  # queries, keys
+PRESETS = {"balanced": (0.1, 0.2), "draft": (0.06, 0.3), "high": (0.2, 0.08)}  # density, error_limit
+
+
+@dataclass(frozen=True)
+class SparsityConfig:
+    """The fields of the public `Sparsity`, whose docstring describes them. It adds `plan`, which needs the kernels."""
+
+    method: str = METHODS[0]
+    density: float = 0.1
+    error_limit: float | None = None
+    block_size: tuple[int, int] = BLOCK_SIZES[0]
+    grid: tuple[int, int, int] | None = None
+    protected: Spans = ()
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise ValueError(f"method cannot be {self.method!r}. Choose one of: {', '.join(METHODS)}.")
+        if not (isinstance(self.density, Real) and 0 < self.density <= 1):
+            raise ValueError(f"density is {self.density!r}. Give the share of blocks to keep, above 0 and up to 1.")
+        if not (self.error_limit is None or (isinstance(self.error_limit, Real) and self.error_limit >= 0)):
+            raise ValueError(f"error_limit is {self.error_limit!r}. Give a relative error such as 0.2, or 0 for none.")
+        object.__setattr__(self, "block_size", checked_block_size(self.block_size))
+        object.__setattr__(self, "protected", checked_spans(self.protected))
+        object.__setattr__(self, "grid", None if self.grid is None else _checked_grid(self.grid))
+
+    @property
+    def limit(self) -> float:
+        """`error_limit`, or its default. SLA-distilled LoRAs are trained at one fixed density."""
+        if self.error_limit is None:
+            return 0.0 if self.method == "sla" else PRESETS["balanced"][1]
+        return float(self.error_limit)
+
+    @property
+    def needs_plan(self) -> bool:
+        return self.method == "clustered"
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A `Sparsity` with its token orders. Blocks are still chosen afresh on every call.
+
+    The orders are int32 (batch, heads, q_len) and (batch, kv_heads, kv_len), on any device; None if none are needed.
+    """
+
+    sparsity: SparsityConfig
+    q_order: Tensor | None = None
+    k_order: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(order.nbytes for order in (self.q_order, self.k_order) if order is not None)
+
+    def to(self, device: torch.device | str) -> "Plan":
+        """The copy is queued, not waited for: the GPU may use it at once, the CPU only after a synchronise."""
+        if self.q_order is None or self.k_order is None:
+            return self
+        q_order, k_order = (order.to(device, non_blocking=True) for order in (self.q_order, self.k_order))
+        return replace(self, q_order=q_order, k_order=k_order)
+
+
+def checked_block_size(block_size: object) -> tuple[int, int]:
+    for known in BLOCK_SIZES:
+        if block_size in (known, list(known)):
+            return known
+    raise ValueError(f"block_size cannot be {block_size!r}. Choose one of: {', '.join(map(str, BLOCK_SIZES))}.")
+
+
+def _checked_grid(grid: object) -> tuple[int, ...]:
+    if isinstance(grid, tuple | list) and len(grid) == 3 and all(isinstance(n, Integral) and int(n) > 0 for n in grid):
+        return tuple(map(int, grid))
+    raise ValueError(f"grid cannot be {grid!r}. Give (frames, rows, columns) in tokens, such as (21, 30, 52).")
