@@ -4,9 +4,9 @@ import difflib
 import re
 from collections.abc import Mapping
 
-from .table import NO_COUNTERPART, TABLE
-from .target import LOADER_OUTPUTS, WINNOW
-from .text import shown
+from .rules.table import NO_COUNTERPART, TABLE
+from .rules.target import LOADER_OUTPUTS, WINNOW
+from .text import one_line
 
 _KNOWN = {node_type.lower(): node_type for node_type in (*TABLE, *NO_COUNTERPART)}
 _WRAPPING = " \t\u00a0\ufeff\"'`\u2018\u2019\u201c\u201d{}"
@@ -24,12 +24,14 @@ def parse_aliases(text: str) -> dict[str, str]:
         old, known = (side.strip(_WRAPPING) for side in match.groups()) if match else ("", "")
         if not old or not known or "=" in old or "->" in old:
             raise ValueError(
-                f"The alias '{shown(entry)}' is not one pair of node ids. "
+                f"The alias '{one_line(entry)}' is not one pair of node ids. "
                 "Write each as 'MyFork = H3SLAAttention', with commas between them."
             )
         known = _known_id(old, known)
         if aliases.setdefault(old, known) != known:
-            raise ValueError(f"'{shown(old)}' is an alias of both {aliases[old]} and {known}. Remove one of the two.")
+            raise ValueError(
+                f"'{one_line(old)}' is an alias of both {aliases[old]} and {known}. Remove one of the two."
+            )
     return aliases
 
 
@@ -45,9 +47,9 @@ def _known_id(old: str, known: str) -> str:
     if known.lower() in _KNOWN:
         return _KNOWN[known.lower()]
     if str(old).lower() in _KNOWN:
-        cure = f"Put the known id last: '{shown(known)} = {old}'."
-    elif close := difflib.get_close_matches(shown(known).lower(), _KNOWN, n=1):
-        cure = f"Did you mean {_KNOWN[close[0]]}?"
+        fix = f"Put the known id last: '{one_line(known)} = {old}'."
+    elif close := difflib.get_close_matches(one_line(known).lower(), _KNOWN, n=1):
+        fix = f"Did you mean {_KNOWN[close[0]]}?"
     else:
-        cure = "Use an id from the table in docs/migration.md."
-    raise ValueError(f"The alias '{shown(old)}' points to '{shown(known)}', which Winnow does not know. {cure}")
+        fix = "Use an id from the table in docs/migration.md."
+    raise ValueError(f"The alias '{one_line(old)}' points to '{one_line(known)}', which Winnow does not know. {fix}")

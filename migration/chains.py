@@ -1,41 +1,43 @@
-"""Patches on one model. Of two WinnowAttention nodes the later decides sparsity, and both go before other packs'."""
+"""Finds conflicts between patches on one model. The last WinnowAttention decides sparsity, and overrides others."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from .plan import Plan
-from .target import WINNOW
+from .rewrite import NodeRewrite
+from .rules.target import WINNOW
 
 Edges = list[tuple[Hashable, Hashable]]
 
 
-def settle_chains(document: Any, plans: dict[Any, Plan], staying: list[Any]) -> None:
+def resolve_chains(document: Any, rewrites: dict[Any, NodeRewrite], unconverted: list[Any]) -> None:
     """Bypass the dense patches that would undo a sparse one, and remark on the other clashes.
 
-    `staying` are the patches of other packs that are not converted.
+    `unconverted` are the patches of other packs that are not converted.
     """
     forwards = list(document.model_edges())
     backwards = [(target, origin) for origin, target in forwards]
-    running = {node: plan for node, plan in plans.items() if node.runs}
+    running = {node: rewrite for node, rewrite in rewrites.items() if node.runs}
     present = [node for node in document.nodes if node.type == WINNOW]
-    sparse = [node for node, plan in running.items() if plan.is_sparse]
-    quantised = [node for node, plan in running.items() if plan.values["precision"] != "16-bit"]
+    sparse = [node for node, rewrite in running.items() if rewrite.is_sparse]
+    quantised = [node for node, rewrite in running.items() if rewrite.values["precision"] != "16-bit"]
 
     after_sparse = _reached([*sparse, *(node for node in present if node.sparsity)], forwards)
     before_dense = _reached([node for node in present if not node.sparsity], backwards)
     after_quantised = _reached(quantised, forwards)
-    with_staying = _reached(staying, forwards) | _reached(staying, backwards)
-    for node, plan in running.items():
-        if plan.is_sparse:
+    with_unconverted = _reached(unconverted, forwards) | _reached(unconverted, backwards)
+    for node, rewrite in running.items():
+        if rewrite.is_sparse:
             if node.key in before_dense:
-                plan.remarks.append(f"A later {WINNOW} switches its sparsity off: bypass that one")
-        elif node.key in after_sparse and plan.entry.loader is None:
-            plan.bypassed = True
-        elif node.key in with_staying and plan.values["precision"] in ("int8", "fp8"):
-            plan.remarks.append("It takes the calls of another pack's patch on this model, unless precision is auto")
-        elif node.key in after_quantised and plan.values["precision"] == "16-bit" and not plan.recipe.idle:
-            plan.remarks.append(f"An earlier {WINNOW} still quantises attention: bypass that one")
+                rewrite.remarks.append(f"A later {WINNOW} switches its sparsity off: bypass that one")
+        elif node.key in after_sparse and rewrite.known_node.loader is None:
+            rewrite.bypassed = True
+        elif node.key in with_unconverted and rewrite.values["precision"] in ("int8", "fp8"):
+            rewrite.remarks.append("It takes the calls of another pack's patch on this model, unless precision is auto")
+        elif (
+            node.key in after_quantised and rewrite.values["precision"] == "16-bit" and not rewrite.conversion.disabled
+        ):
+            rewrite.remarks.append(f"An earlier {WINNOW} still quantises attention: bypass that one")
 
 
 def _reached(starts: Iterable[Any], edges: Edges) -> set[Hashable]:

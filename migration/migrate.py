@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from .aliases import checked_aliases
-from .api_format import ApiPrompt, is_node
-from .chains import settle_chains
-from .limits import check_node_count, checked_copy
-from .plan import NothingToConvert, Plan
-from .saved import Unconvertible
-from .table import NO_COUNTERPART, TABLE
-from .target import RECORD
-from .text import node_name, shown
-from .ui_format import UiWorkflow
-from .ui_graph import graphs_of, grouped_nodes, listed
+from .chains import resolve_chains
+from .formats.api import ApiPrompt, is_node
+from .formats.ui import UiWorkflow
+from .formats.ui_graph import graphs_of, grouped_nodes, listed
+from .parsing import check_node_count, checked_copy
+from .rewrite import NodeRewrite, NothingToConvert
+from .rules.saved import Unconvertible
+from .rules.table import NO_COUNTERPART, TABLE
+from .rules.target import RECORD
+from .text import node_name, one_line
 
 
 @dataclass(frozen=True)
@@ -36,22 +36,24 @@ def migrate_workflow(
     aliases = checked_aliases(aliases)
     result, document = _read(workflow)
     outcomes = dict(_outcomes(document, aliases, core, keep))
-    plans = {node: plan for node, plan in outcomes.items() if isinstance(plan, Plan)}
-    staying = [node for node in document.nodes if node not in plans and _is_patch(aliases.get(node.type, node.type))]
-    settle_chains(document, plans, staying)
+    rewrites = {node: rewrite for node, rewrite in outcomes.items() if isinstance(rewrite, NodeRewrite)}
+    unconverted = [
+        node for node in document.nodes if node not in rewrites and _is_patch(aliases.get(node.type, node.type))
+    ]
+    resolve_chains(document, rewrites, unconverted)
     notes = [
-        f"{node.name} {outcome.note()}." if isinstance(outcome, Plan) else f"{node.name} was left: {outcome}."
+        f"{node.name} {outcome.note()}." if isinstance(outcome, NodeRewrite) else f"{node.name} was left: {outcome}."
         for node, outcome in outcomes.items()
     ]
     for group, inner in grouped_nodes(result):
         node_type = str(inner.get("type"))
         if _known_as(node_type, aliases, core, keep):
-            name = node_name(inner.get("index"), inner.get("title"), node_type, f' in group node "{shown(group)}"')
+            name = node_name(inner.get("index"), inner.get("title"), node_type, f' in group node "{one_line(group)}"')
             notes.append(f"{name} was left: convert the group to nodes, and migrate again.")
-    for node, plan in plans.items():
-        document.apply(node, plan)
+    for node, rewrite in rewrites.items():
+        document.apply(node, rewrite)
     document.finish()
-    return Migration(result, notes, len(plans))
+    return Migration(result, notes, len(rewrites))
 
 
 def legacy_nodes(workflow: Any, aliases: Mapping[str, str] | None = None) -> dict[str, tuple[str, ...]]:
@@ -60,9 +62,9 @@ def legacy_nodes(workflow: Any, aliases: Mapping[str, str] | None = None) -> dic
     Core nodes are listed, and need nothing that ComfyUI does not bring.
     """
     needs: dict[str, dict[str, None]] = {}
-    for node, plan in _outcomes(_read(workflow)[1], checked_aliases(aliases), True, ()):
-        if isinstance(plan, Plan):
-            packages = plan.recipe.needs if node.runs and not plan.entry.core else ()
+    for node, rewrite in _outcomes(_read(workflow)[1], checked_aliases(aliases), True, ()):
+        if isinstance(rewrite, NodeRewrite):
+            packages = rewrite.conversion.needs if node.runs and not rewrite.known_node.core else ()
             needs.setdefault(node.type, {}).update(dict.fromkeys(packages))
     return {node_type: tuple(packages) for node_type, packages in needs.items()}
 
@@ -102,8 +104,8 @@ def _is_patch(known: str) -> bool:
 
 def _outcomes(
     document: Any, aliases: Mapping[str, str], core: bool, keep: Container[str]
-) -> Iterator[tuple[Any, Plan | str]]:
-    """Each old node with its plan, or with the reason that it is left."""
+) -> Iterator[tuple[Any, NodeRewrite | str]]:
+    """Each old node with its rewrite, or with the reason that it is left."""
     for node in document.nodes:
         known = _known_as(node.type, aliases, core, keep)
         if known in NO_COUNTERPART:

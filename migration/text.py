@@ -5,12 +5,12 @@ from typing import Any
 _LONGEST = 80
 
 
-def shown(value: Any) -> str:
+def one_line(value: Any) -> str:
     text = str(value)
     line = " ".join("".join(char if char.isprintable() else " " for char in text[:_LONGEST]).split())
     return line + "..." * (len(text) > _LONGEST)
 
 
 def node_name(node_id: Any, title: Any, node_type: str, place: str = "") -> str:
-    titled = f' "{shown(title)}"' if title else ""
-    return f"Node {shown(node_id)}{titled} ({shown(node_type)}){place}"
+    titled = f' "{one_line(title)}"' if title else ""
+    return f"Node {one_line(node_id)}{titled} ({one_line(node_type)}){place}"

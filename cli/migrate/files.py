@@ -7,8 +7,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from ...migration import MAX_BYTES
-from ...migration.parsing import parse_json
+from ...migration.parsing import MAX_BYTES, parse_json
 
 PNG_SIGNATURE = b"\x89PNG"
 PNG_KEYS = ("workflow", "prompt")  # the UI's format first, as it also has the layout

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from winnow_attention.migration import migrate_workflow, target
+from winnow_attention.migration import migrate_workflow
+from winnow_attention.migration.rules import target
 from winnow_attention.patches.settings import Inputs, Settings
 
 CASES = Path(__file__).parents[1] / "migration"
@@ -45,7 +46,7 @@ def test_every_converted_value_is_one_that_the_node_takes(widgets, monkeypatch):
         Settings.from_inputs(Inputs(**inputs))
 
 
-def test_split_loaders_are_written_as_the_host_defines_them(comfyui):
+def test_split_loaders_are_written_as_comfyui_defines_them(comfyui):
     from nodes import NODE_CLASS_MAPPINGS
 
     for loader_type, outputs in target.LOADER_OUTPUTS.items():

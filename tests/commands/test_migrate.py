@@ -10,7 +10,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from winnow_attention import migrate_workflow
 from winnow_attention.cli.main import main
-from winnow_attention.migration import MAX_BYTES
+from winnow_attention.migration.parsing import MAX_BYTES
 
 LEGACY = Path(__file__).parents[1] / "fixtures" / "legacy"
 UI, API = (

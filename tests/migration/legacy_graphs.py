@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from winnow_attention.migration import migrate_workflow
-from winnow_attention.migration.target import DEFAULTS
+from winnow_attention.migration.rules.target import DEFAULTS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "legacy"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text(encoding="utf-8"))
@@ -111,7 +111,7 @@ def nearest_inputs(workflow):
     return widgets(outer)
 
 
-def assert_sound(workflow):
+def assert_consistent(workflow):
     """Ids are unique, and each link and its two ends name each other."""
     if "nodes" not in workflow:
         origins = [value[0] for each in workflow.values() for value in each["inputs"].values() if type(value) is list]
@@ -134,7 +134,7 @@ def migrated(workflow, **options):
     before = copy.deepcopy(workflow)
     result = migrate_workflow(workflow, **options)
     assert workflow == before
-    assert_sound(result.workflow)
+    assert_consistent(result.workflow)
     assert len(result.notes) >= result.changed and all(note.isprintable() for note in result.notes)
     again = migrate_workflow(result.workflow, **options)
     assert (json.dumps(again.workflow), again.changed) == (json.dumps(result.workflow), 0)

@@ -1,4 +1,4 @@
-"""Whatever comes in, the result is a sound graph or a one-line ValueError."""
+"""Whatever comes in, the result is a consistent graph or a one-line ValueError."""
 
 import copy
 import functools
@@ -11,8 +11,8 @@ from legacy_graphs import EXPECTED, FP16, SAGE, fixture, graphs, migrated
 from legacy_versions import LEFT, VERSIONS
 
 from winnow_attention.migration import legacy_nodes, migrate_workflow
-from winnow_attention.migration.limits import MAX_NODES
-from winnow_attention.migration.table import TABLE
+from winnow_attention.migration.parsing import MAX_NODES
+from winnow_attention.migration.rules.table import TABLE
 
 WORKFLOWS = {name: fixture(name) for name in EXPECTED}
 SCALARS = [None, True, False, 0, 1, 2, -10, 0.5, 10**400, float("inf"), "", "1", "-1", "a\nb", "auto", FP16, SAGE]
@@ -43,7 +43,7 @@ def test_what_is_not_a_workflow_gets_one_line(cause):
 
 @settings(max_examples=150)
 @given(st.sampled_from(list(WORKFLOWS)), st.randoms(use_true_random=True))
-def test_any_type_and_values_on_a_sound_graph_give_a_sound_graph(name, random):
+def test_any_type_and_values_on_a_consistent_graph_give_a_consistent_graph(name, random):
     workflow = copy.deepcopy(WORKFLOWS[name])
     if "nodes" in workflow:
         for node in (node for graph in graphs(workflow) for node in graph["nodes"]):

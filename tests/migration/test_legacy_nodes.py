@@ -7,7 +7,7 @@ from legacy_graphs import EXPECTED, FP16, SAGE, api_chain, chain, find, fixture,
 from legacy_versions import FUN_11, FUN_PACK, H3, LEFT, ROCM, SLA_6, SLA_10, SOL_8, VERSIONS
 
 from winnow_attention.migration import legacy_nodes, migrate_workflow, parse_aliases
-from winnow_attention.migration.table import NO_COUNTERPART, TABLE
+from winnow_attention.migration.rules.table import NO_COUNTERPART, TABLE
 from winnow_attention.patches.index_list import IndexList
 
 KJ_LOADER = "DiffusionModelLoaderKJ"
@@ -189,7 +189,7 @@ def test_aliases_are_read_as_people_type_them():
 
 
 @pytest.mark.parametrize(
-    ("text", "cure"),
+    ("text", "fix"),
     [
         ("MyFork", "Write each as"),
         (f"= {H3}", "Write each as"),
@@ -201,6 +201,6 @@ def test_aliases_are_read_as_people_type_them():
         (f"WinnowAttention = {H3}", "Remove that"),
     ],
 )
-def test_a_bad_alias_gets_one_line_with_a_cure(text, cure):
-    with pytest.raises(ValueError, match=rf"^[^\n]*{cure}[^\n]*$"):
+def test_a_bad_alias_gets_one_line_with_a_fix(text, fix):
+    with pytest.raises(ValueError, match=rf"^[^\n]*{fix}[^\n]*$"):
         parse_aliases(text)

@@ -128,7 +128,7 @@ def test_a_loaders_promoted_widgets_go_to_the_half_that_takes_them(dtype, loader
     assert result["last_node_id"] == result["definitions"]["subgraphs"][0]["state"]["lastNodeId"] == 100
 
 
-def test_subgraphs_that_hold_each_other_end():
+def test_subgraphs_that_contain_each_other_do_not_loop():
     first = subgraph("first", [node(10, SAGE, ["auto"]), node(11, "second", ["auto"])], [(MODE, "COMBO", [10, 11])])
     second = subgraph("second", [node(20, "first", ["auto"]), node(21, SAGE, ["auto"])], [(MODE, "COMBO", [20])])
     result = migrated(chain(node(1, "first", ["auto"]), subgraphs=[first, second]))
@@ -180,7 +180,7 @@ def test_an_unquantised_patch_after_a_quantised_one_is_noted():
         assert ("still quantises" in notes[1]) == (mode == FP16)
 
 
-def test_a_prompt_is_led_round_dense_patches_that_follow_a_sparse_one():
+def test_a_prompt_is_rewired_past_dense_patches_that_follow_a_sparse_one():
     prompt = api_chain(("UNETLoader", {}), (H3, {}), (SAGE, {MODE: "disabled"}), (SAGE, {MODE: "auto"}))
     assert migrated(prompt).workflow["5"]["inputs"]["model"] == ["2", 0]
 
@@ -195,6 +195,6 @@ def test_the_branches_of_a_switch_stay_apart():
     assert [widgets(find(result, node_id))["sparsity"] for node_id in (2, 3)] == [True, False]
 
 
-def test_a_node_in_a_group_node_is_left_with_the_cure():
+def test_a_node_in_a_group_node_is_left_with_the_fix():
     workflow = chain() | {"extra": {"groupNodes": {"Speed": {"nodes": [{"index": 0, "type": SAGE}]}}}}
     assert "convert the group" in migrated(workflow).notes[0]

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .recipe import Recipe, idle
-from .saved import Saved
+from .conversion import Conversion, disabled
+from .saved import SavedValues
 
 
 class Kernel(NamedTuple):
@@ -13,14 +13,14 @@ class Kernel(NamedTuple):
     difference: str = ""
 
 
-_HANDED_ON = "attention runs unquantised, on the backend that ComfyUI started with"
+_UNQUANTISED = "attention runs unquantised, on the backend that ComfyUI started with"
 _SAGE = Kernel("auto", ("sageattention",))
 _SAGE_FP16 = Kernel("int8", ("sageattention",))
 _SAGE_FP8 = Kernel("int8", ("sageattention",), "P.V was FP8 and is now 16-bit")
 _SAGE_FP4 = Kernel("fp8", ("sageattn3",), "the kernel was FP4 and is now FP8")
-_FLASH = Kernel("16-bit", ("flash_attn",), _HANDED_ON)
-_XFORMERS = Kernel("16-bit", ("xformers",), _HANDED_ON)
-_PYTORCH = Kernel("16-bit", (), _HANDED_ON)
+_FLASH = Kernel("16-bit", ("flash_attn",), _UNQUANTISED)
+_XFORMERS = Kernel("16-bit", ("xformers",), _UNQUANTISED)
+_PYTORCH = Kernel("16-bit", (), _UNQUANTISED)
 
 _SAGE_MODES = {
     "disabled": None,
@@ -46,34 +46,34 @@ _REGISTERED_BACKENDS: Mapping[str, Kernel | None] = {
 }
 
 
-def sage(old: Saved) -> Recipe:
+def sage(old: SavedValues) -> Conversion:
     return _dense(old.choice("sage_attention", _SAGE_MODES, "disabled"))
 
 
-def lean_sage(old: Saved) -> Recipe:
-    recipe = _dense(_SAGE._replace(difference="the old node also lowered peak memory"))
-    recipe.drop(old.used("triton_kernels"))
-    return recipe
+def lean_sage(old: SavedValues) -> Conversion:
+    conversion = _dense(_SAGE._replace(difference="the old node also lowered peak memory"))
+    conversion.drop(old.used("triton_kernels"))
+    return conversion
 
 
-def flash(old: Saved) -> Recipe:
+def flash(old: SavedValues) -> Conversion:
     return _dense(_FLASH)
 
 
-def gguf_override(old: Saved) -> Recipe:
+def gguf_override(old: SavedValues) -> Conversion:
     return _dense(old.choice("attention_override", _GGUF_OVERRIDES, "none"))
 
 
-def registered_backend(old: Saved) -> Recipe:
+def registered_backend(old: SavedValues) -> Conversion:
     return _dense(old.choice("attention", _REGISTERED_BACKENDS, "default"))
 
 
-def core_backend(old: Saved) -> Recipe:
+def core_backend(old: SavedValues) -> Conversion:
     return _dense(Kernel("int8") if old.text("attention") == "comfy kitchen attention" else _PYTORCH)
 
 
-def _dense(kernel: Kernel | None) -> Recipe:
+def _dense(kernel: Kernel | None) -> Conversion:
     if kernel is None:
-        return idle()
+        return disabled()
     differences = [kernel.difference] if kernel.difference else []
-    return Recipe({"sparsity": False, "precision": kernel.precision}, kernel.needs, differences)
+    return Conversion({"sparsity": False, "precision": kernel.precision}, kernel.needs, differences)

@@ -1,27 +1,27 @@
-"""What a rule makes of an old node's values, and the parts that rules share."""
+"""The inputs that a rule gives WinnowAttention, and the steps that several rules share."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from .saved import Saved
+from .saved import SavedValues
 from .target import DEFAULTS, MAX_MIN_TOKENS, MIN_DENSITY
 
 
 @dataclass
-class Recipe:
+class Conversion:
     inputs: dict[str, Any]  # of WinnowAttention, where they are not its defaults
     needs: tuple[str, ...] = ()  # the packages that the old node imports
     differences: list[str] = field(default_factory=list)
-    idle: bool = False  # the old node patched nothing
+    disabled: bool = False  # the old node patched nothing
 
     def drop(self, names: list[str]) -> None:
         self.differences += [f"{name} has no counterpart" for name in names]
 
-    def unless_disabled(self, old: Saved) -> "Recipe":
+    def unless_disabled(self, old: SavedValues) -> "Conversion":
         """A disabled node keeps its settings, ready to be switched on. Only 16-bit leaves the output as it was."""
         if old.flag("enabled", True):
             return self
-        return Recipe(self.inputs | idle().inputs, idle=True)
+        return Conversion(self.inputs | disabled().inputs, disabled=True)
 
     def keep_share(self, share: Any) -> None:
         density = max(round(share, 6), MIN_DENSITY) if isinstance(share, float) else share
@@ -38,12 +38,12 @@ class Recipe:
         elif self.inputs["precision"] != "16-bit":
             self.differences.append("dense calls now follow precision too")
 
-    def carry_min_tokens(self, old: Saved, name: str) -> None:
+    def carry_min_tokens(self, old: SavedValues, name: str) -> None:
         if name in old:
-            self.inputs["min_tokens"] = old.carry(name, lambda name: min(old.count(name), MAX_MIN_TOKENS))
+            self.inputs["min_tokens"] = old.keep_link(name, lambda name: min(old.count(name), MAX_MIN_TOKENS))
         else:
             self.differences.append(f"calls under {DEFAULTS['min_tokens']:,} tokens now stay dense")
 
 
-def idle() -> Recipe:
-    return Recipe({"sparsity": False, "precision": "16-bit"}, idle=True)
+def disabled() -> Conversion:
+    return Conversion({"sparsity": False, "precision": "16-bit"}, disabled=True)

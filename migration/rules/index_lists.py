@@ -2,21 +2,21 @@
 
 import re
 
-from .saved import Saved, Unconvertible
-from .text import shown
+from ..text import one_line
+from .saved import SavedValues, Unconvertible
 
 _ITEM = re.compile(r"(-?[0-9]{1,9})(?:-(-?[0-9]{1,9}))?")
 _SPELLED_OUT = 4  # `-2, -1` reads better than `-2--1`
 
 
-def read_list(old: Saved, name: str, base: int = 0) -> str:
+def read_list(old: SavedValues, name: str, base: int = 0) -> str:
     """The old list `name`, whose first index is `base`, counted from 0. Negative indices count from the end."""
     text = " ".join(old.text(name).split())
     items = []
     for item in re.sub(r"(?<=[0-9]) ?- ", "-", text).replace(",", " ").replace(";", " ").split():
         match = _ITEM.fullmatch(item)
         if match is None:
-            raise Unconvertible(f"{name} is '{shown(text)}', which is not a list of numbers and ranges")
+            raise Unconvertible(f"{name} is '{one_line(text)}', which is not a list of numbers and ranges")
         low, high = sorted((int(match[1]), int(match[2] or match[1])), key=lambda index: (index < 0, index))
         if 0 <= high < base:
             continue

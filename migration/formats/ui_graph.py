@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .text import node_name, shown
+from ..text import node_name, one_line
 
 SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"  # the ids at the outer end of a subgraph's links
 BYPASSED, MUTED = 4, 2
@@ -105,7 +105,7 @@ class Graph:
     def __init__(self, data: dict[str, Any], is_root: bool) -> None:
         self.data = data
         self.id = None if is_root else str(data.get("id"))
-        self.place = "" if is_root else f' in subgraph "{shown(data.get("name", self.id))}"'
+        self.place = "" if is_root else f' in subgraph "{one_line(data.get("name", self.id))}"'
         self.nodes = [UiNode(self, node, str(node.get("id")), str(node.get("type"))) for node in objects(data, "nodes")]
         self.by_id = {node.id: node for node in self.nodes}
         links = [Link(link) for link in listed(data, "links") if _is_link(link)]

@@ -1,8 +1,8 @@
 """H3SparseAttention and Radial attention, which thin out video tokens only."""
 
+from .conversion import Conversion
 from .index_lists import first, joined, last
-from .recipe import Recipe
-from .saved import Saved
+from .saved import SavedValues
 from .target import MIN_DENSITY
 
 _KITCHEN, _TRITON, _SPARGE = ("comfy_kitchen",), ("triton",), ("spas_sage_attn",)
@@ -20,16 +20,16 @@ _BACKENDS = {  # precision, block size, packages
 }
 
 
-def h3_sparse(old: Saved) -> Recipe:
-    recipe = _budget(old)
+def h3_sparse(old: SavedValues) -> Conversion:
+    conversion = _budget(old)
     if "enabled" in old or "layer_video_budgets" in old:  # widgets of the releases that had larger tiles
-        recipe.inputs["block_size"] = "128x64"
-    recipe.drop(old.used("denser_early_late_steps", "layer_video_budgets"))
-    return recipe.unless_disabled(old)
+        conversion.inputs["block_size"] = "128x64"
+    conversion.drop(old.used("denser_early_late_steps", "layer_video_budgets"))
+    return conversion.unless_disabled(old)
 
 
-def h3_sparse_advanced(old: Saved) -> Recipe:
-    recipe = _budget(old)
+def h3_sparse_advanced(old: SavedValues) -> Conversion:
+    conversion = _budget(old)
     held = old.choice("early_schedule", {"Hold": True, "Ramp": False}, "Hold")
     dense = {}
     for end in ("early", "late"):
@@ -37,12 +37,12 @@ def h3_sparse_advanced(old: Saved) -> Recipe:
         whole = steps and old.number(f"{end}_kv", 0, 1, 0) == 1 and (held or end == "late")
         dense[end] = steps if whole else 0
         if steps and not whole:
-            recipe.differences.append(f"the {end} steps run at the same density as the others")
-    recipe.inputs["dense_steps"] = joined(first(dense["early"]), last(dense["late"]))
-    return recipe
+            conversion.differences.append(f"the {end} steps run at the same density as the others")
+    conversion.inputs["dense_steps"] = joined(first(dense["early"]), last(dense["late"]))
+    return conversion
 
 
-def radial(old: Saved) -> Recipe:
+def radial(old: SavedValues) -> Conversion:
     inputs = {
         "method": "window",
         "precision": "int8",
@@ -51,18 +51,18 @@ def radial(old: Saved) -> Recipe:
         "block_size": old.choice("block_size", {"64": "64x64", "128": "128x128"}, "128"),
     }
     difference = "the mask is Winnow's window at balanced quality, as decay_factor gives no density"
-    recipe = Recipe(inputs, _SPARGE, [difference])
-    recipe.take_dense_calls()
-    recipe.carry_min_tokens(old, "min_tokens")
-    return recipe
+    conversion = Conversion(inputs, _SPARGE, [difference])
+    conversion.take_dense_calls()
+    conversion.carry_min_tokens(old, "min_tokens")
+    return conversion
 
 
-def _budget(old: Saved) -> Recipe:
+def _budget(old: SavedValues) -> Conversion:
     precision, block_size, needs = old.choice("backend", _BACKENDS, "auto")
-    recipe = Recipe({"precision": precision, "block_size": block_size, "protect": "all"}, needs)
-    recipe.keep_share(old.carry("video_budget", lambda name: max(old.number(name, 0, 1), MIN_DENSITY)))
+    conversion = Conversion({"precision": precision, "block_size": block_size, "protect": "all"}, needs)
+    conversion.keep_share(old.keep_link("video_budget", lambda name: max(old.number(name, 0, 1), MIN_DENSITY)))
     if old.values.get("video_token_order") != "Raster (stock H3 order)":
-        recipe.differences.append("video tokens are not reordered into tiles")
-    recipe.take_dense_calls()
-    recipe.carry_min_tokens(old, "min_tokens")
-    return recipe
+        conversion.differences.append("video tokens are not reordered into tiles")
+    conversion.take_dense_calls()
+    conversion.carry_min_tokens(old, "min_tokens")
+    return conversion

@@ -1,19 +1,17 @@
-"""UI workflows, with their subgraphs: plans each old node from what feeds it, and then rewrites it."""
+"""UI workflows, with their subgraphs: finds each old node's values, and rewrites the node and its links."""
 
 import copy
 import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from ..rewrite import MAX_VARIANTS, Feed, NodeRewrite, check_outputs, is_scalar, plan_rewrite
+from ..rules.saved import Unconvertible
+from ..rules.table import KnownNode
+from ..rules.target import DEFAULTS, LOADER_OUTPUTS, RECORD, WINNOW, socket_type
 from .ids import UiIds
-from .limits import MAX_VARIANTS
 from .placement import SIZE, Canvas, pair
-from .plan import Feed, Plan, check_outputs, make_plan
-from .primitives import is_scalar
 from .promotion import Promotions, Slot, Source
-from .saved import Unconvertible
-from .table import Entry
-from .target import DEFAULTS, LOADER_OUTPUTS, RECORD, WINNOW, socket_type
 from .ui_graph import (
     BYPASSED,
     NAMED_VALUES,
@@ -44,7 +42,7 @@ class UiWorkflow:
         self._canvases: dict[Graph, Canvas] = {}
         self._ids = UiIds(self._graphs)
 
-    def plan(self, node: UiNode, entry: Entry) -> Plan:
+    def plan(self, node: UiNode, known_node: KnownNode) -> NodeRewrite:
         sockets = (node.data.get(key) or [] for key in ("inputs", "outputs"))
         if not all(isinstance(side, list) and all(isinstance(socket, dict) for socket in side) for side in sockets):
             raise Unconvertible("its inputs or outputs are damaged")
@@ -52,30 +50,30 @@ class UiWorkflow:
             raise Unconvertible("it has no id of its own")
         slots = range(len(listed(node.data, "outputs")))
         outputs_used = max((slot + 1 for slot in slots if node.graph.leaving((node.id, str(slot)))), default=0)
-        check_outputs(entry, outputs_used)
-        values, remarks = read_values(node.data, entry)
+        check_outputs(known_node, outputs_used)
+        values, remarks = read_values(node.data, known_node)
         self._sources[node] = self._promotions.sources(node)
         feeds = {name: self._feed(source, values.get(name)) for name, source in self._sources[node].items()}
-        plan = make_plan(entry, values, feeds, outputs_used)
-        plan.remarks += remarks
-        return plan
+        rewrite = plan_rewrite(known_node, values, feeds, outputs_used)
+        rewrite.remarks += remarks
+        return rewrite
 
-    def apply(self, node: UiNode, plan: Plan) -> None:
-        data, loader = node.data, plan.entry.loader
+    def apply(self, node: UiNode, rewrite: NodeRewrite) -> None:
+        data, loader = node.data, rewrite.known_node.loader
         record = {"type": node.type} | {key: copy.deepcopy(data[key]) for key in (VALUES, NAMED_VALUES) if key in data}
         data["properties"] = node.meta
         patch = data if loader is None else self._insert_after(node)
-        self._rewire(node, plan, patch)
+        self._rewire(node, rewrite, patch)
         if loader is None:
-            record |= _retype(data, WINNOW, plan.inputs, 1)
+            record |= _retype(data, WINNOW, rewrite.inputs, 1)
             data["size"] = [max(pair(data, "size")[0], SIZE[0]), SIZE[1]]
         else:
-            replace_values(patch, plan.inputs)
-            if plan.kept_for or loader.core_type is None:
-                change_values(data, plan.entry, dict(loader.switch_off))
+            replace_values(patch, rewrite.inputs)
+            if rewrite.kept_for or loader.core_type is None:
+                change_values(data, rewrite.known_node, dict(loader.switch_off))
             else:
-                record |= _retype(data, loader.core_type, plan.loader_inputs, LOADER_OUTPUTS[loader.core_type])
-        if plan.bypassed:
+                record |= _retype(data, loader.core_type, rewrite.loader_inputs, LOADER_OUTPUTS[loader.core_type])
+        if rewrite.bypassed:
             patch["mode"] = BYPASSED
         data["properties"][RECORD] = record
 
@@ -106,30 +104,30 @@ class UiWorkflow:
             kinds.add((node.graph, node.type, input_name(socket), str(node.data.get(VALUES)), str(origins)))
         return len(kinds) <= 1
 
-    def _rewire(self, node: UiNode, plan: Plan, patch: dict[str, Any]) -> None:
+    def _rewire(self, node: UiNode, rewrite: NodeRewrite, patch: dict[str, Any]) -> None:
         """Give each link to the new input that takes it, and remove those that none does."""
         graph, links, sources = node.graph, node.links_in(), self._sources[node]
-        for name, new in plan.rewired.items():
-            if name in plan.recoded and sources[name] not in self._recoded:
+        for name, new in rewrite.rewired.items():
+            if name in rewrite.recoded and sources[name] not in self._recoded:
                 self._recoded.add(sources[name])
-                self._promotions.recode(sources[name], plan.recoded[name], new, socket_type(new))
+                self._promotions.recode(sources[name], rewrite.recoded[name], new, socket_type(new))
             self._promotions.rename_views(node, name, patch["id"] if new in DEFAULTS else node.id, new)
-        for name in plan.cut:
+        for name in rewrite.cut:
             self._promotions.remove_views(node, name)
             if name in links:
                 graph.remove_link(links[name])
                 if links[name].origin[0] == SUBGRAPH_INPUTS:
                     self._cut_slots.append((graph, links[name].origin[1]))
 
-        if plan.kept_for:
+        if rewrite.kept_for:
             for socket in node.inputs:
-                if input_name(socket) in (*plan.rewired, *plan.cut):
+                if input_name(socket) in (*rewrite.rewired, *rewrite.cut):
                     socket["link"] = None
         else:
             node.data["inputs"] = [socket for socket in node.inputs if input_name(socket) == "model"]
             if "model" in links:
                 links["model"].update(target_slot=0)
-        for name, new in plan.rewired.items():
+        for name, new in rewrite.rewired.items():
             if name in links:
                 owner = patch if new in DEFAULTS else node.data
                 links[name].update(target_id=owner["id"], target_slot=len(owner["inputs"]))

@@ -5,13 +5,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..rewrite import PRIMITIVES, Feed, NodeRewrite, check_outputs, is_scalar, plan_rewrite
+from ..rules.saved import Unconvertible
+from ..rules.table import KnownNode
+from ..rules.target import DEFAULTS, RECORD, TITLE, WINNOW
+from ..text import node_name
 from .ids import next_id
-from .plan import Feed, Plan, check_outputs, make_plan
-from .primitives import PRIMITIVES, is_scalar
-from .saved import Unconvertible
-from .table import Entry
-from .target import DEFAULTS, RECORD, TITLE, WINNOW
-from .text import node_name
 
 
 @dataclass(eq=False)
@@ -63,37 +62,37 @@ class ApiPrompt:
                 self._readers[str(link[0])].append(link)
                 self._next_id = max(self._next_id, next_id(link[:1]))
 
-    def plan(self, node: ApiNode, entry: Entry) -> Plan:
+    def plan(self, node: ApiNode, known_node: KnownNode) -> NodeRewrite:
         if not isinstance(node.data.get("inputs"), dict):
             raise Unconvertible("its inputs are damaged")
         links = {name: value for name, value in node.inputs.items() if _is_link(value)}
         values = {name: value for name, value in node.inputs.items() if name not in links}
         feeds = {name: self._feed(link) for name, link in links.items() if name != "model"}
         outputs_used = max((link[1] + 1 for link in self._readers[node.id]), default=0)
-        check_outputs(entry, outputs_used)
-        return make_plan(entry, {**entry.omitted, **values}, feeds, outputs_used)
+        check_outputs(known_node, outputs_used)
+        return plan_rewrite(known_node, {**known_node.omitted, **values}, feeds, outputs_used)
 
-    def apply(self, node: ApiNode, plan: Plan) -> None:
+    def apply(self, node: ApiNode, rewrite: NodeRewrite) -> None:
         old = node.inputs
         record = {"type": node.type, "inputs": {name: _detached(value) for name, value in old.items()}}
-        links = {new: old[name] for name, new in plan.rewired.items()}
-        inputs = plan.inputs | {new: link for new, link in links.items() if new in DEFAULTS}
-        loader = plan.entry.loader
+        links = {new: old[name] for name, new in rewrite.rewired.items()}
+        inputs = rewrite.inputs | {new: link for new, link in links.items() if new in DEFAULTS}
+        loader = rewrite.known_node.loader
         if loader is None:
             _retype(node, WINNOW, TITLE, ({"model": old["model"]} if "model" in old else {}) | inputs)
-            if plan.bypassed and _is_link(old.get("model")):  # a prompt has no bypass: nothing reads the node
+            if rewrite.bypassed and _is_link(old.get("model")):  # a prompt has no bypass: nothing reads the node
                 self._bypassed[node.id] = old["model"]
         else:
             self._insert_after(node, inputs)
-            if plan.kept_for or loader.core_type is None:
+            if rewrite.kept_for or loader.core_type is None:
                 old.update({name: off for name, off in loader.switch_off.items() if name in old})
             else:
-                loader_inputs = {name: links.get(name, value) for name, value in plan.loader_inputs.items()}
+                loader_inputs = {name: links.get(name, value) for name, value in rewrite.loader_inputs.items()}
                 _retype(node, loader.core_type, loader.core_type, loader_inputs)
         node.data["_meta"] = node.meta | {"title": node.meta.get("title", node.type), RECORD: record}
 
     def finish(self) -> None:
-        """Lead the links from bypassed nodes round them."""
+        """Connect each reader of a bypassed node to that node's own input."""
         for node_id in list(self._bypassed):
             origin, passed = self._bypassed[node_id], {node_id}
             while str(origin[0]) in self._bypassed and str(origin[0]) not in passed:

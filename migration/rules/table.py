@@ -1,12 +1,12 @@
-"""Every node that a migration knows: its widget orders, as `layouts` reads them, and the rule that converts it."""
+"""Every node that a migration knows: its widget orders, as `widget_names` reads them, and the rule that converts it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import dense_rules, sla_rules, sol_rules, video_rules
-from .recipe import Recipe
-from .saved import Saved
+from . import dense, sla, sol, video
+from .conversion import Conversion
+from .saved import SavedValues
 from .target import CHECKPOINT_LOADER, UNET_LOADER
 
 
@@ -18,8 +18,8 @@ class Loader:
 
 
 @dataclass(frozen=True)
-class Entry:
-    rule: Callable[[Saved], Recipe]
+class KnownNode:
+    rule: Callable[[SavedValues], Conversion]
     layouts: tuple[str, ...] = ("",)
     omitted: Mapping[str, Any] = field(default_factory=dict)  # what it runs with where an API prompt says nothing
     loader: Loader | None = None
@@ -60,8 +60,8 @@ _SOL_SELECTION = f"selection:s selection.*:n {_WINDOW}"
 _SOL_OMITTED = {"start_percent": 0.2, "end_percent": 0.9, "min_tokens": 12288}
 
 TABLE = {
-    "H3SLAAttention": Entry(
-        sla_rules.h3_sla,
+    "H3SLAAttention": KnownNode(
+        sla.h3_sla,
         (f"{_H3_SLA_LATER} engine:s", f"{_H3_SLA_LATER} use_int8_pv:b engine:s"),
         {
             "sparsity_ratio": 0.8,
@@ -74,8 +74,8 @@ TABLE = {
             "engine": "comfy_kitchen",
         },
     ),
-    "H3SLAAttentionROCM": Entry(
-        sla_rules.h3_sla,
+    "H3SLAAttentionROCM": KnownNode(
+        sla.h3_sla,
         (f"{_H3_SLA} h3_cache:b reference_protection:b",),
         {
             "sparsity_ratio": 0.9,
@@ -87,43 +87,43 @@ TABLE = {
         },
         unsaved={"dense_last_steps": 0, "dense_backend": "auto"},
     ),
-    "FunUIDiffusionModelLoader": Entry(
-        sla_rules.fun_loader,
+    "FunUIDiffusionModelLoader": KnownNode(
+        sla.fun_loader,
         (_FUN,),
         _FUN_OMITTED | {"sla_engine": "comfy_kitchen", "sla_dense_steps": "1", "sla_references": "off"},
         Loader("FunUI", UNET_LOADER, _FUN_OFF),
     ),
-    "FunPackDiffusionModelLoader": Entry(
-        sla_rules.fun_loader,
+    "FunPackDiffusionModelLoader": KnownNode(
+        sla.fun_loader,
         (_FUN, f"{_FUN_HEAD} raven_lora:s {_FUN_SLA}"),
         _FUN_OMITTED,
         Loader("ComfyUI-FunPack", UNET_LOADER, _FUN_OFF),
     ),
-    "PathchSageAttentionKJ": Entry(dense_rules.sage, ("sage_attention:sb allow_compile:b",)),  # sic
-    "PatchFlashAttentionKJ": Entry(dense_rules.flash, ("allow_compile:b", "deterministic:b allow_compile:b")),
-    "MiniMaxH3MemoryEfficientSageAttentionPatch": Entry(dense_rules.lean_sage),
-    "WanVideoMemoryEfficientSageAttentionPatch": Entry(dense_rules.lean_sage),
-    "LTX2MemoryEfficientSageAttentionPatch": Entry(dense_rules.lean_sage, ("triton_kernels:b",)),
-    "DiffusionModelLoaderKJ": Entry(
-        dense_rules.sage,
+    "PathchSageAttentionKJ": KnownNode(dense.sage, ("sage_attention:sb allow_compile:b",)),  # sic
+    "PatchFlashAttentionKJ": KnownNode(dense.flash, ("allow_compile:b", "deterministic:b allow_compile:b")),
+    "MiniMaxH3MemoryEfficientSageAttentionPatch": KnownNode(dense.lean_sage),
+    "WanVideoMemoryEfficientSageAttentionPatch": KnownNode(dense.lean_sage),
+    "LTX2MemoryEfficientSageAttentionPatch": KnownNode(dense.lean_sage, ("triton_kernels:b",)),
+    "DiffusionModelLoaderKJ": KnownNode(
+        dense.sage,
         (f"model_name:s {_KJ_OPTIONS}", f"ckpt_name:s weight_dtype:s {_KJ_SAGE}"),
         loader=Loader(_KJ, UNET_LOADER, _KJ_OFF),
     ),
-    "CheckpointLoaderKJ": Entry(
-        dense_rules.sage,
+    "CheckpointLoaderKJ": KnownNode(
+        dense.sage,
         (f"ckpt_name:s {_KJ_OPTIONS}", f"ckpt_name:s {_KJ_SAGE}"),
         loader=Loader(_KJ, CHECKPOINT_LOADER, _KJ_OFF),
     ),
-    "GGUFLoaderKJ": Entry(
-        dense_rules.gguf_override,
+    "GGUFLoaderKJ": KnownNode(
+        dense.gguf_override,
         (
             "model_name:s extra_model_name:s dequant_dtype:s patch_dtype:s patch_on_device:b "
             "enable_fp16_accumulation:b attention_override:s",
         ),
         loader=Loader(_KJ, None, {"attention_override": "none"}),
     ),
-    "SolAttnPatch": Entry(
-        sol_rules.sol_triton,
+    "SolAttnPatch": KnownNode(
+        sol.sol_triton,
         (
             f"{_SOL_TRITON} verbose:b use_tma:b dense_blocks:s",
             f"{_SOL_TRITON} dense_blocks:s verbose:b use_tma:b",
@@ -131,8 +131,8 @@ TABLE = {
         ),
         _SOL_OMITTED | {"min_tokens": 4096, "int8_qk": True},
     ),
-    "SolAttnMiniMax": Entry(
-        sol_rules.sol_kitchen,
+    "SolAttnMiniMax": KnownNode(
+        sol.sol_kitchen,
         (
             f"tau:n {_WINDOW} min_tokens:n {_SINK} {_MORTON} centroid_tail:b routed_cap_percent:n "
             "reuse_qkv_memory:b verbose:b dense_blocks:s",
@@ -142,8 +142,8 @@ TABLE = {
         ),
         _SOL_OMITTED,
     ),
-    "SolAttentionPatch": Entry(
-        sol_rules.sol_shared_id,
+    "SolAttentionPatch": KnownNode(
+        sol.sol_shared_id,
         (
             f"enabled:b tau:n backend:s {_WINDOW} tau_end:n dense_blocks:n dense_block_ranges:s {_SINK} "
             "min_tokens:n thresh_type:s",
@@ -151,24 +151,24 @@ TABLE = {
         ),
         {"min_tokens": 4096},
     ),
-    "H3SparseAttention": Entry(
-        video_rules.h3_sparse,
+    "H3SparseAttention": KnownNode(
+        video.h3_sparse,
         (
             "video_budget:n denser_early_late_steps:b layer_video_budgets:s",
             "enabled:b video_budget:n denser_early_late_steps:b",
         ),
         {"video_budget": 0.15, "denser_early_late_steps": True},
     ),
-    "H3SparseAttentionAdvanced": Entry(
-        video_rules.h3_sparse_advanced,
+    "H3SparseAttentionAdvanced": KnownNode(
+        video.h3_sparse_advanced,
         (
             "video_budget:n early_steps:n early_kv:n late_steps:n late_kv:n backend:s early_schedule:s "
             "video_token_order:s",
         ),
         {"video_budget": 0.15, "early_steps": 4, "early_kv": 0.5, "late_kv": 0.5, "backend": "Kitchen INT8"},
     ),
-    "PatchRadialAttn": Entry(
-        video_rules.radial,
+    "PatchRadialAttn": KnownNode(
+        video.radial,
         (
             "dense_block:n dense_timestep:n block_size:ns decay_factor:n",
             "dense_block:n dense_timestep:n last_dense_timestep:n block_size:ns decay_factor:n allow_compile:b",
@@ -176,13 +176,13 @@ TABLE = {
         {"dense_block": 1, "dense_timestep": 1},
         unsaved={"last_dense_timestep": 1},
     ),
-    "BlockSparseAttention": Entry(
-        sol_rules.sol_kitchen,
+    "BlockSparseAttention": KnownNode(
+        sol.sol_kitchen,
         (f"{_SOL_SELECTION} dense_blocks:s min_tokens:n extra_tokens:n {_SINK} verbose:b",),
         _SOL_OMITTED | {"end_percent": 1.0},
         core=True,
     ),
-    "ModelAttentionBackend": Entry(dense_rules.core_backend, ("attention:s",), core=True),
+    "ModelAttentionBackend": KnownNode(dense.core_backend, ("attention:s",), core=True),
 }
 
 NO_COUNTERPART = {

@@ -4,13 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..rewrite import PRIMITIVES, is_scalar
 from .instances import OWN, Instance, Key
-from .limits import MAX_PROMOTIONS
-from .primitives import PRIMITIVES, is_scalar
 from .ui_graph import SUBGRAPH_INPUTS, VALUES, Graph, Link, UiNode, input_name, listed, objects
 
 Slot = tuple[Graph, str]  # a subgraph and the index of one of its inputs
-_LONGEST_DETOUR = 100  # Reroute nodes in a row
+MAX_PROMOTIONS = 50  # subgraphs that one widget is promoted through
+MAX_REROUTES = 100  # Reroute nodes in a row
 
 
 @dataclass(eq=False)
@@ -142,7 +142,7 @@ class Promotions:
             return self._sources[slot]
         if slot not in self._inputs or depth == MAX_PROMOTIONS:
             return Source(known=False)
-        self._sources[slot] = Source(known=False)  # what a subgraph that holds itself finds
+        self._sources[slot] = Source(known=False)  # ends the recursion in a subgraph that contains itself
         graph, name = slot[0], str(self._inputs[slot].get("name"))
         targets = filter(None, map(graph.target, _inner_links(slot)))
         views = [(node.id, input_name(socket)) for node, socket in targets]
@@ -166,7 +166,7 @@ def _inner_links(slot: Slot) -> list[Link]:
 def _constant(graph: Graph, link: Link) -> Any:
     """The value of the primitive that the link comes from, if it is the same on every run."""
     origin = graph.by_id.get(link.origin[0])
-    for _ in range(_LONGEST_DETOUR):
+    for _ in range(MAX_REROUTES):
         if origin is None or origin.type != "Reroute":
             break
         origin = next((graph.by_id.get(link.origin[0]) for link in origin.links_in().values()), None)

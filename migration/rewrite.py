@@ -6,18 +6,36 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .limits import MAX_VARIANTS
-from .loaders import beyond_core, core_inputs
-from .recipe import Recipe
-from .saved import Linked, Saved, Unconvertible
-from .table import PROMOTED_AS, Entry
-from .target import DEFAULTS, WINNOW
-from .text import shown
+from .rules.conversion import Conversion
+from .rules.loaders import beyond_core, core_inputs
+from .rules.saved import Linked, SavedValues, Unconvertible
+from .rules.table import PROMOTED_AS, KnownNode
+from .rules.target import DEFAULTS, WINNOW
+from .text import one_line
+
+MAX_VARIANTS = 256  # combinations of values that the instances of a subgraph give one node
+# These nodes only hold a value, which can therefore be read through a link.
+PRIMITIVES = (
+    "PrimitiveNode",
+    "PrimitiveBoolean",
+    "PrimitiveInt",
+    "PrimitiveFloat",
+    "PrimitiveString",
+    "PrimitiveStringMultiline",
+    "BOOLConstant",
+    "INTConstant",
+    "FloatConstant",
+    "StringConstant",
+)
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, (str, int, float))
 
 
 @dataclass(frozen=True)
 class Feed:
-    """What reaches an input from outside its node."""
+    """The values that an input gets over a link, or from a promoted widget."""
 
     values: tuple[Any, ...] = ()  # several if instances of a subgraph differ; none if only a run can tell
     rewritable: bool = False  # they sit in promoted widgets that serve nothing else
@@ -25,9 +43,9 @@ class Feed:
 
 
 @dataclass
-class Plan:
-    entry: Entry
-    recipe: Recipe
+class NodeRewrite:
+    known_node: KnownNode
+    conversion: Conversion
     kept_for: list[str]  # why an old loader stays
     values: dict[str, Any]  # of WinnowAttention, and of a core loader
     rewired: dict[str, str] = field(default_factory=dict)  # old input -> the new one that takes its link
@@ -49,7 +67,7 @@ class Plan:
         return bool(self.values["sparsity"]) or "sparsity" in self.rewired.values()
 
     def note(self) -> str:
-        loader = self.entry.loader
+        loader = self.known_node.loader
         if loader is None:
             sentences = [f"became {WINNOW}"]
         elif self.kept_for:
@@ -60,12 +78,12 @@ class Plan:
             ]
         else:
             sentences = [f"became {loader.core_type} and {WINNOW}"]
-        if self.recipe.idle and not self.recoded:
+        if self.conversion.disabled and not self.recoded:
             sentences.append("It was disabled, so sparsity is off and precision is 16-bit")
-        if self.recipe.differences:
-            sentences.append(f"Not equivalent: {'; '.join(self.recipe.differences)}")
+        if self.conversion.differences:
+            sentences.append(f"Not equivalent: {'; '.join(self.conversion.differences)}")
         if self.cut:
-            sentences.append(f"No longer set from outside the node: {', '.join(map(shown, self.cut))}")
+            sentences.append(f"No longer set from outside the node: {', '.join(map(one_line, self.cut))}")
         if self.bypassed:
             sentences.append(f"The {WINNOW} is bypassed, or it would switch off the sparsity of an earlier node")
         return ". ".join(sentences + self.remarks)
@@ -75,12 +93,14 @@ class NothingToConvert(Unconvertible):
     """A loader that leaves attention alone."""
 
 
-def check_outputs(entry: Entry, outputs_used: int) -> None:
-    if entry.loader is None and outputs_used > 1:
+def check_outputs(known_node: KnownNode, outputs_used: int) -> None:
+    if known_node.loader is None and outputs_used > 1:
         raise Unconvertible(f"a second output is in use, and {WINNOW} has only the model")
 
 
-def make_plan(entry: Entry, values: Mapping[str, Any], feeds: Mapping[str, Feed], outputs_used: int) -> Plan:
+def plan_rewrite(
+    known_node: KnownNode, values: Mapping[str, Any], feeds: Mapping[str, Feed], outputs_used: int
+) -> NodeRewrite:
     """Convert the node once for each combination of fed values, and find one wiring that serves them all."""
     known = {name: feed.values for name, feed in feeds.items() if feed.values}
     if math.prod(map(len, known.values())) > MAX_VARIANTS:
@@ -88,63 +108,63 @@ def make_plan(entry: Entry, values: Mapping[str, Any], feeds: Mapping[str, Feed]
     values = {name: value for name, value in values.items() if value is not None}
     cases = [dict(zip(known, case, strict=True)) for case in itertools.product(*known.values())]
     unknown = feeds.keys() - known.keys()
-    variants = [_variant(entry, Saved(values | case, feeds, unknown), outputs_used) for case in cases]
-    if entry.loader and all(variant.recipe.idle for variant in variants):
+    variants = [_variant(known_node, SavedValues(values | case, feeds, unknown), outputs_used) for case in cases]
+    if known_node.loader and all(variant.conversion.disabled for variant in variants):
         raise NothingToConvert(
-            f"it leaves attention alone, so there is nothing to convert. It needs {entry.loader.pack}"
+            f"it leaves attention alone, so there is nothing to convert. It needs {known_node.loader.pack}"
         )
 
-    recipes = [variant.recipe for variant in variants]
-    recipe = Recipe(
-        recipes[0].inputs,
-        tuple(dict.fromkeys(package for recipe in recipes for package in recipe.needs)),
-        list(dict.fromkeys(difference for recipe in recipes for difference in recipe.differences)),
-        all(recipe.idle for recipe in recipes),
+    conversions = [variant.conversion for variant in variants]
+    conversion = Conversion(
+        conversions[0].inputs,
+        tuple(dict.fromkeys(package for conversion in conversions for package in conversion.needs)),
+        list(dict.fromkeys(difference for conversion in conversions for difference in conversion.differences)),
+        all(conversion.disabled for conversion in conversions),
     )
-    plan = Plan(entry, recipe, variants[0].kept_for, dict(variants[0].values))
+    rewrite = NodeRewrite(known_node, conversion, variants[0].kept_for, dict(variants[0].values))
     for new, value in variants[0].values.items():
         if isinstance(value, Linked):
-            plan.rewired[value.name] = new
-            plan.values[new] = DEFAULTS.get(new, values.get(value.name, "")) if value.value is None else value.value
+            rewrite.rewired[value.name] = new
+            rewrite.values[new] = DEFAULTS.get(new, values.get(value.name, "")) if value.value is None else value.value
     for name, feed in feeds.items():
-        if name not in plan.rewired and not (feed.rewritable and _recode(plan, name, cases, variants)):
-            if not (entry.loader and plan.kept_for) or name in entry.loader.switch_off:
-                plan.cut.append(name)
+        if name not in rewrite.rewired and not (feed.rewritable and _recode(rewrite, name, cases, variants)):
+            if not (known_node.loader and rewrite.kept_for) or name in known_node.loader.switch_off:
+                rewrite.cut.append(name)
 
-    if foreign := [shown(name) for name in plan.cut if name in unknown and not entry.has_input(str(name))]:
+    if foreign := [one_line(name) for name in rewrite.cut if name in unknown and not known_node.has_input(str(name))]:
         raise Unconvertible(f"no known version of it has the linked input {', '.join(foreign)}")
-    recoded = {plan.rewired[name] for name in plan.recoded}
+    recoded = {rewrite.rewired[name] for name in rewrite.recoded}
     fixed = [{new: value for new, value in variant.values.items() if new not in recoded} for variant in variants]
     # Cutting such a link could leave the input to one other old node, which a second migration would then convert.
-    contested = any(name in PROMOTED_AS and len(known.get(name, ())) > 1 and feeds[name].shared for name in plan.cut)
+    contested = any(name in PROMOTED_AS and len(known.get(name, ())) > 1 and feeds[name].shared for name in rewrite.cut)
     if contested or any(other != fixed[0] for other in fixed):
-        varying = ", ".join(shown(name) for name, fed in known.items() if len(fed) > 1)
+        varying = ", ".join(one_line(name) for name, fed in known.items() if len(fed) > 1)
         raise Unconvertible(
             f"the instances of its subgraph differ in {varying}, in a way that no promoted input of {WINNOW} "
             "can follow. Give them the same value, or unpack them, and migrate again"
         )
-    return plan
+    return rewrite
 
 
-def _variant(entry: Entry, old: Saved, outputs_used: int) -> Plan:
-    recipe = entry.rule(old)
-    plan = Plan(entry, recipe, [], DEFAULTS | recipe.inputs)
-    if entry.loader:
-        plan.kept_for = beyond_core(entry.loader, old, outputs_used)
-        if not plan.kept_for:
-            plan.values |= core_inputs(entry.loader, old)
-    return plan
+def _variant(known_node: KnownNode, old: SavedValues, outputs_used: int) -> NodeRewrite:
+    conversion = known_node.rule(old)
+    rewrite = NodeRewrite(known_node, conversion, [], DEFAULTS | conversion.inputs)
+    if known_node.loader:
+        rewrite.kept_for = beyond_core(known_node.loader, old, outputs_used)
+        if not rewrite.kept_for:
+            rewrite.values |= core_inputs(known_node.loader, old)
+    return rewrite
 
 
-def _recode(plan: Plan, name: str, cases: list[dict[str, Any]], variants: list[Plan]) -> bool:
+def _recode(rewrite: NodeRewrite, name: str, cases: list[dict[str, Any]], variants: list[NodeRewrite]) -> bool:
     """Keep `name` promoted as a new input, if its value alone decides that input's."""
     new = PROMOTED_AS.get(name)
-    if new is None or new in plan.rewired.values():
+    if new is None or new in rewrite.rewired.values():
         return False
     table: dict[Any, Any] = {}
     for case, variant in zip(cases, variants, strict=True):
         value = variant.values[new]
         if isinstance(value, Linked) or table.setdefault(case[name], value) != value:
             return False
-    plan.rewired[name], plan.recoded[name] = new, table
+    rewrite.rewired[name], rewrite.recoded[name] = new, table
     return True

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from .text import shown
+from ..text import one_line
 
 T = TypeVar("T")
 
@@ -22,8 +22,8 @@ class Linked:
 
 
 @dataclass(frozen=True)
-class Saved:
-    """A reader's `absent` is how the node behaved before it had that widget. Without one, the widget must be there."""
+class SavedValues:
+    """In each method, `absent` is the value for a save from before the widget existed. None makes it required."""
 
     values: Mapping[str, Any]
     linked: Collection[str] = ()
@@ -46,7 +46,7 @@ class Saved:
     def number(self, name: str, low: float, high: float, absent: float | None = None) -> float:
         value = self.get(name, absent)
         try:
-            number = float(value)  # as the host does with an API prompt's "0.8"
+            number = float(value)  # as ComfyUI does with an API prompt's "0.8"
         except (TypeError, ValueError, OverflowError):
             raise _bad_value(name, value, "a number") from None
         if not low <= number <= high:
@@ -72,11 +72,11 @@ class Saved:
             raise _bad_value(name, value, "a known choice")
         return meanings[value]
 
-    def used(self, *names: str, idle: tuple[Any, ...] = (False, "")) -> list[str]:
+    def used(self, *names: str, off: tuple[Any, ...] = (False, "")) -> list[str]:
         """Those of `names` that do something, or may."""
-        return [name for name in names if name in self.unknown or self.values.get(name) not in (None, *idle)]
+        return [name for name in names if name in self.unknown or self.values.get(name) not in (None, *off)]
 
-    def carry(self, name: str, read: Callable[[str], Any]) -> Any:
+    def keep_link(self, name: str, read: Callable[[str], Any]) -> Any:
         """`read(name)`, for an input that needs no converting and so keeps its link if it has one."""
         if name not in self.linked:
             return read(name)
@@ -84,4 +84,4 @@ class Saved:
 
 
 def _bad_value(name: str, value: Any, wanted: str) -> Unconvertible:
-    return Unconvertible(f"{name} is '{shown(value)}', which is not {wanted}")
+    return Unconvertible(f"{name} is '{one_line(value)}', which is not {wanted}")
