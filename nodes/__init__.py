@@ -17,7 +17,7 @@ from .report import WinnowReport
 class WinnowExtension(ComfyExtension):
     async def on_load(self) -> None:
         if "server" in sys.modules:  # a program may load the nodes with no web server
-            from .routes import serve
+            from .server.routes import serve
 
             serve(sys.modules["server"].PromptServer.instance)
 

@@ -5,22 +5,22 @@ from typing import Any
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
-from ..patches.index_list import IndexList
-from ..patches.settings import (
+from ..sampling.index_list import IndexList
+from ..sampling.settings import (
     BLOCK_SIZE_NAMES,
     IGNORED_WHEN,
     METHODS,
     PRECISIONS,
     PROTECTED_KINDS,
     QUALITIES,
-    Inputs,
+    NodeInputs,
     Settings,
 )
 
 
 def _basic(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
     extra = {"ignored_when": IGNORED_WHEN.get(name)}  # the browser greys the widget out
-    return kind.Input(name, default=getattr(Inputs, name), tooltip=tooltip, extra_dict=extra, **options)
+    return kind.Input(name, default=getattr(NodeInputs, name), tooltip=tooltip, extra_dict=extra, **options)
 
 
 def _advanced(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
@@ -140,4 +140,4 @@ class WinnowAttention(io.ComfyNode):
     def execute(cls, model: ModelPatcher, **inputs: Any) -> io.NodeOutput:
         from ..patches.install import patch_model
 
-        return io.NodeOutput(patch_model(model, Settings.from_inputs(Inputs(**inputs))))
+        return io.NodeOutput(patch_model(model, Settings.from_inputs(NodeInputs(**inputs))))

@@ -3,9 +3,8 @@
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
-from ..patches.capture_names import DEFAULT_PREFIX, Prefix
-from ..patches.capture_request import MOST_MEGABYTES, CaptureRequest
-from ..patches.index_list import IndexList
+from ..patches.capture.request import DEFAULT_PREFIX, MOST_MEGABYTES, CaptureRequest, Prefix
+from ..sampling.index_list import IndexList
 
 # Four calls, without the first and last layers or the step of pure noise, which are not typical.
 LAYERS, STEPS = "1, -2", "1, -1"

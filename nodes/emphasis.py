@@ -3,7 +3,7 @@
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
-from ..patches.emphasis import LIMIT, Emphasis
+from ..sampling.emphasis import LIMIT, Emphasis
 
 
 def _bias(name: str, what: str) -> io.Input:

@@ -1,10 +1,45 @@
 """WinnowReport."""
 
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
-from comfy_api.latest import io
+import numpy
+import torch
+from comfy_api.latest import io, ui
+from comfy_execution.utils import get_executing_context  # type: ignore[import-not-found]
+from torch import Tensor
 
-from ..patches.show import show_report
+from ..patches.history import running_report
+from ..report.heatmap import draw_report
+from ..sampling.errors import log_and_ignore
+
+FAILED = "Winnow could not make its report. Start ComfyUI with --verbose to see why."
+
+
+class Shown(NamedTuple):
+    text: str
+    image: Tensor  # (1, height, width, RGB) in [0, 1]
+    ui: dict[str, Any]
+
+
+def show_report() -> Shown:
+    """Never fails: the latent that passes through the node may have taken an hour."""
+    text, image, preview = FAILED, torch.zeros(1, 64, 64, 3), {}
+    with log_and_ignore("make the report"):
+        report = running_report()
+        text = report.text
+        image = torch.from_numpy(numpy.array(draw_report(report)))[None] / 255
+        preview = ui.PreviewImage(image).as_dict()
+    with log_and_ignore("show the report's text"):
+        _write_on_node(text)
+    return Shown(text, image, preview | {"text": (text,)})
+
+
+def _write_on_node(text: str) -> None:
+    """The frontend shows a `text` output only on nodes that it knows by name, but progress text on any."""
+    if "server" in sys.modules and (context := get_executing_context()) is not None:
+        server = sys.modules["server"].PromptServer.instance
+        server.send_progress_text(text, context.node_id, server.client_id)
 
 
 class WinnowReport(io.ComfyNode):

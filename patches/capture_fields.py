@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, get_args
 
-from .families.tokens import Kind
+from ..sampling.tokens import Kind
 
 
 def is_whole(value: Any, least: int) -> bool:

@@ -20,9 +20,9 @@ from torch import Tensor
 
 from ..kernels.spec.call import Call
 from ..kernels.spec.spans import Spans
+from ..sampling.tokens import Grid, Span, TokenLayout
 from .capture_fields import FIELDS, is_whole
 from .families.layout import count_keys
-from .families.tokens import Grid, Span, Tokens
 
 FORMAT = "winnow-capture"
 VERSION = 1
@@ -65,8 +65,8 @@ class Capture:
         _check_tokens(self.tokens, self.k.shape[2])
 
     @property
-    def tokens(self) -> Tokens:
-        return Tokens(self.spans, self.grid)
+    def tokens(self) -> TokenLayout:
+        return TokenLayout(self.spans, self.grid)
 
     def protected(self, kinds: Collection[str]) -> Spans:
         """The spans of these kinds, as `Sparsity` takes them."""
@@ -201,7 +201,7 @@ def _check_tensors(capture: Capture) -> None:
             raise ValueError(f"its {name} is less than the {held} that it holds")
 
 
-def _check_tokens(tokens: Tokens, kv_len: int) -> None:
+def _check_tokens(tokens: TokenLayout, kv_len: int) -> None:
     bounds = [*(bound for span in tokens.spans for bound in span[:2]), kv_len]
     if bounds != sorted(bounds):
         raise ValueError(f"its spans do not ascend within its {kv_len} keys")

@@ -13,11 +13,11 @@ from ..kernels.pipeline.backend import Cancelled
 from ..kernels.pipeline.retry import OUT_OF_MEMORY, KernelFailure, Recovery
 from ..kernels.spec.call import Call
 from ..kernels.spec.sparsity import SparsityConfig
-from .allocation import unrecorded
-from .harmless import harmless
-from .host_call import HostCall
-from .plans import PlanStore
-from .record import Entry, Path, RunRecord
+from ..sampling.errors import log_and_ignore
+from ..sampling.plan_cache import PlanCache
+from ..sampling.record import CallRecord, Route, RunRecord
+from .call import ComfyCall
+from .compat import unrecorded
 
 CANCELLED = "cancelled"
 
@@ -25,14 +25,19 @@ CANCELLED = "cancelled"
 class Dispatcher:
     """Lives for one run. A kind of call that was refused or has failed is not looked at again in it."""
 
-    def __init__(self, record: RunRecord, plans: PlanStore) -> None:
+    def __init__(self, record: RunRecord, plans: PlanCache) -> None:
         self._record, self._plans = record, plans
         self._declined: dict[tuple[object, ...], str] = {}
         self._has_fp8 = functools.cache(has_fp8)
         self._recovery = Recovery(make_room=plans.leave_device)
 
     def attend(
-        self, host_call: HostCall, precision: str, sparsity: SparsityConfig | None, entry: Entry, place: Hashable | None
+        self,
+        host_call: ComfyCall,
+        precision: str,
+        sparsity: SparsityConfig | None,
+        entry: CallRecord,
+        place: Hashable | None,
     ) -> Tensor | None:
         """The output in the host's layout, or None to hand the call on. Either way `entry` says what happened.
 
@@ -58,7 +63,12 @@ class Dispatcher:
         return None
 
     def _run(
-        self, host_call: HostCall, precision: str, sparsity: SparsityConfig | None, entry: Entry, place: Hashable | None
+        self,
+        host_call: ComfyCall,
+        precision: str,
+        sparsity: SparsityConfig | None,
+        entry: CallRecord,
+        place: Hashable | None,
     ) -> Tensor | None:
         lacks_fp8 = precision == "fp8" and not self._has_fp8(host_call.q.device)
         try:
@@ -75,15 +85,15 @@ class Dispatcher:
             call = self._with_plan(call, entry, place)
         result = self._recovery.attempt(attend.run, call)
         entry.triton = uses_triton(call)
-        entry.path, entry.precision = Path.DENSE if sparsity is None else Path.SPARSE, call.precision
+        entry.path, entry.precision = Route.DENSE if sparsity is None else Route.SPARSE, call.precision
         if (found := result.findings) is not None and found.error is not None:
-            with harmless("keep a call's audit"), unrecorded():
+            with log_and_ignore("keep a call's audit"), unrecorded():
                 self._record.defer_findings(entry, found.density, found.error, found.raised)
         if lacks_fp8:
             self._record.note("FP8 needs an RTX 40 or newer (compute capability 8.9), so int8 ran in its place.")
         return host_call.to_host_output(result.out)
 
-    def _with_plan(self, call: Call, entry: Entry, place: Hashable | None) -> Call:
+    def _with_plan(self, call: Call, entry: CallRecord, place: Hashable | None) -> Call:
         key = place, call.q.shape, call.k.shape, call.q.device, call.request
         plan = self._plans.get(key)
         if plan is None:

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from ..kernels.device.support import capability, device_kind
-from .host_call import HostCall
+from .call import ComfyCall
 
 CPU, HOPPER, GEFORCE, UNMEASURED = "CPU", "Hopper", "GeForce", "unmeasured"
 # By head dim, from `winnow bench --only int8`. GeForce's row is from the proxy, against FlashAttention.
@@ -26,7 +26,7 @@ def architecture(device: torch.device) -> str:
     return {8: GEFORCE, 9: HOPPER, 12: GEFORCE}.get(capability(device)[0], UNMEASURED)
 
 
-def int8_gains(gpu: str, call: HostCall) -> bool:
+def int8_gains(gpu: str, call: ComfyCall) -> bool:
     fewest = FEWEST_TOKENS.get(gpu, {}).get(call.head_dim)
     if fewest is None or min(call.q_len, call.kv_len) < fewest:
         return False

@@ -1,16 +1,17 @@
 """The latest sampling passes, and which of them belong to the prompt that is running."""
 
+import hashlib
 import threading
 from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from comfy_execution import progress  # type: ignore[import-not-found]
+from comfy_execution.graph_utils import is_link  # type: ignore[import-not-found]
 from comfy_execution.utils import get_executing_context  # type: ignore[import-not-found]
 
-from .ancestry import Ancestry
-from .harmless import harmless
-from .report import PassReport, Report
+from ..report.passes import PassReport, Report
+from ..sampling.errors import log_and_ignore
 
 KEPT_PASSES = 64
 
@@ -24,14 +25,14 @@ class Prompt:
     rests_on: set[str] = field(default_factory=set)  # signatures of nodes that have run in it, or were cached
 
 
-class Filed(NamedTuple):
+class PassEntry(NamedTuple):
     prompt: int  # its serial
     sampler: str | None  # the node's signature
     report: PassReport
 
 
 _lock = threading.Lock()  # the server reads from its own thread
-_filed: deque[Filed] = deque(maxlen=KEPT_PASSES)
+_filed: deque[PassEntry] = deque(maxlen=KEPT_PASSES)
 _prompt = Prompt(0)
 
 
@@ -40,7 +41,7 @@ def file_pass(report: PassReport) -> None:
     with _lock:
         sampler = _enter_node()
         _prompt.passes += 1
-        _filed.append(Filed(_prompt.serial, sampler, report))
+        _filed.append(PassEntry(_prompt.serial, sampler, report))
 
 
 def running_report() -> Report:
@@ -72,8 +73,46 @@ def _enter_node() -> str | None:
     if prompt_id != _prompt.prompt_id or graph is not _prompt.graph:
         _prompt = Prompt(_prompt.serial + 1, prompt_id, graph)
     if graph is not None:
-        with harmless("find the cached samplers"):
-            ancestry = Ancestry(graph)
+        with log_and_ignore("find the cached samplers"):
+            ancestry = NodeSignatures(graph)
             _prompt.rests_on |= ancestry.needed_by(context.node_id)
             return ancestry.signature(context.node_id)
     return None
+
+
+class NodeSignatures:
+    """Over one prompt's graph, the host's DynamicPrompt."""
+
+    def __init__(self, graph: Any) -> None:
+        self._graph = graph
+        self._signatures: dict[str, str] = {}
+
+    def signature(self, node_id: str) -> str:
+        """A digest of the node's type and inputs, and of all that lead to it."""
+        if node_id not in self._signatures:
+            node = self._graph.get_node(node_id)
+            inputs = [
+                (name, (self.signature(value[0]), value[1]) if is_link(value) else value)
+                for name, value in sorted(node["inputs"].items())
+            ]
+            described = repr((node["class_type"], node.get("is_changed"), inputs))
+            self._signatures[node_id] = hashlib.sha256(described.encode()).hexdigest()
+        return self._signatures[node_id]
+
+    def needed_by(self, node_id: str) -> set[str]:
+        """Signatures of the nodes that it rests on for certain: a lazy input, such as a switch's, may go unused."""
+        # Not at the top: it imports all of the host's nodes, which only a server has loaded.
+        from comfy_execution.graph import TopologicalSort  # type: ignore[import-not-found]
+
+        inputs = TopologicalSort(self._graph)
+        found: set[str] = set()
+        waiting = [node_id]
+        while waiting:
+            current = waiting.pop()
+            for name, value in self._graph.get_node(current)["inputs"].items():
+                if is_link(value) and value[0] not in found:
+                    _, _, options = inputs.get_input_info(current, name)
+                    if not (options or {}).get("lazy"):
+                        found.add(value[0])
+                        waiting.append(value[0])
+        return {self.signature(ancestor) for ancestor in found}

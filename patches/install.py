@@ -7,31 +7,35 @@ list of files that count against a capture's limit.
 
 import functools
 import logging
+from dataclasses import replace
 from typing import Any
 
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, copy_nested_dicts
+from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP, add_wrapper_with_key, copy_nested_dicts
 from torch import Tensor
 
-from .capture_request import CaptureRequest
-from .compiled import COMPILE_KEY, forbids_breaks, must_break_graphs, override_for, with_own_graphs
-from .conflicts import settle
-from .emphasis import Emphasis
-from .harmless import harmless
+from ..report.passes import PassReport
+from ..report.text import summarize, warnings
+from ..sampling.emphasis import Emphasis
+from ..sampling.errors import log_and_ignore
+from ..sampling.record import RunRecord
+from ..sampling.schedule import Schedule
+from ..sampling.settings import Settings
+from .call import AttentionFn, Override, hand_on
+from .capture.request import CaptureRequest
+from .compile import COMPILE_KEY, forbids_breaks, must_break_graphs, override_for, with_own_graphs
 from .history import file_pass
-from .host_call import Backend, Override
-from .record import RunRecord
-from .report import PassReport
 from .run import Run
-from .schedule import Schedule
-from .settings import Settings
-from .standby import RUNNING_KEY, Standby, without_standby
-from .summary import summarize, warnings
 
 KEY = "winnow"
 SLOT = "optimized_attention_override"
 
+
+RUNNING_KEY = "winnow_running"  # in the options of a pass
+
 logger = logging.getLogger("winnow")
+
+HOST_SPARSE_KEY = "block_sparse_attention"
 
 
 def patch_model(model: ModelPatcher, settings: Settings) -> ModelPatcher:
@@ -41,7 +45,7 @@ def patch_model(model: ModelPatcher, settings: Settings) -> ModelPatcher:
     clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, SamplingWrapper(settings))
     options = clone.model_options.setdefault("transformer_options", {})
-    options[SLOT] = Standby(without_standby(options.get(SLOT)))
+    options[SLOT] = PassthroughOverride(without_standby(options.get(SLOT)))
     return clone
 
 
@@ -95,7 +99,7 @@ class SamplingWrapper:
         finally:
             guider.model_options = original
             self.last_record = record = run.finish()
-            with harmless("report a pass"):
+            with log_and_ignore("report a pass"):
                 logger.log(logging.WARNING if warnings(record) else logging.INFO, "%s", summarize(record))
                 file_pass(PassReport.of(record, type(patcher.model).__name__))
 
@@ -113,5 +117,52 @@ def _install(run: Run, options: dict[str, Any], model_options: dict[str, Any], p
         add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, functools.partial(with_own_graphs, breaks_graphs), options)
 
 
-def _no_override(backend: Backend, *args: Any, **kwargs: Any) -> Tensor:
+def _no_override(backend: AttentionFn, *args: Any, **kwargs: Any) -> Tensor:
     return backend(*args, **kwargs)
+
+
+class PassthroughOverride:
+    """Holds the slot between passes, and hands every call on.
+
+    During a pass it is reached only if a later node chained to it, by calls that the pass has already declined.
+    At any other time the model is being run by a sampler that skips the host's wrappers, and the user is told.
+    """
+
+    def __init__(self, previous: Override | None) -> None:
+        self.previous = previous
+        self._warned = False
+
+    def __call__(self, backend: AttentionFn, *args: Any, **kwargs: Any) -> Tensor:
+        if not self._warned and RUNNING_KEY not in (kwargs.get("transformer_options") or {}):
+            self._warned = True
+            logger.warning(
+                "Winnow is idle: this sampler runs the model without ComfyUI's sampling wrappers. "
+                "Use KSampler or SamplerCustomAdvanced."
+            )
+        return hand_on(self.previous, backend, args, kwargs)
+
+
+def without_standby(override: Override | None) -> Override | None:
+    return override.previous if isinstance(override, PassthroughOverride) else override
+
+
+def _has_host_sparsity(patcher: ModelPatcher) -> bool:
+    """The host's own sparse node puts itself above ours at every step, and hands down only what must stay dense."""
+    return bool(patcher.get_callbacks(CallbacksMP.ON_PREPARE_STATE, HOST_SPARSE_KEY))
+
+
+def settle(settings: Settings, patcher: ModelPatcher) -> tuple[Settings, list[str]]:
+    """The settings for this pass, and what to tell the user."""
+    notes = []
+    if settings.overrules_sparsity:
+        notes.append("Of two Winnow Attention nodes the later one decides sparsity: the earlier one's was not used.")
+    if settings.sparsity is not None and _has_host_sparsity(patcher):
+        settings = replace(settings, sparsity=None, for_speed=False)
+        notes.append("Model Sparse Attention is on this model too, so Winnow made nothing sparse. Remove one of them.")
+    modules = patcher.model.diffusion_model.modules()
+    if any(type(module).__name__ == "ComfyAttention" and getattr(module, "function", None) for module in modules):
+        notes.append(
+            "This checkpoint chooses its own attention, which ComfyUI drops under any attention node: calls that were "
+            "handed on ran on the usual backend."
+        )
+    return settings, notes

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from .host_call import Backend, HostCall
-from .stopwatch import Stopwatch
+from ..sampling.stopwatch import Stopwatch
+from .call import AttentionFn, ComfyCall
 
 HOST_MODULE = "comfy.ldm.modules.attention"
 MIN_ROWS = 65536  # over all heads and the batch: four waves of 128-row tiles on the largest GPUs
@@ -20,12 +20,12 @@ class Probe(NamedTuple):
         return self.factor * min(watch.seconds() for watch in self.tries)
 
 
-def can_probe(backend: Backend) -> bool:
+def can_probe(backend: AttentionFn) -> bool:
     """The host's own backends keep no state. Another pack's function may count its calls."""
     return getattr(backend, "__module__", None) == HOST_MODULE
 
 
-def probe(backend: Backend, call: HostCall) -> Probe:
+def probe(backend: AttentionFn, call: ComfyCall) -> Probe:
     rows = max(call.q_len // SHARE, MIN_ROWS // (call.q.shape[0] * call.heads))
     rows = min(call.q_len, 128 * (rows // 128 + 1))
     q, mask = call.q.narrow(2 if call.skip_reshape else 1, 0, rows), call.mask

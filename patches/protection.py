@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from ..kernels.spec.spans import merged, total
 from ..kernels.spec.sparsity import SparsityConfig
-from .host_call import HostCall
-from .record import Entry, RunRecord
-from .settings import Settings
+from ..sampling.record import CallRecord, RunRecord
+from ..sampling.settings import Settings
+from .call import ComfyCall
 
 
-def sparsity_for(settings: Settings, call: HostCall, entry: Entry, record: RunRecord) -> SparsityConfig:
+def sparsity_for(settings: Settings, call: ComfyCall, entry: CallRecord, record: RunRecord) -> SparsityConfig:
     """Also notes the protected spans in `entry`, and in `record` what could not be done as asked."""
     sparsity, tokens = settings.sparsity, entry.known
     assert sparsity is not None and tokens is not None

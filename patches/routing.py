@@ -3,23 +3,23 @@
 from typing import NamedTuple
 
 from ..kernels.spec.precision import MODES
-from . import dense_causes
-from .families.tokens import Tokens
+from ..sampling import causes
+from ..sampling.record import CallRecord, Route
+from ..sampling.settings import Settings
+from ..sampling.tokens import TokenLayout
+from .call import ComfyCall
+from .families.layers import Layer
 from .gains import CPU, int8_gains
-from .host_call import HostCall
-from .layers import Layer
-from .record import Entry, Path
-from .settings import Settings
 
 
-class Route(NamedTuple):
-    path: Path
+class Decision(NamedTuple):
+    path: Route
     precision: str | None = None  # None when handed on
     reason: str | None = None  # why it is handed on
 
 
-def _handed_on(reason: str) -> Route:
-    return Route(Path.HANDED_ON, reason=reason)
+def _handed_on(reason: str) -> Decision:
+    return Decision(Route.HANDED_ON, reason=reason)
 
 
 NEEDS_FLOAT32 = _handed_on("the model asks for float32 scores")
@@ -32,42 +32,44 @@ NO_EMPHASIS = _handed_on("nothing to emphasise")
 ONLY_CAPTURING = _handed_on("Winnow Capture only watches")
 
 
-def why_dense(settings: Settings, call: HostCall, found: Tokens | str, layer: Layer, at_step: str | None) -> str | None:
+def why_dense(
+    settings: Settings, call: ComfyCall, found: TokenLayout | str, layer: Layer, at_step: str | None
+) -> str | None:
     """Why the call may not be sparse, or None. `found` is the family's answer, and `at_step` the schedule's."""
     if settings.sparsity is None:
-        return dense_causes.SPARSITY_OFF
+        return causes.SPARSITY_OFF
     if isinstance(found, str):
         return found
     if (tokens := min(call.q_len, call.kv_len)) < settings.min_tokens:
-        return f"{tokens} tokens, {dense_causes.UNDER_MIN_TOKENS}"
+        return f"{tokens} tokens, {causes.UNDER_MIN_TOKENS}"
     if at_step is not None:
         return at_step
     if layer.depth is None and settings.dense_layers.counts_from_end:
-        return dense_causes.COUNTING_LAYERS
+        return causes.COUNTING_LAYERS
     if settings.dense_layers.includes(layer.number, layer.depth or 0):
-        return dense_causes.IN_DENSE_LAYERS
+        return causes.IN_DENSE_LAYERS
     return None
 
 
-def route(settings: Settings, call: HostCall, entry: Entry, gpu: str, other_backend: bool) -> Route:
+def route(settings: Settings, call: ComfyCall, entry: CallRecord, gpu: str, other_backend: bool) -> Decision:
     """`gpu` is one of the architectures in `gains`."""
     if call.unknown:
         return _handed_on(f"Winnow does not know the keyword {call.unknown[0]}")
     if call.needs_float32:
         return NEEDS_FLOAT32
     if entry.why_dense is None:
-        return Route(Path.SPARSE, MODES[settings.precisions[0]].name if call.may_quantize else "16-bit")
+        return Decision(Route.SPARSE, MODES[settings.precisions[0]].name if call.may_quantize else "16-bit")
     if not settings.precisions and settings.captures and not any(settings.emphasis):
         return ONLY_CAPTURING
     if gpu == CPU:
         return ON_CPU
     chosen = _dense_route(settings, call, gpu, other_backend) if call.may_quantize else FORBIDS_8_BIT
     if chosen.precision is None and entry.emphasised:  # a mask slows PyTorch down, and some backends ignore it
-        return Route(Path.DENSE, "16-bit")
+        return Decision(Route.DENSE, "16-bit")
     return chosen
 
 
-def _dense_route(settings: Settings, call: HostCall, gpu: str, other_backend: bool) -> Route:
+def _dense_route(settings: Settings, call: ComfyCall, gpu: str, other_backend: bool) -> Decision:
     chosen = NO_EMPHASIS
     for precision in settings.precisions:
         if precision == "16-bit":
@@ -77,5 +79,5 @@ def _dense_route(settings: Settings, call: HostCall, gpu: str, other_backend: bo
         elif precision == "auto" and not int8_gains(gpu, call):
             chosen = NO_GAIN
         else:
-            return Route(Path.DENSE, MODES[precision].name)
+            return Decision(Route.DENSE, MODES[precision].name)
     return chosen

@@ -4,19 +4,19 @@ from collections import defaultdict
 from collections.abc import Hashable
 from statistics import median
 
-from .allocation import unrecorded
-from .harmless import harmless
-from .host_call import Backend, HostCall
+from ..sampling.errors import log_and_ignore
+from ..sampling.record import CallRecord, Route, RunRecord
+from ..sampling.stopwatch import Stopwatch, can_time
+from .call import AttentionFn, ComfyCall
+from .compat import unrecorded
 from .probe import Probe, can_probe, probe
-from .record import Entry, Path, RunRecord
-from .stopwatch import Stopwatch, can_time
 
 TIMED_TOKENS = 4096  # a handed-on call with fewer queries or keys is not worth two events
 STALL = 20  # a call that takes this many times its kind's median was compiling; the guard costs at most 1 / density
 ENOUGH_CALLS = 2  # handed-on calls of a shape that make a probe needless: the first may compile
 MOST_CALLS = 8  # handed-on calls of a shape that are timed, as events cost microseconds; the rest count as their median
 
-Timed = list[tuple[Entry, Stopwatch]]
+Timed = list[tuple[CallRecord, Stopwatch]]
 
 
 class Timing:
@@ -24,28 +24,28 @@ class Timing:
         self._record, self._has_override = record, has_override
         self._served: dict[Hashable, Timed] = defaultdict(list)  # by the call's signature, as are the next three
         self._handed_on: dict[Hashable, Timed] = defaultdict(list)
-        self._untimed: dict[Hashable, list[Entry]] = defaultdict(list)
+        self._untimed: dict[Hashable, list[CallRecord]] = defaultdict(list)
         self._probes: dict[Hashable, Probe | None] = {}
 
-    def count_untimed(self, call: HostCall, entry: Entry) -> bool:
+    def count_untimed(self, call: ComfyCall, entry: CallRecord) -> bool:
         """True if enough calls like this handed-on one have been timed."""
         signature = call.signature()
         if enough := len(self._handed_on[signature]) >= MOST_CALLS:
             self._untimed[signature].append(entry)
         return enough
 
-    def start(self, call: HostCall) -> Stopwatch | None:
-        with harmless("time a call"):
+    def start(self, call: ComfyCall) -> Stopwatch | None:
+        with log_and_ignore("time a call"):
             return Stopwatch(call.q.device) if can_time(call.q.device) else None
         return None
 
-    def stop(self, watch: Stopwatch | None, call: HostCall, entry: Entry, backend: Backend) -> None:
+    def stop(self, watch: Stopwatch | None, call: ComfyCall, entry: CallRecord, backend: AttentionFn) -> None:
         if watch is None:
             return
-        with harmless("time a call"):
+        with log_and_ignore("time a call"):
             watch.stop()
             signature = call.signature()
-            if entry.path is Path.HANDED_ON:
+            if entry.path is Route.HANDED_ON:
                 self._handed_on[signature].append((entry, watch))
                 return
             self._served[signature].append((entry, watch))

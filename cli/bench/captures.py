@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from ...patches.capture_file import Capture, read_capture
-from ...patches.settings import PROTECTED_KINDS, Inputs
+from ...sampling.settings import PROTECTED_KINDS, NodeInputs
 from ..progress import say
 from .calls import measure_calls
 from .conditions import Conditions
@@ -64,7 +64,7 @@ def conditions_of(capture: Capture, device: torch.device, dtype: torch.dtype) ->
     return Conditions(
         mask=None if mask is None else mask.to(device, dtype if mask.is_floating_point() else torch.bool),
         scale=capture.scale,
-        protected=capture.protected(PROTECTED_KINDS[Inputs.protect]),
+        protected=capture.protected(PROTECTED_KINDS[NodeInputs.protect]),
         grid=capture.grid,
         sparse_precision="auto" if capture.may_quantize else "16-bit",
     )
@@ -81,5 +81,5 @@ def _notes(capture: Capture, dtype: torch.dtype) -> Iterator[str]:
         yield "Winnow's sparse rows never skip the protected tokens. Rivals are not told of them."
     if not capture.may_quantize:
         yield "The model forbids 8-bit attention here, so the sparse rows run in 16-bit, as they do in the node."
-    if min(q_len, capture.k.shape[2]) < Inputs.min_tokens:
-        yield f"The node keeps a call this short dense, unless min_tokens is lowered from {Inputs.min_tokens}."
+    if min(q_len, capture.k.shape[2]) < NodeInputs.min_tokens:
+        yield f"The node keeps a call this short dense, unless min_tokens is lowered from {NodeInputs.min_tokens}."

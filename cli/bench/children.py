@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ...patches.location import COMMAND
+from ...patches.environment import COMMAND
 from .results import Table
 
 MARK = "WINNOW_TARGETS_CHILD"

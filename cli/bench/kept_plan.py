@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ...kernels.library.api import Sparsity, attention
-from ...patches.plans import PLAN_LIFETIME
+from ...sampling.plan_cache import PLAN_LIFETIME
 from .conditions import PLAIN, Conditions
 
 CALLS_PER_PLAN = PLAN_LIFETIME

@@ -4,7 +4,7 @@ import torch
 
 from ...kernels.library.api import Sparsity
 from ...kernels.spec.sparsity import Plan
-from ...patches.plans import PlanStore
+from ...sampling.plan_cache import PlanCache
 from .results import PlanMemoryTable
 
 PLANS, ORDER = 2 * 40, (1, 40, 75600)  # Wan 14B at 720p: two conditions of 40 layers; batch, heads, tokens
@@ -13,7 +13,7 @@ MEGABYTE = 1e6
 
 def measure_plan_memory(device: torch.device) -> PlanMemoryTable:
     """On a GPU it is the allocator's peak, with the plan that is on its way to the host. Else, the store's count."""
-    store, on_gpu = PlanStore(), device.type == "cuda"
+    store, on_gpu = PlanCache(), device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated() if on_gpu else 0

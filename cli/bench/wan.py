@@ -15,8 +15,8 @@ from ...demo.model import latent_shape
 from ...demo.wan_checkpoint import TEXT_DIM
 from ...nodes import WinnowAttention
 from ...patches.install import SLOT, last_record
-from ...patches.plans import PLAN_LIFETIME
-from ...patches.record import Path, RunRecord
+from ...sampling.plan_cache import PLAN_LIFETIME
+from ...sampling.record import Route, RunRecord
 from ..progress import say
 from .contenders import BASELINE, CONTENDERS, DEFAULT_PRESET
 from .failures import noting_failure, require_finite
@@ -66,7 +66,7 @@ def _measure(row: WanRow, model: ModelPatcher, size: WanSize, device: torch.devi
 
 
 def read_record(row: WanRow, record: RunRecord, due: int, on_triton: bool) -> None:
-    sparse = [entry for entry in record.on(Path.SPARSE) if entry.triton or not on_triton]
+    sparse = [entry for entry in record.on(Route.SPARSE) if entry.triton or not on_triton]
     if len(sparse) != due:
         reasons = {entry.reason for entry in record.entries if entry.reason and entry.why_dense is None}
         raise ValueError("; ".join([f"{len(sparse)} of {due} self-attention calls ran sparse on Triton", *reasons]))

@@ -13,10 +13,10 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor
 
 from ...nodes import WinnowAttention, WinnowDemoDecode, WinnowDemoModel
+from ...nodes.demo import PIXELS_PER_TOKEN
 from ...patches.install import last_record
-from ...patches.picture import draw_report
-from ...patches.report import PassReport, Report
-from ...patches.toy import PIXELS_PER_TOKEN
+from ...report.heatmap import draw_report
+from ...report.passes import PassReport, Report
 from .pictures import save_animation, save_comparison
 
 

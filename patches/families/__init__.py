@@ -2,14 +2,14 @@
 
 from torch import nn
 
+from ...sampling.tokens import Family
 from . import cosmos, flux, hunyuan, ltx, lumina, minimax, sd3, unet, unknown, wan
-from .layout import blocks_in
-from .tokens import Family
+from .layout import stack_of
 
 UNKNOWN = Family(None, unknown.read)
 
-_DOUBLE_THEN_SINGLE = blocks_in("double_blocks", "single_blocks")
-_LUMINA = Family("Lumina or Z-Image", lumina.read, blocks_in("layers"))
+_DOUBLE_THEN_SINGLE = stack_of("double_blocks", "single_blocks")
+_LUMINA = Family("Lumina or Z-Image", lumina.read, stack_of("layers"))
 _WAN = Family("Wan", wan.read, wan.stack)
 
 # By name under comfy.ldm, as no one version of the host has every class to import.
@@ -18,7 +18,7 @@ FAMILIES = {
     "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": Family("SD3", sd3.read, sd3.stack),
     "flux.model.Flux": Family("Flux", flux.read, _DOUBLE_THEN_SINGLE),
     "chroma.model.Chroma": Family("Chroma", flux.read_chroma, _DOUBLE_THEN_SINGLE),
-    "qwen_image.model.QwenImageTransformer2DModel": Family("Qwen-Image", flux.read, blocks_in("transformer_blocks")),
+    "qwen_image.model.QwenImageTransformer2DModel": Family("Qwen-Image", flux.read, stack_of("transformer_blocks")),
     "lumina.model.NextDiT": _LUMINA,
     "lumina.model.NextDiTPixelSpace": _LUMINA,
     "wan.model.WanModel": _WAN,
@@ -26,11 +26,11 @@ FAMILIES = {
     "wan.model.CameraWanModel": _WAN,
     "wan.ar_model.CausalWanModel": _WAN,
     "hunyuan_video.model.HunyuanVideo": Family("HunyuanVideo", hunyuan.read, _DOUBLE_THEN_SINGLE),
-    "lightricks.model.LTXVModel": Family("LTX-Video", ltx.read, blocks_in("transformer_blocks")),
-    "lightricks.av_model.LTXAVModel": Family("LTX-2", ltx.read, blocks_in("transformer_blocks")),
-    "cosmos.predict2.MiniTrainDIT": Family("Cosmos Predict2", cosmos.read, blocks_in("blocks")),
-    "anima.model.Anima": Family("Anima", cosmos.read, blocks_in("blocks")),
-    "minimax.model.MiniMaxH3Model": Family("MiniMax-H3", minimax.read, blocks_in("blocks")),
+    "lightricks.model.LTXVModel": Family("LTX-Video", ltx.read, stack_of("transformer_blocks")),
+    "lightricks.av_model.LTXAVModel": Family("LTX-2", ltx.read, stack_of("transformer_blocks")),
+    "cosmos.predict2.MiniTrainDIT": Family("Cosmos Predict2", cosmos.read, stack_of("blocks")),
+    "anima.model.Anima": Family("Anima", cosmos.read, stack_of("blocks")),
+    "minimax.model.MiniMaxH3Model": Family("MiniMax-H3", minimax.read, stack_of("blocks")),
 }
 
 

@@ -1,10 +1,10 @@
 """Flux, Flux2, Chroma and Qwen-Image: text, the picture, then reference pictures, each of any size."""
 
+from ...sampling.tokens import TEXT_REFINER, ForwardInputs, LayoutResolver
 from .layout import count_keys, count_patches, grid_of, lay_out, length_of, reader
-from .tokens import TEXT_REFINER, Evaluation, Reader
 
 
-def read(evaluation: Evaluation) -> Reader:
+def read(evaluation: ForwardInputs) -> LayoutResolver:
     patch, text = evaluation.model.patch_size, length_of(evaluation.context)
     references = count_patches(evaluation.conds.get("ref_latents"), patch)
     tokens = lay_out([("text", text)], grid_of(evaluation.x.shape, patch), [("reference", references)])
@@ -13,6 +13,6 @@ def read(evaluation: Evaluation) -> Reader:
     return lambda q_len, kv_len: tokens if (q_len + references, kv_len) == (keys, keys) else usual(q_len, kv_len)
 
 
-def read_chroma(evaluation: Evaluation) -> Reader:
+def read_chroma(evaluation: ForwardInputs) -> LayoutResolver:
     """The host gives Chroma the references of a Flux, and Chroma ignores them."""
     return read(evaluation._replace(conds={}))

@@ -1,10 +1,10 @@
 """HunyuanVideo, 1.5 and HunyuanImage: a picture's vision features, text with byT5's, a reference, then the video."""
 
+from ...sampling.tokens import TEXT_REFINER, ForwardInputs, LayoutResolver
 from .layout import Part, count_patches, grid_of, lay_out, length_of, reader
-from .tokens import TEXT_REFINER, Evaluation, Reader
 
 
-def read(evaluation: Evaluation) -> Reader:
+def read(evaluation: ForwardInputs) -> LayoutResolver:
     model, conds = evaluation.model, evaluation.conds
     prompt = length_of(evaluation.context)
     glyphs = 0 if model.byt5_in is None else length_of(conds.get("txt_byt5"))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from .tokens import CROSS_ATTENTION, Evaluation, Grid, Kind, Reader, Span, Stack, Tokens
+from ...sampling.tokens import CROSS_ATTENTION, ForwardInputs, Grid, Kind, LayoutResolver, Span, Stack, TokenLayout
 
 Part = tuple[Kind, int]  # so many tokens of one kind
 
@@ -30,12 +30,12 @@ def length_of(embedding: Tensor | None) -> int:
     return 0 if embedding is None else embedding.shape[-2]
 
 
-def latent_shapes(evaluation: Evaluation) -> Sequence[Sequence[int]]:
+def latent_shapes(evaluation: ForwardInputs) -> Sequence[Sequence[int]]:
     """The video's shape, then the audio's if there is any."""
     return [evaluation.x.shape] if evaluation.x.ndim == 5 else evaluation.conds["latent_shapes"]
 
 
-def lay_out(before: Iterable[Part], grid: Grid, after: Iterable[Part] = ()) -> Tokens:
+def lay_out(before: Iterable[Part], grid: Grid, after: Iterable[Part] = ()) -> TokenLayout:
     """Parts on either side of the picture. Empty ones vanish, and neighbours of one kind become one span."""
     spans: list[Span] = []
     start = 0
@@ -44,29 +44,29 @@ def lay_out(before: Iterable[Part], grid: Grid, after: Iterable[Part] = ()) -> T
             joins = spans and spans[-1].kind == kind and spans[-1].stop == start
             spans.append(Span(spans.pop().start if joins else start, start + length, kind))
         start += length
-    return Tokens(tuple(spans), grid)
+    return TokenLayout(tuple(spans), grid)
 
 
-def count_keys(tokens: Tokens) -> int:
+def count_keys(tokens: TokenLayout) -> int:
     return sum(span.stop - span.start for span in tokens.spans) + math.prod(tokens.grid or (0,))
 
 
-def reader(*layouts: Tokens, others: Mapping[int, str]) -> Reader:
+def reader(*layouts: TokenLayout, others: Mapping[int, str]) -> LayoutResolver:
     """Tells calls apart by their lengths. `others` names the calls that are never sparse, by their number of keys.
 
     Where such a call is as long as the main attention, nothing tells them apart, and both stay dense.
     """
     by_length = {count_keys(tokens): tokens for tokens in layouts}
 
-    def read(q_len: int, kv_len: int) -> Tokens | str:
+    def read(q_len: int, kv_len: int) -> TokenLayout | str:
         if kv_len in others:
             return others[kv_len]
         # An unforeseen length means that another node has merged, dropped or added tokens, somewhere.
-        return by_length.get(kv_len, Tokens()) if q_len == kv_len else CROSS_ATTENTION
+        return by_length.get(kv_len, TokenLayout()) if q_len == kv_len else CROSS_ATTENTION
 
     return read
 
 
-def blocks_in(*names: str) -> Callable[[nn.Module], Stack]:
+def stack_of(*names: str) -> Callable[[nn.Module], Stack]:
     """The stack of a model that runs these lists of blocks one after the other."""
     return lambda model: Stack(sum(len(getattr(model, name, ())) for name in names))

@@ -1,13 +1,13 @@
 """LTX-Video and LTX-2: the video, then its guides, which are the latent's last frames. Audio is a stream of its own."""
 
+from ...sampling.tokens import CROSS_ATTENTION, ForwardInputs, LayoutResolver, TokenLayout
 from .layout import grid_of, latent_shapes, lay_out, length_of
-from .tokens import CROSS_ATTENTION, Evaluation, Reader, Tokens
 
 AUDIO = "audio"
 GUIDES = "guides"
 
 
-def read(evaluation: Evaluation) -> Reader:
+def read(evaluation: ForwardInputs) -> LayoutResolver:
     conds, text = evaluation.conds, length_of(evaluation.context)
     video_shape, *audio_shapes = latent_shapes(evaluation)
     audio = sum(shape[2] for shape in audio_shapes) + length_of((conds.get("ref_audio") or {}).get("tokens"))
@@ -16,7 +16,7 @@ def read(evaluation: Evaluation) -> Reader:
     guide_frames, leftover = divmod(guides, rows * columns)
     video = (frames - guide_frames) * rows * columns
 
-    def read_call(q_len: int, kv_len: int) -> Tokens | str:
+    def read_call(q_len: int, kv_len: int) -> TokenLayout | str:
         if audio in (q_len, kv_len):
             return AUDIO
         if kv_len == text:
@@ -24,7 +24,7 @@ def read(evaluation: Evaluation) -> Reader:
         # The model drops the gaps of a guide that is smaller than the video, so fewer than `guides` may be left.
         kept = kv_len - video
         if leftover or video <= 0 or not min(guides, 1) <= kept <= guides:
-            return Tokens() if q_len == kv_len else CROSS_ATTENTION
+            return TokenLayout() if q_len == kv_len else CROSS_ATTENTION
         # A guide with a strength splits the queries: a call for the video's, then one for the guides'.
         # Where both are as long, nothing tells them apart.
         if q_len == kv_len or q_len == video != kept:

@@ -6,13 +6,13 @@ Z-Image fills each of these up to a multiple of 32 with learned tokens. Refiners
 import math
 from collections.abc import Iterable, Sequence
 
+from ...sampling.tokens import TEXT_REFINER, ForwardInputs, Kind, LayoutResolver
 from .layout import Part, count_patches, grid_of, lay_out, length_of, reader
-from .tokens import TEXT_REFINER, Evaluation, Kind, Reader
 
 IMAGE_REFINER = "image refiner"
 
 
-def read(evaluation: Evaluation) -> Reader:
+def read(evaluation: ForwardInputs) -> LayoutResolver:
     model, conds = evaluation.model, evaluation.conds
     multiple = getattr(model, "pad_tokens_multiple", None) or 1
     latents = conds.get("ref_latents") or ()

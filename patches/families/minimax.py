@@ -1,13 +1,13 @@
 """MiniMax-H3: one packed sequence of text, keyframes and references, audio, then the video."""
 
+from ...sampling.tokens import TEXT_REFINER, ForwardInputs, Kind, LayoutResolver
 from .layout import Part, grid_of, latent_shapes, lay_out, length_of, reader
-from .tokens import TEXT_REFINER, Evaluation, Kind, Reader
 
 # The host's names for its segments; any other is a keyframe or a reference picture.
 KINDS: dict[str, Kind] = {"text": "text", "audio": "audio", "cond_audio": "audio", "ref_audio": "audio"}
 
 
-def read(evaluation: Evaluation) -> Reader:
+def read(evaluation: ForwardInputs) -> LayoutResolver:
     video_shape, audio_shape = latent_shapes(evaluation)
     text = length_of(evaluation.context)
     # The layout was made for the whole clip. In a context window the model makes another, which differs in these.

@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from ...sampling.tokens import ForwardInputs, LayoutResolver, Stack, TokenLayout
 from .layout import grid_of, lay_out, length_of, reader
-from .tokens import Evaluation, Reader, Stack, Tokens
 
 
-def read(evaluation: Evaluation) -> Reader:
+def read(evaluation: ForwardInputs) -> LayoutResolver:
     model = evaluation.model
     grid = grid_of(evaluation.x.shape, model.patch_size)
     joint = lay_out([("padding", model.register_length), ("text", length_of(evaluation.context))], grid)
-    return reader(joint, Tokens(grid=grid), others={})
+    return reader(joint, TokenLayout(grid=grid), others={})
 
 
 def stack(model: Any) -> Stack:

@@ -2,18 +2,18 @@
 
 from torch import nn
 
+from ...sampling.tokens import CROSS_ATTENTION, ForwardInputs, LayoutResolver, Stack, TokenLayout
 from . import unknown
 from .layout import grid_of, length_of, reader
-from .tokens import CROSS_ATTENTION, Evaluation, Reader, Stack, Tokens
 
 
-def read(evaluation: Evaluation) -> Reader:
+def read(evaluation: ForwardInputs) -> LayoutResolver:
     # Token merging and tiling, which undo themselves in this patch, can mimic the length of a smaller size.
     regrouped = "attn1_output_patch" in evaluation.options.get("patches", {})
     if regrouped or _is_video(evaluation.model):
         return unknown.read(evaluation)
     levels = range(len(evaluation.model.channel_mult))
-    sizes = (Tokens(grid=grid_of(evaluation.x.shape, 2**level)) for level in levels)
+    sizes = (TokenLayout(grid=grid_of(evaluation.x.shape, 2**level)) for level in levels)
     return reader(*sizes, others={length_of(evaluation.context): CROSS_ATTENTION})
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ...sampling.tokens import CROSS_ATTENTION, ForwardInputs, LayoutResolver, Stack, TokenLayout
 from .layout import count_patches, grid_of, lay_out, length_of, reader
-from .tokens import CROSS_ATTENTION, Evaluation, Reader, Stack, Tokens
 
 MOST_VACE_REFERENCES = 8
 
 
-def read(evaluation: Evaluation) -> Reader:
+def read(evaluation: ForwardInputs) -> LayoutResolver:
     model, conds = evaluation.model, evaluation.conds
     patch = model.patch_size
     grid = grid_of(evaluation.x.shape, patch)
@@ -46,10 +46,10 @@ def _reference_frames(control: Tensor) -> int:
     return int(blank.any(1).any(0).cumprod(0).sum())
 
 
-def _read_cached(new_tokens: int, prompts: dict[int, str]) -> Reader:
+def _read_cached(new_tokens: int, prompts: dict[int, str]) -> LayoutResolver:
     """Autoregressive Wan: new frames attend to all so far. They are the last keys, which a grid cannot say."""
 
-    def read(q_len: int, kv_len: int) -> Tokens | str:
-        return Tokens() if q_len == new_tokens <= kv_len and kv_len not in prompts else CROSS_ATTENTION
+    def read(q_len: int, kv_len: int) -> TokenLayout | str:
+        return TokenLayout() if q_len == new_tokens <= kv_len and kv_len not in prompts else CROSS_ATTENTION
 
     return read

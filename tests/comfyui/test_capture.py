@@ -10,10 +10,9 @@ from tiny_sampling import on_top, tiny_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from workflow_parts import compiled, denoised, noise, with_override, with_replaced_block
 
+from winnow_attention.patches.call import ComfyCall
 from winnow_attention.patches.capture_file import Capture, read_capture
-from winnow_attention.patches.capture_part import heads_within, prompts_item
-from winnow_attention.patches.families.tokens import Tokens
-from winnow_attention.patches.host_call import HostCall
+from winnow_attention.sampling.tokens import TokenLayout
 
 HEADS, TOKENS, HEAD_DIM = 2, 264, 128  # of the toy's clip
 
@@ -164,14 +163,18 @@ def test_of_a_call_larger_than_the_limit_the_heads_that_fit_are_saved(node, toy,
 
 
 def test_heads_are_cut_by_whole_groups_with_their_masks():
+    from winnow_attention.patches.capture.recorder import heads_within
+
     capture = Capture(noise(1, 6, 64, 32, seed=0), *[noise(1, 3, 64, 32, seed=1)] * 2, noise(1, 6, 1, 64, seed=2))
     part = heads_within(capture, capture.file_bytes - 1)
     assert [x.shape[1] for x in (part.q, part.k, part.v, part.mask)] == [4, 2, 2, 4]
 
 
 def test_an_expanded_mask_is_saved_at_its_real_size():
+    from winnow_attention.patches.capture.recorder import prompts_item
+
     x, bias = noise(2, 16, 8, seed=0), noise(2, 1, 16, seed=1)
-    capture = prompts_item(HostCall(x, x, x, 2, bias.expand(2, 16, 16)), Tokens(), {"cond_or_uncond": [1, 0]})
+    capture = prompts_item(ComfyCall(x, x, x, 2, bias.expand(2, 16, 16)), TokenLayout(), {"cond_or_uncond": [1, 0]})
     assert torch.equal(capture.mask, bias[1:, None])
 
 

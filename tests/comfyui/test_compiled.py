@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from workflow_parts import SLOT, compiled
 
 from winnow_attention.demo.model import LAYERS
-from winnow_attention.patches.record import Path
+from winnow_attention.sampling.record import Route
 
 SCHEDULED = {"method": "sla", "quality": "custom", "density": 0.3, "error_limit": 0, "dense_steps": "1"}
 
@@ -39,7 +39,7 @@ def test_one_whole_graph_serves_every_step_and_run_and_matches_eager(toy, counte
         assert_same_clip(toy.sample(model, steps=3), due)
         assert routes(toy.record(model)) == expected
     assert counter.frame_count == 1
-    assert len(toy.record(model).on(Path.SPARSE)) == 2 * (LAYERS - 1)
+    assert len(toy.record(model).on(Route.SPARSE)) == 2 * (LAYERS - 1)
 
 
 def test_one_compiled_model_feeds_a_plain_and_a_patched_sampler(toy, counter, unpatched_clip):
@@ -47,7 +47,7 @@ def test_one_compiled_model_feeds_a_plain_and_a_patched_sampler(toy, counter, un
     patched = toy.patch(plain, **SCHEDULED)
     first = toy.sample(plain)
     assert_same_clip(first, unpatched_clip)
-    assert len(toy.run(patched).on(Path.SPARSE)) == LAYERS
+    assert len(toy.run(patched).on(Route.SPARSE)) == LAYERS
     assert torch.equal(toy.sample(plain), first)
 
 

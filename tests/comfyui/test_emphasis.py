@@ -6,8 +6,8 @@ import pytest
 import torch
 from tiny_sampling import SAME, relative_error, tiny_of
 
-from winnow_attention.patches.host_call import HostCall
-from winnow_attention.patches.record import Path
+from winnow_attention.patches.call import ComfyCall
+from winnow_attention.sampling.record import Route
 
 
 @pytest.fixture
@@ -43,14 +43,14 @@ def test_the_order_of_the_nodes_changes_no_bit_and_two_add_up(flux):
     expected = flux.sample(before)
     assert torch.equal(flux.sample(after), expected) and torch.equal(flux.sample(around), expected)
     assert relative_error(flux.sample(flux.patch(density=0.3)), expected) > SAME
-    assert all(entry.path is Path.SPARSE and entry.emphasised for entry in record_of(after).entries)
+    assert all(entry.path is Route.SPARSE and entry.emphasised for entry in record_of(after).entries)
 
 
 def test_alone_it_runs_on_the_kernels_in_16_bit_and_does_not_warn(flux, caplog):
     caplog.set_level("INFO", logger="winnow")
     model = emphasised(flux.model, reference=-1.0)
     flux.sample(model)
-    expected = (Path.DENSE, "16-bit", True) if torch.cuda.is_available() else (Path.HANDED_ON, None, False)
+    expected = (Route.DENSE, "16-bit", True) if torch.cuda.is_available() else (Route.HANDED_ON, None, False)
     assert {(entry.path, entry.precision, entry.triton) for entry in record_of(model).entries} == {expected}
     (line,) = (record for record in caplog.records if record.name == "winnow")
     assert line.levelname == "INFO" and "Emphasis acted on reference in 3 calls" in line.getMessage()
@@ -70,7 +70,7 @@ def test_it_still_acts_when_the_kernels_fail(flux, monkeypatch):
     expected = flux.sample(model)
     monkeypatch.setattr("winnow_attention.kernels.pipeline.attend.run", fail)
     assert relative_error(flux.sample(model), expected) < SAME
-    assert {entry.path for entry in record_of(model).entries} == {Path.HANDED_ON}
+    assert {entry.path for entry in record_of(model).entries} == {Route.HANDED_ON}
 
 
 @pytest.mark.parametrize("mask_shape", [(9, 9), (2, 1, 9), (2, 9, 9), (2, 1, 1, 9)], ids=str)
@@ -81,7 +81,7 @@ def test_the_bias_joins_any_mask(comfyui, mask_shape, boolean):
     generator = torch.Generator().manual_seed(0)
     x, bias, mask = (torch.randn(shape, generator=generator) for shape in ((2, 9, 32), (9,), mask_shape))
     additive = torch.where(mask > -1, 0.0, -math.inf) if boolean else mask
-    args, keywords = HostCall(x, x, x, 2, mask > -1 if boolean else mask, scale=0.3).biased(bias)
+    args, keywords = ComfyCall(x, x, x, 2, mask > -1 if boolean else mask, scale=0.3).biased(bias)
     due = attention_pytorch(x, x, x, 2, additive + bias, scale=0.3)
     torch.testing.assert_close(attention_pytorch(*args, **keywords), due)
 
@@ -101,7 +101,7 @@ def test_it_acts_on_every_step_with_the_hosts_kv_cache(comfyui, tensor_options):
     assert relative_error(tiny.sample(sparse, steps=2), tiny.sample(alone, steps=2)) < SAME
     entries = record_of(sparse).entries
     assert entries[-1].tokens < entries[0].tokens
-    assert all(entry.path is Path.SPARSE and entry.emphasised for entry in entries)
+    assert all(entry.path is Route.SPARSE and entry.emphasised for entry in entries)
 
 
 def test_it_acts_in_a_block_that_a_patch_runs_itself(flux):

@@ -5,7 +5,7 @@ import torch
 from tiny_sampling import SAME, SAME_ROW, on_top, relative_error, spans_of, tiny_of
 from tiny_workflows import OTHER_CALLS, WORKFLOWS
 
-from winnow_attention.patches.record import Path
+from winnow_attention.sampling.record import Route
 
 UNETS = ["SD1.5", "SDXL"]
 JOINT = ["SD3.5 Medium", "Flux", "Qwen-Image", "Z-Image Omni", "HunyuanVideo", "LTX-2", "MiniMax-H3, references"]
@@ -34,7 +34,7 @@ def test_keeping_every_block_equals_the_unpatched_model(tiny):
 
     patched = tiny.patch(density=1.0)
     assert relative_error(tiny.sample(patched), tiny.sample(tiny.model)) < SAME
-    assert len(last_record(patched).on(Path.SPARSE)) == sum(call.isdigit() for call in tiny.workflow.calls)
+    assert len(last_record(patched).on(Route.SPARSE)) == sum(call.isdigit() for call in tiny.workflow.calls)
 
 
 @pytest.mark.parametrize("name", WORKFLOWS)
@@ -42,7 +42,7 @@ def test_only_the_main_attention_is_sparse_and_only_the_pictures_rows_change(tin
     record, seen = tiny.run(density=0.1)
     assert record.family == tiny.workflow.family
     assert not [note for note in record.notes if "protected" in note]
-    routes = [entry.layer if entry.path is Path.SPARSE else entry.why_dense for entry in record.entries]
+    routes = [entry.layer if entry.path is Route.SPARSE else entry.why_dense for entry in record.entries]
     assert routes == [OTHER_CALLS.get(call) or int(call) for call in tiny.workflow.calls]
 
     for entry, call, kinds in main_calls(tiny, record.entries, seen, tiny.kinds_of_keys):
@@ -67,7 +67,7 @@ def test_window_runs_on_the_grid_in_which_the_latent_really_lies(tiny):
         assert torch.Size(entry.known.grid).numel() == picture.sum()
         assert torch.equal(in_column[picture], columns == entry.known.grid[2] - 1)
         assert torch.equal(in_row[picture], rows == entry.known.grid[1] - 1)
-        assert entry.path is Path.SPARSE
+        assert entry.path is Route.SPARSE
         assert call.row_errors()[picture[: entry.tokens]].median() > 2 * SAME_ROW
     # The video's queries alone are no grid over all the keys.
     assert any("clustered ran" in note for note in record.notes) == ("g" in tiny.workflow.calls)
@@ -82,7 +82,7 @@ def test_window_runs_on_each_size_of_a_unet(tiny):
         return below(*args, **kwargs)
 
     record, _ = tiny.run(on_top(tiny.model, note_size), method="window", density=0.1)
-    assert all(entry.path is Path.SPARSE for (entry,) in main_calls(tiny, record.entries))
+    assert all(entry.path is Route.SPARSE for (entry,) in main_calls(tiny, record.entries))
     assert all(entry.known.grid == size for entry, size in main_calls(tiny, record.entries, sizes))
     assert len(set(sizes)) == 2
     assert not [note for note in record.notes if "clustered ran" in note]

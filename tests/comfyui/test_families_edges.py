@@ -7,8 +7,8 @@ from tiny_sampling import SAME, SAME_ROW, Tiny, on_top, relative_error, spans_of
 from tiny_workflows import WORKFLOWS, Workflow, h3, h3_picture, ltx_guided, plain, vace
 
 from winnow_attention.patches.families import FAMILIES, UNKNOWN, family_of
-from winnow_attention.patches.families.tokens import Span, Tokens
-from winnow_attention.patches.record import Path
+from winnow_attention.sampling.record import Route
+from winnow_attention.sampling.tokens import Span, TokenLayout
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_packed_text_references_and_audio_stay_dense_and_their_keys_are_kept(dty
     assert len(record.entries) == 2
     for entry, call in zip(record.entries, seen, strict=True):
         assert entry.known.spans == (Span(0, 300, "text"), Span(300, 1300, "reference"), Span(1300, 1714, "audio"))
-        assert (entry.path, entry.protected, entry.tokens) == (Path.SPARSE, ((0, 1714),), 1714 + video[0] * 1110)
+        assert (entry.path, entry.protected, entry.tokens) == (Route.SPARSE, ((0, 1714),), 1714 + video[0] * 1110)
         assert call.row_errors()[:1714].max() < SAME_ROW
         assert call.row_errors()[1714:].median() > 2 * SAME_ROW
 
@@ -63,7 +63,7 @@ def test_an_unknown_family_is_sparse_and_says_that_nothing_is_protected(dtype):
     record, _ = tiny.run(density=0.1)
     assert record.family is None
     assert [(entry.path, entry.layer, entry.known) for entry in record.entries] == [
-        (Path.SPARSE, layer, Tokens()) for layer in (0, 1)
+        (Route.SPARSE, layer, TokenLayout()) for layer in (0, 1)
     ]
     assert any("nothing could be protected" in note for note in record.notes)
 
@@ -97,7 +97,9 @@ def test_tokens_that_another_node_dropped_get_no_spans(dtype):
     model = tiny.model.clone()
     model.set_model_patch(drop_tokens, "post_input")
     record, _ = tiny.run(model, density=0.1)
-    assert [(entry.path, entry.known, entry.protected) for entry in record.entries] == [(Path.SPARSE, Tokens(), ())] * 3
+    assert [(entry.path, entry.known, entry.protected) for entry in record.entries] == [
+        (Route.SPARSE, TokenLayout(), ())
+    ] * 3
     assert any("nothing could be protected" in note for note in record.notes)
 
 
@@ -111,7 +113,7 @@ def test_regrouped_tokens_are_not_taken_for_a_smaller_size_of_a_unet(dtype):
     model.set_model_attn1_patch(into_strips)
     model.set_model_attn1_output_patch(lambda out, _: out.reshape(1, -1, out.shape[2]))
     record, _ = tiny.run(model, density=0.5)
-    assert [(entry.tokens, entry.known) for entry in record.on(Path.SPARSE)][:2] == [(256, Tokens())] * 2
+    assert [(entry.tokens, entry.known) for entry in record.on(Route.SPARSE)][:2] == [(256, TokenLayout())] * 2
 
 
 def test_a_unet_that_also_attends_along_time_gets_no_grid(dtype):
@@ -121,7 +123,10 @@ def test_a_unet_that_also_attends_along_time_gets_no_grid(dtype):
 
     record, _ = Tiny(Workflow("UNet", ("SVD_img2vid", tiny_models.SVD), "", inputs), dtype).run(min_tokens=99)
     # Four frames are as many as the tokens of the picture's smaller size.
-    assert {(entry.tokens, entry.known) for entry in record.entries if entry.known} == {(16, Tokens()), (4, Tokens())}
+    assert {(entry.tokens, entry.known) for entry in record.entries if entry.known} == {
+        (16, TokenLayout()),
+        (4, TokenLayout()),
+    }
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,7 @@ def test_a_unet_that_also_attends_along_time_gets_no_grid(dtype):
 def test_a_call_as_long_as_the_videos_own_is_never_sparse(dtype, name, inputs):
     record, _ = varied(name, inputs, dtype).run(density=0.1)
     assert record.entries
-    assert not record.on(Path.SPARSE)
+    assert not record.on(Route.SPARSE)
 
 
 @pytest.mark.parametrize("name", ["Wan Phantom", "LTX-2"])
@@ -161,7 +166,7 @@ def test_the_last_layer_is_known_from_the_first_step(dtype, name, prepare):
     record, _ = tiny.run(prepare(tiny.model), density=1.0, dense_layers="-1")
     layers = [int(call) for call in tiny.workflow.calls if call.isdigit()]
     assert [entry.layer for entry in record.entries if entry.known] == layers
-    assert [entry.layer for entry in record.on(Path.SPARSE)] == layers[:-1]
+    assert [entry.layer for entry in record.on(Route.SPARSE)] == layers[:-1]
 
 
 def test_counting_learns_how_many_control_videos_vace_has(dtype):
@@ -170,7 +175,7 @@ def test_counting_learns_how_many_control_videos_vace_has(dtype):
     tiny = varied("Wan VACE", vace(controls=2), dtype)
     patched = without_layer_index(tiny.patch(density=1.0))
     tiny.sample(patched, steps=2)
-    second_step = [entry.layer for entry in last_record(patched).on(Path.SPARSE) if entry.step == 1]
+    second_step = [entry.layer for entry in last_record(patched).on(Route.SPARSE) if entry.step == 1]
     assert second_step == [0, 0, 0, 1, 2, 2, 2, 3]
 
 
@@ -194,7 +199,7 @@ def test_autoregressive_wan_is_sparse_over_its_cache_once_its_calls_are_seen(dty
     patched = tiny.patch(density=1.0)
     assert relative_error(tiny.sample(patched, sampler="ar_video"), expected) < SAME
     last_forward = [(entry.path, entry.layer, entry.why_dense) for entry in last_record(patched).entries[-4:]]
-    assert [(path, layer) for path, layer, _ in last_forward[::2]] == [(Path.SPARSE, 0), (Path.SPARSE, 1)]
+    assert [(path, layer) for path, layer, _ in last_forward[::2]] == [(Route.SPARSE, 0), (Route.SPARSE, 1)]
     assert [why for _, _, why in last_forward[1::2]] == ["cross-attention"] * 2
 
 
@@ -213,10 +218,10 @@ def test_vaces_reference_frame_is_protected_and_a_given_start_frame_is_not_taken
     tiny = varied("Wan VACE", plain(*made[2]["samples"].shape[1:], extra=lambda draw: made[0][0][1]), dtype)
     record, seen = tiny.run(density=0.1)
     rows = 11 * 13 * made[3]
-    calls = [(entry, call) for entry, call in zip(record.entries, seen, strict=True) if entry.path is Path.SPARSE]
+    calls = [(entry, call) for entry, call in zip(record.entries, seen, strict=True) if entry.path is Route.SPARSE]
     assert len(calls) == 6 and made[3] == with_reference
     for entry, call in calls:
-        assert entry.known == Tokens((Span(0, rows, "reference"),) if rows else (), (3, 11, 13))
+        assert entry.known == TokenLayout((Span(0, rows, "reference"),) if rows else (), (3, 11, 13))
         assert (call.row_errors()[:rows] < SAME_ROW).all() and call.row_errors()[rows:].median() > 2 * SAME_ROW
 
 
@@ -227,4 +232,4 @@ def test_sd15s_own_head_dim_runs_sparse_with_one_log_line(dtype, winnow_log):
     tiny = Tiny(WORKFLOWS["SD1.5"]._replace(model=(name, config | {"model_channels": 160, "num_heads": 4})), dtype)
     patched = tiny.patch(density=1.0)
     assert relative_error(tiny.sample(patched), tiny.sample(tiny.model)) < SAME
-    assert len(last_record(patched).on(Path.SPARSE)) == 3 and len(winnow_log()) == 1
+    assert len(last_record(patched).on(Route.SPARSE)) == 3 and len(winnow_log()) == 1

@@ -5,7 +5,7 @@ from statistics import fmean
 from workflow_parts import GPU, decoded, denoised, psnr
 
 from winnow_attention.demo.model import LAYERS
-from winnow_attention.patches.record import Path
+from winnow_attention.sampling.record import Route
 
 STEPS = 4
 ALLOWED_DROP = 6  # dB
@@ -27,7 +27,7 @@ def scores(clip, reference):
 
 def sample_both_ways(toy, grid, **inputs):
     from winnow_attention.nodes import WinnowAttention
-    from winnow_attention.patches.toy import PIXELS_PER_TOKEN, empty_latent
+    from winnow_attention.nodes.demo import PIXELS_PER_TOKEN, empty_latent
 
     frames, rows, columns = grid
     latent = empty_latent(columns * PIXELS_PER_TOKEN, rows * PIXELS_PER_TOKEN, frames)["samples"]
@@ -40,7 +40,7 @@ def test_no_frame_or_border_is_far_worse_than_its_clip(toy):
     """On a GPU, the tokens of Wan at 720x1280x61. On the CPU, a size that takes seconds, and so is under min_tokens."""
     grid, inputs = ((16, 45, 80), {}) if GPU else ((8, 12, 20), {"min_tokens": 0})
     clip, reference, record = sample_both_ways(toy, grid, **inputs)
-    sparse = record.on(Path.SPARSE)
+    sparse = record.on(Route.SPARSE)
     assert len(sparse) == STEPS * LAYERS
     assert fmean(entry.density for entry in sparse) < 0.5
 

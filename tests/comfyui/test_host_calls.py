@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from winnow_attention.kernels.pipeline import attend
-from winnow_attention.patches.record import Path
-from winnow_attention.patches.schedule import Schedule
-from winnow_attention.patches.settings import Inputs, Settings
+from winnow_attention.sampling.record import Route
+from winnow_attention.sampling.schedule import Schedule
+from winnow_attention.sampling.settings import NodeInputs, Settings
 
 pytestmark = pytest.mark.usefixtures("comfyui")
 
@@ -20,7 +20,7 @@ EVERY_BLOCK = {"precision": "16-bit", "quality": "custom", "density": 1.0, "min_
 def start_run(model=None, **inputs):
     from winnow_attention.patches.run import Run
 
-    chosen = Settings.from_inputs(Inputs(**EVERY_BLOCK | inputs))
+    chosen = Settings.from_inputs(NodeInputs(**EVERY_BLOCK | inputs))
     schedule = Schedule(chosen, [1.0, 0.0], lambda percent: 1 - percent)
     return Run(chosen, schedule, model or torch.nn.Identity(), previous=None)
 
@@ -71,7 +71,7 @@ def test_every_layout_matches_the_host(
 
     run = start_run()
     out, expected = both_ways(run, q, k, v, 2, mask, **keywords)
-    assert [(entry.path, entry.reason) for entry in run.finish().entries] == [(Path.SPARSE, None)]
+    assert [(entry.path, entry.reason) for entry in run.finish().entries] == [(Route.SPARSE, None)]
     torch.testing.assert_close(out, expected, atol=5e-3, rtol=5e-3)
 
 
@@ -84,7 +84,7 @@ def test_what_the_kernels_cannot_do_is_handed_on_unchanged(tensor_options, keywo
     run = start_run()
     for _ in range(2):
         assert torch.equal(*both_ways(run, x, x, x, heads=2, **keywords))
-    assert [entry.path is Path.HANDED_ON and reason in entry.reason for entry in run.finish().entries] == [True, True]
+    assert [entry.path is Route.HANDED_ON and reason in entry.reason for entry in run.finish().entries] == [True, True]
 
 
 @pytest.mark.parametrize("kind", [RuntimeError, torch.OutOfMemoryError])
@@ -124,7 +124,7 @@ def test_a_call_that_forbids_low_precision_is_never_quantised(tensor_options):
     both_ways(run, x, x, x, heads=2, low_precision_attention=False)
     both_ways(run, x, x[:, :9], x[:, :9], heads=2, low_precision_attention=False)
     paths = [(entry.path, entry.precision) for entry in run.finish().entries]
-    assert paths == [(Path.SPARSE, "16-bit"), (Path.HANDED_ON, None)]
+    assert paths == [(Route.SPARSE, "16-bit"), (Route.HANDED_ON, None)]
 
 
 def test_layers_are_counted_where_the_host_gives_no_index(tensor_options):
@@ -140,9 +140,9 @@ def test_layers_are_counted_where_the_host_gives_no_index(tensor_options):
 
     run = start_run(dense_layers="0, -1", min_tokens=10)
     in_forward(run, forward)
-    assert not run.record.on(Path.SPARSE)  # which layer is the last is not known yet
+    assert not run.record.on(Route.SPARSE)  # which layer is the last is not known yet
     in_forward(run, forward)
-    assert [entry.layer for entry in run.finish().on(Path.SPARSE)] == [1, 2]
+    assert [entry.layer for entry in run.finish().on(Route.SPARSE)] == [1, 2]
 
 
 def test_flux_double_and_single_blocks_are_one_stack(tensor_options):
@@ -163,6 +163,6 @@ def test_flux_double_and_single_blocks_are_one_stack(tensor_options):
 
     run = start_run(flux, dense_layers="0, -1")
     out = in_forward(run, forward)
-    assert [entry.layer for entry in run.finish().on(Path.SPARSE)] == [1, 2, 3]
+    assert [entry.layer for entry in run.finish().on(Route.SPARSE)] == [1, 2, 3]
     with torch.inference_mode():
         torch.testing.assert_close(out, forward({}), atol=5e-3, rtol=5e-3)

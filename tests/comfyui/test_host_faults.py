@@ -18,7 +18,7 @@ from workflow_parts import FEW_LAYERS, SLOT, at_steps, denoised, noise, sparse_c
 from winnow_attention.cli.find_comfyui import PACK
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.demo.wan_checkpoint import TEXT_DIM
-from winnow_attention.patches.record import Path
+from winnow_attention.sampling.record import Route
 
 LOSSY = FEW_LAYERS | {"quality": "custom", "density": 0.3, "error_limit": 0}  # so that a leak would move the clip
 ONE_LAYER = LOSSY | {"dense_layers": "1-7"}
@@ -164,7 +164,7 @@ def test_the_dense_warm_up_keeps_the_users_backend_and_every_run_says_so(toy, wi
         toy.sample(patched)
         assert layers[: 2 * LAYERS] == sorted(2 * list(range(LAYERS)))
         line = winnow_log()[run]
-        counts = [int(re.search(rf"(\d+) {path.value}", line)[1]) for path in Path]
+        counts = [int(re.search(rf"(\d+) {path.value}", line)[1]) for path in Route]
         assert counts == [3, 0, len(layers)] and sum(counts) == 4 * LAYERS
         assert f"{LAYERS} x before start_percent" in line
 
@@ -200,7 +200,7 @@ def test_each_forward_is_placed_by_its_own_sigma(toy, other, options, forwards):
     first_layer = [e for e in toy.record(model).entries if e.layer == 0 and e.why_dense != "cross-attention"]
     assert len(steps) == forwards
     assert [entry.step for entry in first_layer] == steps
-    assert [entry.path is Path.SPARSE for entry in first_layer] == [step in (2, 3, 4, 6) for step in steps]
+    assert [entry.path is Route.SPARSE for entry in first_layer] == [step in (2, 3, 4, 6) for step in steps]
 
 
 def test_a_pass_after_an_upscale_owes_nothing_to_the_first(toy):
@@ -213,7 +213,7 @@ def test_a_pass_after_an_upscale_owes_nothing_to_the_first(toy):
     denoised(toy.model, large, toy.conditioning, steps=1)  # lets a GPU's libraries settle on this size
     refine = functools.partial(denoised, latent=large, positive=toy.conditioning, steps=8, denoise=0.5)
     assert torch.equal(refine(patched), refine(node()))
-    sparse = toy.record(patched).on(Path.SPARSE)
+    sparse = toy.record(patched).on(Route.SPARSE)
     assert [(entry.step, entry.tokens) for entry in sparse] == [(step, 336) for step in range(7)]
     assert [entry.step for entry in sparse if entry.planned] == [0, 4]
 

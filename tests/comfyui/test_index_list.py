@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from winnow_attention.patches.index_list import IndexList
+from winnow_attention.sampling.index_list import IndexList
 
 seeded = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 

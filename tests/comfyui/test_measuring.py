@@ -5,10 +5,9 @@ import torch
 
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.kernels.pipeline import attend
-from winnow_attention.patches.host_call import HostCall
-from winnow_attention.patches.record import Entry, Path, RunRecord
-from winnow_attention.patches.summary import summarize
-from winnow_attention.patches.verdict import verdict
+from winnow_attention.patches.call import ComfyCall
+from winnow_attention.report.text import speedup_warning, summarize
+from winnow_attention.sampling.record import CallRecord, Route, RunRecord
 
 pytestmark = pytest.mark.usefixtures("comfyui")
 
@@ -31,7 +30,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr("winnow_attention.patches.stopwatch.Stopwatch._now", clock.read)
+    monkeypatch.setattr("winnow_attention.sampling.stopwatch.Stopwatch._now", clock.read)
     return clock
 
 
@@ -47,7 +46,7 @@ def with_slow_override(model, clock, calls):
 
 
 def test_the_line_gives_the_mean_and_worst_error_and_the_raised_heads():
-    record = RunRecord(entries=[Entry(step, 5, Path.SPARSE, precision="int8") for step in (0, 1)])
+    record = RunRecord(entries=[CallRecord(step, 5, Route.SPARSE, precision="int8") for step in (0, 1)])
     findings = [[[0.1, 0.1]], [[0.1, 0.1]], [[0, 0]]], [[[0.1, 0.9]], [[0.1, 0.3]], [[0, 4]]]
     for entry, found in zip(record.entries, findings, strict=True):
         record.defer_findings(entry, *torch.tensor(found))
@@ -60,7 +59,7 @@ def test_the_line_gives_the_mean_and_worst_error_and_the_raised_heads():
 @pytest.mark.parametrize("method", ["clustered", "sla"])
 def test_the_guard_trades_density_for_error_and_the_record_shows_it(toy, method):
     free, guarded = (
-        toy.run(toy.patch(method=method, error_limit=limit, **FEW_BLOCKS), steps=1).on(Path.SPARSE)
+        toy.run(toy.patch(method=method, error_limit=limit, **FEW_BLOCKS), steps=1).on(Route.SPARSE)
         for limit in (0, 0.02)
     )
     assert sum(entry.raised_heads for entry in free) == 0 < sum(entry.raised_heads for entry in guarded)
@@ -73,15 +72,15 @@ def test_a_slow_first_call_counts_as_warming_up(toy, clock, monkeypatch, winnow_
     monkeypatch.setattr(attend, "run", lambda call: clock.sleep(next(delays, 0)) or run(call))
     record = toy.run(toy.patch(method="sla"), steps=1)
     assert record.warm_up_seconds > 0.7
-    assert all(0 < entry.seconds < 0.7 and entry.dense_seconds > 0 for entry in record.on(Path.SPARSE))
+    assert all(0 < entry.seconds < 0.7 and entry.dense_seconds > 0 for entry in record.on(Route.SPARSE))
     assert "compiling and warming up took" in winnow_log()[0]
-    assert {entry.seconds for entry in record.on(Path.HANDED_ON)} == {None}
+    assert {entry.seconds for entry in record.on(Route.HANDED_ON)} == {None}
 
 
 def test_long_handed_on_calls_measure_the_override_that_winnow_replaced(toy, clock, monkeypatch, winnow_log):
     monkeypatch.setattr("winnow_attention.patches.run.TIMED_TOKENS", 100)
     record = toy.run(toy.patch(with_slow_override(toy.model, clock, []), dense_steps="0"))
-    assert [entry.dense_seconds > 0.04 for entry in record.on(Path.SPARSE)] == [True] * LAYERS
+    assert [entry.dense_seconds > 0.04 for entry in record.on(Route.SPARSE)] == [True] * LAYERS
     assert "without Winnow" in winnow_log()[0]
 
 
@@ -106,14 +105,20 @@ def test_a_probe_runs_a_slice_and_scales_its_time(tensor_options, clock, monkeyp
         shapes.append(attention_pytorch(*args, **kwargs).shape)
         clock.sleep(0.02)
 
-    probed = probe.probe(backend, HostCall(x, x, x, 2, mask, skip_reshape=skip_reshape))
+    probed = probe.probe(backend, ComfyCall(x, x, x, 2, mask, skip_reshape=skip_reshape))
     assert set(shapes) == {(1, 128, 128)}
     assert probed.seconds() == pytest.approx(8 * 0.02, rel=0.01)
     assert probe.can_probe(attention_pytorch) and not probe.can_probe(backend)
 
 
 @pytest.mark.parametrize(
-    "part", ["timing.probe", "timing.Stopwatch", "record.RunRecord.defer_findings", "record.RunRecord.close"]
+    "part",
+    [
+        "patches.timing.probe",
+        "patches.timing.Stopwatch",
+        "sampling.record.RunRecord.defer_findings",
+        "sampling.record.RunRecord.close",
+    ],
 )
 def test_a_fault_in_measuring_changes_no_bit_and_the_line_is_still_logged(toy, monkeypatch, winnow_log, part):
     def fail(*args):
@@ -121,7 +126,7 @@ def test_a_fault_in_measuring_changes_no_bit_and_the_line_is_still_logged(toy, m
 
     patched = toy.patch(dense_layers="2-7", **FEW_BLOCKS)
     expected = toy.sample(patched, steps=1)
-    monkeypatch.setattr(f"winnow_attention.patches.{part}", fail)
+    monkeypatch.setattr(f"winnow_attention.{part}", fail)
     assert torch.equal(toy.sample(patched, steps=1), expected)
     assert "2 sparse" in winnow_log()[1]
 
@@ -145,22 +150,24 @@ def test_a_pass_in_which_winnow_did_nothing_warns_with_the_cure(toy, caplog, inp
 @pytest.mark.parametrize(
     ("call", "cure"),
     [
-        ({"path": Path.SPARSE, "triton": False}, "use an NVIDIA GPU"),
-        ({"path": Path.SPARSE, "triton": True}, "min_tokens above 5000"),
-        ({"path": Path.SPARSE, "triton": True, "raised_heads": 2}, "a higher error_limit"),
-        ({"path": Path.DENSE, "triton": True}, "Set precision to 16-bit"),
+        ({"path": Route.SPARSE, "triton": False}, "use an NVIDIA GPU"),
+        ({"path": Route.SPARSE, "triton": True}, "min_tokens above 5000"),
+        ({"path": Route.SPARSE, "triton": True, "raised_heads": 2}, "a higher error_limit"),
+        ({"path": Route.DENSE, "triton": True}, "Set precision to 16-bit"),
     ],
 )
 def test_only_a_slower_pass_is_called_slower_with_the_cure_for_its_cause(call, cure):
     def judged(seconds):
-        return verdict(RunRecord(entries=[Entry(0, 0, tokens=5000, heads=2, seconds=seconds, dense_seconds=1, **call)]))
+        return speedup_warning(
+            RunRecord(entries=[CallRecord(0, 0, tokens=5000, heads=2, seconds=seconds, dense_seconds=1, **call)])
+        )
 
     assert judged(0.5) is None and judged(1.05) is None
     assert "slower than the attention it replaced" in judged(1.5) and cure in judged(1.5)
 
 
 def test_a_stopwatch_reads_the_devices_own_time(tensor_options):
-    from winnow_attention.patches.stopwatch import Stopwatch
+    from winnow_attention.sampling.stopwatch import Stopwatch
 
     watch = Stopwatch(torch.device(tensor_options["device"]))
     torch.ones(300, 300, **tensor_options).sum()

@@ -7,7 +7,7 @@ import pytest
 
 from winnow_attention.migration import migrate_workflow
 from winnow_attention.migration.rules import target
-from winnow_attention.patches.settings import Inputs, Settings
+from winnow_attention.sampling.settings import NodeInputs, Settings
 
 CASES = Path(__file__).parents[1] / "migration"
 
@@ -43,7 +43,7 @@ def test_every_converted_value_is_one_that_the_node_takes(widgets, monkeypatch):
             assert type(value) is type(options["default"])
             assert value in options.get("options", [value])
             assert options.get("min", value) <= value <= options.get("max", value)
-        Settings.from_inputs(Inputs(**inputs))
+        Settings.from_inputs(NodeInputs(**inputs))
 
 
 def test_split_loaders_are_written_as_comfyui_defines_them(comfyui):

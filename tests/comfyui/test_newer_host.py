@@ -4,7 +4,7 @@ import pytest
 import torch
 from workflow_parts import FEW_LAYERS, SLOT, sparse_calls
 
-from winnow_attention.patches.record import Path
+from winnow_attention.sampling.record import Route
 
 
 @pytest.mark.parametrize("keyword", [{"is_causal": True}, {"window_size": (8, 8)}, {"softcap": 30.0}])
@@ -17,7 +17,7 @@ def test_a_keyword_that_may_change_the_result_keeps_the_call_off_the_kernels(
     monkeypatch.setattr(wan, "optimized_attention", lambda *args, **kwargs: attention(*args, **kwargs, **keyword))
     patched = toy.patch(**FEW_LAYERS)
     assert torch.equal(toy.sample(patched), unpatched_clip)
-    assert {entry.path for entry in toy.record(patched).entries} == {Path.HANDED_ON}
+    assert {entry.path for entry in toy.record(patched).entries} == {Route.HANDED_ON}
     assert next(iter(keyword)) in winnow_log()[0]
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from winnow_attention.patches.settings import Inputs, Settings
+from winnow_attention.sampling.settings import NodeInputs, Settings
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def test_saved_workflows_keep_their_order_and_defaults(pack):
         ("method", "clustered"),
         ("density", 0.1),
         ("error_limit", 0.2),
-        ("start_percent", Inputs.start_percent),
+        ("start_percent", NodeInputs.start_percent),
         ("end_percent", 1.0),
         ("dense_steps", ""),
         ("dense_layers", ""),
@@ -62,7 +62,7 @@ def test_a_bad_value_is_refused_by_name_before_sampling(toy, inputs):
     ],
 )
 def test_a_preset_sets_density_and_the_error_limit(inputs, expected):
-    sparsity = Settings.from_inputs(Inputs(**inputs)).sparsity
+    sparsity = Settings.from_inputs(NodeInputs(**inputs)).sparsity
     assert (sparsity.method, sparsity.density, sparsity.error_limit) == expected
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 import winnow_attention
 from winnow_attention.cli.find_comfyui import PACK
 from winnow_attention.demo.model import LAYERS
-from winnow_attention.patches import host_version
+from winnow_attention.patches import environment
 
 OLDEST = PACK / ".venv" / "ComfyUI-0.18"
 
@@ -29,7 +29,7 @@ def test_the_oldest_host_loads_the_pack_and_runs_the_demo_workflow_sparse(tmp_pa
 
     result = json.loads(done.stdout.splitlines()[-1])
     report, saved = result["outputs"]["report"], result["outputs"]["save"]
-    assert result["version"] == "{}.{}.0".format(*host_version.OLDEST)
+    assert result["version"] == "{}.{}.0".format(*environment.OLDEST)
     assert f"\n{LAYERS - 1} sparse (int8" in report["text"][0]
     assert f"{LAYERS} x in dense_steps" in report["text"][0]
     assert (tmp_path / "temp" / report["images"][0]["filename"]).is_file()
@@ -55,10 +55,10 @@ def test_a_newer_or_unnumbered_host_gets_the_nodes(comfyui, monkeypatch, version
 
 def test_a_loader_that_never_calls_the_entrypoint_is_told_on_import(comfyui, monkeypatch, winnow_log):
     importlib.import_module("nodes")
-    host_version.warn_if_entrypoint_is_unknown()
+    environment.warn_if_entrypoint_is_unknown()
     assert winnow_log() == []
 
     monkeypatch.setattr("comfyui_version.__version__", "0.3.40")
     monkeypatch.delitem(sys.modules, "comfy_api.latest")
-    host_version.warn_if_entrypoint_is_unknown()
+    environment.warn_if_entrypoint_is_unknown()
     assert winnow_log() == ["Winnow needs ComfyUI 0.18 or newer, and this is 0.3.40. Update ComfyUI."]

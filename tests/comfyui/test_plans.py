@@ -10,15 +10,15 @@ from winnow_attention.demo.model import LAYERS
 from winnow_attention.kernels.library.api import Sparsity
 from winnow_attention.kernels.pipeline import attend, planner
 from winnow_attention.kernels.spec.sparsity import Plan
-from winnow_attention.patches import plans
-from winnow_attention.patches.record import Path
+from winnow_attention.sampling import plan_cache
+from winnow_attention.sampling.record import Route
 
 ONE_LAYER = {"dense_layers": "1-7"}
 
 
 def planned(record):
     """Whether each sparse call made a plan, as a string of 1s and 0s."""
-    return "".join(str(int(entry.planned)) for entry in record.on(Path.SPARSE))
+    return "".join(str(int(entry.planned)) for entry in record.on(Route.SPARSE))
 
 
 def around_each_forward(model, wrapper):
@@ -81,7 +81,7 @@ def test_a_window_that_has_moved_is_another_forward(comfyui):
         window = IndexListContextWindow(frames, total_frames=9)
         return store.identify({"uuids": ["a"], "cond_or_uncond": [0], "context_window": window}, 1 - step / 9, step)
 
-    store = plans.PlanStore()
+    store = plan_cache.PlanCache()
     assert identity(0, [0, 1]) == identity(1, [0, 1]) != identity(2, [1, 2])
 
 
@@ -124,7 +124,7 @@ def test_where_plans_are_kept_changes_no_bit(toy, monkeypatch):
     expected = toy.sample(toy.patch(**inputs))
     moved, to = [], Plan.to
     monkeypatch.setattr(Plan, "to", lambda plan, device: moved.append(str(device)) or to(plan, device))
-    monkeypatch.setattr(plans, "DEVICE_BUDGET", 0)
+    monkeypatch.setattr(plan_cache, "DEVICE_BUDGET", 0)
     assert torch.equal(toy.sample(toy.patch(**inputs)), expected)
     assert moved.count("cpu") >= LAYERS
 
@@ -133,14 +133,14 @@ def test_a_14b_model_at_720p_keeps_every_plan_within_the_vram_budget(monkeypatch
     order = torch.empty(2, 40, 75_600, dtype=torch.int32, device="meta")  # both conditions in one batch
     plan, in_host_memory = Plan(Sparsity(), order, order), Plan(Sparsity(), order, order)
     monkeypatch.setattr(Plan, "to", lambda plan, device: in_host_memory)  # a meta tensor has nothing to copy
-    store = plans.PlanStore()
+    store = plan_cache.PlanCache()
     for step in range(9):
         store.identify({}, 1 - step / 9, step)
         missing = [layer for layer in range(40) if store.get(layer) is None]
-        assert len(missing) == (0 if step % plans.PLAN_LIFETIME else 40)
+        assert len(missing) == (0 if step % plan_cache.PLAN_LIFETIME else 40)
         for layer in missing:
             store.keep(layer, plan)
         assert 200e6 < sum(plan.nbytes for layer in range(40) if store.get(layer) is plan) <= 512e6
     for layer in range(40, 400):
         store.keep(layer, plan)
-    assert 4e9 < sum(plan.nbytes for layer in range(400) if store.get(layer)) <= plans.TOTAL_BUDGET
+    assert 4e9 < sum(plan.nbytes for layer in range(400) if store.get(layer)) <= plan_cache.TOTAL_BUDGET

@@ -8,7 +8,7 @@ import torch
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.kernels.device import ladder
 from winnow_attention.kernels.pipeline import attend
-from winnow_attention.patches.record import Path
+from winnow_attention.sampling.record import Route
 
 
 def test_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_size(
@@ -29,11 +29,11 @@ def test_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_size(
     assert torch.equal(toy.sample(toy.patch(method="sla"), steps=1), toy.sample(toy.model, steps=1))
     assert tried == ["sla"]
     assert [line.count("no tile fits") for line in winnow_log()] == [1, 1]
-    assert len(toy.run(toy.patch(method="window"), steps=1).on(Path.SPARSE)) == LAYERS
+    assert len(toy.run(toy.patch(method="window"), steps=1).on(Route.SPARSE)) == LAYERS
 
 
 def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, monkeypatch):
-    from winnow_attention.patches.plans import PlanStore
+    from winnow_attention.sampling.plan_cache import PlanCache
 
     patched = toy.patch(quality="custom", density=0.4, error_limit=0)
     expected, run_group, heads, left = toy.sample(patched), attend._run_group, [], []
@@ -44,13 +44,13 @@ def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, mo
             raise torch.OutOfMemoryError
         run_group(backend, call, group, inputs, result)
 
-    clear = PlanStore.clear
+    clear = PlanCache.clear
     monkeypatch.setattr(attend, "_run_group", one_head_fits)
     monkeypatch.setattr(
-        PlanStore, "clear", lambda self: left.append((self.device_bytes, self.total_bytes)) or clear(self)
+        PlanCache, "clear", lambda self: left.append((self.device_bytes, self.total_bytes)) or clear(self)
     )
     assert torch.equal(toy.sample(patched), expected)
-    assert len(toy.record(patched).on(Path.SPARSE)) == 2 * LAYERS
+    assert len(toy.record(patched).on(Route.SPARSE)) == 2 * LAYERS
     assert heads.count(2) == 3 + 2  # the share that fitted is kept to
     assert left[0][0] == 0 < left[0][1]
 

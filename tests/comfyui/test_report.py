@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from winnow_attention.demo.model import LAYERS
-from winnow_attention.patches.picture import DENSE, colour_of, draw_report
-from winnow_attention.patches.report import Cell, PassReport, Report
+from winnow_attention.report.heatmap import DENSE, colour_of, draw_report
+from winnow_attention.report.passes import Cell, PassReport, Report
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_a_loop_of_passes_keeps_only_the_latest(prompt):
 
 
 def test_a_fault_in_drawing_still_passes_the_latent_and_the_text(toy, prompt, monkeypatch):
-    monkeypatch.setattr("winnow_attention.patches.show.draw_report", lambda report: 1 / 0)
+    monkeypatch.setattr("winnow_attention.nodes.report.draw_report", lambda report: 1 / 0)
     with prompt():
         latent, text, _ = report_on(toy.latent).result
     assert latent is toy.latent and "Winnow did nothing" in text

@@ -5,23 +5,23 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from winnow_attention.patches.families.tokens import Span
+from winnow_attention.patches.call import ComfyCall
 from winnow_attention.patches.gains import CPU, GEFORCE, HOPPER, UNMEASURED
-from winnow_attention.patches.host_call import HostCall
-from winnow_attention.patches.record import Entry, Path
 from winnow_attention.patches.routing import route
-from winnow_attention.patches.schedule import Schedule
-from winnow_attention.patches.settings import Inputs, Settings
+from winnow_attention.sampling.record import CallRecord, Route
+from winnow_attention.sampling.schedule import Schedule
+from winnow_attention.sampling.settings import NodeInputs, Settings
+from winnow_attention.sampling.tokens import Span
 
 
 def node(**inputs):
-    return Settings.from_inputs(Inputs(**inputs))
+    return Settings.from_inputs(NodeInputs(**inputs))
 
 
 def dense_route(chosen, q_len=8192, kv_len=8192, heads=24, dim=128, gpu=GEFORCE, other_backend=False, emphasised=()):
     q, k = (torch.empty(1, length, heads * dim, device="meta") for length in (q_len, kv_len))
-    entry = Entry(0, 0, why_dense="in dense_steps", emphasised=emphasised)
-    return route(chosen, HostCall(q, k, k, heads), entry, gpu, other_backend)
+    entry = CallRecord(0, 0, why_dense="in dense_steps", emphasised=emphasised)
+    return route(chosen, ComfyCall(q, k, k, heads), entry, gpu, other_backend)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def dense_route(chosen, q_len=8192, kv_len=8192, heads=24, dim=128, gpu=GEFORCE,
 )
 def test_dense_calls_take_the_kernels_or_have_a_reason(precision, call, expected):
     path, used, reason = dense_route(node(precision=precision), **call)
-    assert (path, used, bool(reason)) == ((Path.DENSE, expected, False) if expected else (Path.HANDED_ON, None, True))
+    assert (path, used, bool(reason)) == ((Route.DENSE, expected, False) if expected else (Route.HANDED_ON, None, True))
 
 
 @pytest.mark.parametrize(

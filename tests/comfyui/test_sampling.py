@@ -7,7 +7,7 @@ from workflow_parts import SLOT
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.kernels.device.support import has_fp8
 from winnow_attention.kernels.pipeline import attend
-from winnow_attention.patches.record import Path
+from winnow_attention.sampling.record import Route
 
 
 def psnr(clip, reference):
@@ -15,7 +15,7 @@ def psnr(clip, reference):
 
 
 def sparse_steps(record):
-    return sorted({entry.step for entry in record.on(Path.SPARSE)})
+    return sorted({entry.step for entry in record.on(Route.SPARSE)})
 
 
 def with_override(model, calls, chain):
@@ -39,7 +39,7 @@ def test_keeping_every_block_gives_the_unpatched_clip_and_leaves_nothing_behind(
     after = toy.sample(toy.model, steps=4)
 
     assert psnr(clip, before) >= 50
-    sparse, handed_on = (toy.record(patched).on(path) for path in (Path.SPARSE, Path.HANDED_ON))
+    sparse, handed_on = (toy.record(patched).on(path) for path in (Route.SPARSE, Route.HANDED_ON))
     assert [(entry.step, entry.layer) for entry in sparse] == [(s, n) for s in range(4) for n in range(LAYERS)]
     assert {(entry.density, entry.precision, entry.triton) for entry in sparse} == {
         (1.0, "16-bit", torch.cuda.is_available())
@@ -61,7 +61,7 @@ def test_fewer_blocks_move_the_clip_further_and_a_seed_repeats(toy, unpatched_cl
     clip = toy.sample(few)
     assert psnr(clip, unpatched_clip) + 3 < psnr(toy.sample(many), unpatched_clip) < 100
     assert torch.equal(toy.sample(few), clip)
-    assert [entry.density for entry in toy.record(few).on(Path.SPARSE)] == pytest.approx([0.2] * 2 * LAYERS)
+    assert [entry.density for entry in toy.record(few).on(Route.SPARSE)] == pytest.approx([0.2] * 2 * LAYERS)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_percents_follow_a_shift_that_is_set_after_the_node(toy):
 
 def test_dense_layers_count_from_both_ends(toy):
     record = toy.run(toy.patch(dense_layers="0-2, -1"), steps=1)
-    assert [entry.layer for entry in record.on(Path.SPARSE)] == [3, 4, 5, 6]
+    assert [entry.layer for entry in record.on(Route.SPARSE)] == [3, 4, 5, 6]
 
 
 def test_lists_that_name_nothing_are_pointed_out(toy, winnow_log):
@@ -123,7 +123,7 @@ def test_another_override_gets_each_declined_call_once(toy, winnow_log, place):
     for _ in range(2):
         calls.clear()
         record = toy.run(model, steps=1)
-        assert len(record.on(Path.SPARSE)) == len(record.on(Path.HANDED_ON)) == len(calls) == LAYERS
+        assert len(record.on(Route.SPARSE)) == len(record.on(Route.HANDED_ON)) == len(calls) == LAYERS
     args, kwargs = calls[0]
     assert (len(args), set(kwargs)) == (3, {"heads", "transformer_options", "_inside_attn_wrapper"})
     assert len(winnow_log()) == 2
@@ -141,8 +141,8 @@ def test_calls_that_the_later_node_hands_on_run_dense_at_the_earlier_precision(t
     patched = toy.patch(toy.patch(precision="int8"), dense_steps="0")
     assert toy.sample(patched).isfinite().all()  # the toy's cross-attention is all zeros, which gives a scale of 0
     record = toy.record(patched)
-    assert {entry.precision for entry in record.on(Path.SPARSE)} == {"16-bit"}
-    assert [(entry.precision, entry.triton) for entry in record.on(Path.DENSE)] == [("int8", True)] * 3 * LAYERS
+    assert {entry.precision for entry in record.on(Route.SPARSE)} == {"16-bit"}
+    assert [(entry.precision, entry.triton) for entry in record.on(Route.DENSE)] == [("int8", True)] * 3 * LAYERS
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp8"])
@@ -150,7 +150,7 @@ def test_8_bit_attention_stays_close_to_the_unpatched_clip(toy, unpatched_clip, 
     patched = toy.patch(precision=precision, quality="custom", density=1.0)
     assert 30 < psnr(toy.sample(patched), unpatched_clip) < 100
     expected = "fp8" if precision == "fp8" and has_fp8(toy.model.load_device) else "int8"
-    assert {entry.precision for entry in toy.record(patched).on(Path.SPARSE)} == {expected}
+    assert {entry.precision for entry in toy.record(patched).on(Route.SPARSE)} == {expected}
 
 
 def test_fp8_becomes_int8_on_a_device_without_it(toy, winnow_log, monkeypatch):

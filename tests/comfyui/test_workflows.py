@@ -9,7 +9,7 @@ from workflow_parts import CHANGED, EVERY_BLOCK, SAME, at_steps, decoded, denois
 
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.demo.wan_checkpoint import TEXT_DIM, wan_state_dict
-from winnow_attention.patches.record import Path
+from winnow_attention.sampling.record import Route
 
 pytestmark = pytest.mark.xdist_group("workflows")
 
@@ -74,7 +74,7 @@ def test_cfg_keeps_its_conditions_apart(toy, model, clip_of, without_winnow, neg
     assert psnr(clip_of(patched, **guided), expected) > SAME
     assert psnr(expected, without_winnow()) < CHANGED
     assert sparse_calls(toy.record(patched)) == at_steps(*forwards)
-    assert {entry.heads for entry in toy.record(patched).on(Path.SPARSE)} == {batch * HEADS}
+    assert {entry.heads for entry in toy.record(patched).on(Route.SPARSE)} == {batch * HEADS}
 
 
 def test_two_passes_on_two_models_each_follow_their_own_node(toy, model):
@@ -97,7 +97,7 @@ def test_context_windows_of_unequal_length_are_each_sparse(toy, model, clip_of, 
     assert psnr(without_winnow(parts.with_context_windows), without_winnow()) < CHANGED
     record = toy.record(patched)
     assert sparse_calls(record) == at_steps(0, 0, 1, 1)
-    assert [entry.tokens for entry in record.on(Path.SPARSE) if entry.layer == 0] == [176, 264, 176, 264]
+    assert [entry.tokens for entry in record.on(Route.SPARSE) if entry.layer == 0] == [176, 264, 176, 264]
 
 
 @pytest.mark.usefixtures("lora_folder")

@@ -9,7 +9,7 @@ import torch
 from tiny_workflows import WORKFLOWS, sampler_inputs
 from workflow_parts import SLOT
 
-from winnow_attention.patches.families.tokens import Span
+from winnow_attention.sampling.tokens import Span
 
 ALWAYS_SPARSE = {"precision": "16-bit", "min_tokens": 0, "start_percent": 0.0, "quality": "custom", "error_limit": 0.0}
 KINDS = ("picture", "text", "audio", "reference")

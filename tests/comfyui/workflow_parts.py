@@ -37,9 +37,9 @@ def decoded(samples):
 
 
 def sparse_calls(record):
-    from winnow_attention.patches.record import Path
+    from winnow_attention.sampling.record import Route
 
-    return [(entry.step, entry.layer) for entry in record.on(Path.SPARSE)]
+    return [(entry.step, entry.layer) for entry in record.on(Route.SPARSE)]
 
 
 def at_steps(*steps):

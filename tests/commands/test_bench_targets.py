@@ -19,8 +19,8 @@ from winnow_attention.cli.bench.results import (
 from winnow_attention.cli.bench.targets import PARTS, TARGETS, judge_all
 from winnow_attention.cli.host import start_comfyui
 from winnow_attention.cli.main import main
-from winnow_attention.patches import plans
-from winnow_attention.patches.record import Entry, Path, RunRecord
+from winnow_attention.sampling import plan_cache
+from winnow_attention.sampling.record import CallRecord, Route, RunRecord
 
 CPU, ON_GPU = torch.device("cpu"), torch.cuda.is_available()
 
@@ -85,7 +85,7 @@ def test_a_part_that_fails_costs_only_itself(monkeypatch):
 
 
 def test_plan_memory_follows_the_real_store(monkeypatch):
-    monkeypatch.setattr(plans, "DEVICE_BUDGET", 2**30)
+    monkeypatch.setattr(plan_cache, "DEVICE_BUDGET", 2**30)
     assert plan_memory.measure_plan_memory(CPU).device_megabytes > 1000
 
 
@@ -130,12 +130,14 @@ def test_options_that_do_not_go_together_are_refused(capsys, arguments, said):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("last", [Entry(1, 0, Path.SPARSE), Entry(1, 0, Path.HANDED_ON, reason="out of memory")])
+@pytest.mark.parametrize(
+    "last", [CallRecord(1, 0, Route.SPARSE), CallRecord(1, 0, Route.HANDED_ON, reason="out of memory")]
+)
 def test_a_wan_row_is_refused_unless_every_call_ran_sparse_on_triton(last):
     start_comfyui()
     from winnow_attention.cli.bench.wan import read_record
 
-    record = RunRecord(entries=[Entry(0, 0, Path.SPARSE, triton=True), last])
+    record = RunRecord(entries=[CallRecord(0, 0, Route.SPARSE, triton=True), last])
     with pytest.raises(ValueError, match="1 of 2 self-attention calls"):
         read_record(WanRow("sla"), record, due=2, on_triton=True)
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from winnow_attention.patches.capture_file import Capture, read_capture, write_capture
-from winnow_attention.patches.settings import PROTECTED_KINDS
+from winnow_attention.sampling.settings import PROTECTED_KINDS
 
 PACKED = torch.randn(2, 12, 8, 4, generator=torch.Generator().manual_seed(0)).bfloat16().transpose(1, 2)
 TENSORS = {"q": PACKED[:, :4], "k": PACKED[:, 4:6], "v": PACKED[:, 6:], "mask": torch.arange(12).view(1, 1, 1, 12) > 0}

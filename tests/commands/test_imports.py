@@ -15,9 +15,23 @@ MAY_IMPORT = {
     "kernels": {"torch", "triton"},
     "demo": {"safetensors", "torch"},
     "migration": set(),
-    "patches": {".kernels", ".demo", *HOST, *HOSTS_PACKAGES},
-    "nodes": {".patches", ".migration", *HOST, *HOSTS_PACKAGES},
-    "cli": {".kernels", ".demo", ".migration", ".patches", ".nodes", "triton", *HOST, *HOSTS_PACKAGES, *RIVALS},
+    "sampling": {".kernels", "torch"},
+    "report": {".sampling", ".kernels", "PIL"},
+    "patches": {".report", ".sampling", ".kernels", *HOST, *HOSTS_PACKAGES},
+    "nodes": {".patches", ".report", ".sampling", ".demo", ".migration", *HOST, *HOSTS_PACKAGES},
+    "cli": {
+        ".kernels",
+        ".demo",
+        ".migration",
+        ".sampling",
+        ".report",
+        ".patches",
+        ".nodes",
+        "triton",
+        *HOST,
+        *HOSTS_PACKAGES,
+        *RIVALS,
+    },
 }
 
 

@@ -37,7 +37,7 @@ spec = importlib.util.spec_from_file_location("pack", sys.argv[1] + "/__init__.p
 pack = sys.modules["pack"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(pack)
 pack.comfy_entrypoint()
-import pack.nodes.routes
+import pack.nodes.server.routes
 print(*set(sys.modules) - before)
 """
 
@@ -79,7 +79,18 @@ def test_the_wheel_holds_every_file_that_the_pack_needs(tmp_path):
     options = ["--no-build-isolation", "--no-deps", "--no-index", "--quiet", "--wheel-dir", tmp_path]
     subprocess.run([sys.executable, "-m", "pip", "wheel", *options, source], check=True)
     held = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
-    folders = ("cli", "demo", "example_workflows", "kernels", "migration", "nodes", "patches", "web")
+    folders = (
+        "cli",
+        "demo",
+        "example_workflows",
+        "kernels",
+        "migration",
+        "nodes",
+        "patches",
+        "report",
+        "sampling",
+        "web",
+    )
     due = [*(file for top in folders for file in (source / top).rglob("*.*")), *source.glob("*.py")]
     due = {f"winnow_attention/{file.relative_to(source).as_posix()}" for file in (*due, source / "scripts" / "winnow")}
     assert {name for name in held if ".dist-info" not in name} == due
@@ -136,7 +147,9 @@ def test_nothing_but_the_torch_extra_brings_torch_or_triton():
 
 def test_nothing_that_comfyui_or_its_manager_runs_can_call_pip():
     assert [name for name in ("install.py", "prestartup_script.py", "setup.py") if (PACK / name).exists()] == []
-    loaded = [file for top in ("kernels", "nodes", "patches") for file in (PACK / top).rglob("*.py")]
+    loaded = [
+        file for top in ("kernels", "nodes", "patches", "report", "sampling") for file in (PACK / top).rglob("*.py")
+    ]
     for file in (PACK / "__init__.py", *loaded):
         # A message may advise a pip command, so only imports and the words of an argument list count.
         tree = ast.walk(ast.parse(file.read_text(encoding="utf-8")))

@@ -8,7 +8,7 @@ from legacy_versions import FUN_11, FUN_PACK, H3, LEFT, ROCM, SLA_6, SLA_10, SOL
 
 from winnow_attention.migration import legacy_nodes, migrate_workflow, parse_aliases
 from winnow_attention.migration.rules.table import NO_COUNTERPART, TABLE
-from winnow_attention.patches.index_list import IndexList
+from winnow_attention.sampling.index_list import IndexList
 
 KJ_LOADER = "DiffusionModelLoaderKJ"
 

@@ -7,7 +7,7 @@ import pytest
 from live_server import NEEDS_SERVER
 
 from winnow_attention.cli.find_comfyui import PACK
-from winnow_attention.patches.settings import PRECISIONS, QUALITIES, Inputs
+from winnow_attention.sampling.settings import PRECISIONS, QUALITIES, NodeInputs
 
 from .workflows import (
     ALIASES,
@@ -193,9 +193,9 @@ def test_the_settings_panel_offers_the_nodes_choices_and_reports_bad_aliases_as_
     known = {entry["id"]: entry for entry in known}
     assert {name: entry["defaultValue"] for name, entry in known.items()} == DEFAULTS
     assert [DEFAULTS[name] for name in (SPARSITY, PRECISION, QUALITY)] == [
-        Inputs.sparsity,
-        Inputs.precision,
-        Inputs.quality,
+        NodeInputs.sparsity,
+        NodeInputs.precision,
+        NodeInputs.quality,
     ]
     assert (known[PRECISION]["options"], known[QUALITY]["options"]) == ([*PRECISIONS], [*QUALITIES])
 

@@ -1,14 +1,11 @@
 """What the user chose on Winnow's nodes, checked and resolved."""
 
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ..kernels.spec.sparsity import BLOCK_SIZES, METHODS, PRESETS, SparsityConfig
 from .emphasis import Emphasis
 from .index_list import IndexList
-
-if TYPE_CHECKING:  # it imports the host
-    from .capture_request import CaptureRequest
 
 PRECISIONS = ("auto", "fp8", "int8", "16-bit")
 QUALITIES = (*PRESETS, "custom")
@@ -18,7 +15,7 @@ PROTECTED_KINDS = {"all": ("text", "audio", "reference", "padding"), "text and a
 
 
 @dataclass(frozen=True)
-class Inputs:
+class NodeInputs:
     """The node's widgets with their defaults, which an API prompt also gets for the optional ones that it omits."""
 
     sparsity: bool = True
@@ -39,7 +36,7 @@ class Inputs:
 _DENSE: dict[str, list[bool | str]] = {"sparsity": [False]}
 # For each input, the values of other inputs of which any one leaves it without effect.
 IGNORED_WHEN = {
-    **{field.name: _DENSE for field in fields(Inputs) if field.name not in ("sparsity", "precision")},
+    **{field.name: _DENSE for field in fields(NodeInputs) if field.name not in ("sparsity", "precision")},
     **dict.fromkeys(("density", "error_limit"), _DENSE | {"quality": list(PRESETS)}),
 }
 
@@ -57,10 +54,10 @@ class Settings:
     emphasis: Emphasis
     for_speed: bool = True  # whether a pass that gains nothing is worth a warning
     overrules_sparsity: bool = False  # of an earlier node
-    captures: tuple["CaptureRequest", ...] = ()
+    captures: tuple[Any, ...] = ()
 
     @classmethod
-    def from_inputs(cls, inputs: Inputs) -> "Settings":
+    def from_inputs(cls, inputs: NodeInputs) -> "Settings":
         """Raises ValueError, naming the input. The host checks typed values, but not those that come over a link."""
         _check_choice("precision", inputs.precision, PRECISIONS)
         _check_choice("quality", inputs.quality, QUALITIES)
@@ -69,7 +66,7 @@ class Settings:
         if not 0 <= inputs.start_percent <= inputs.end_percent <= 1:
             raise ValueError(
                 f"start_percent is {inputs.start_percent:g} and end_percent is {inputs.end_percent:g}. "
-                f"Both go from 0 to 1, and the start cannot be after the end: try {Inputs.start_percent} and 1.0."
+                f"Both go from 0 to 1, and the start cannot be after the end: try {NodeInputs.start_percent} and 1.0."
             )
         return cls(
             sparsity=_sparsity(inputs) if inputs.sparsity else None,
@@ -85,10 +82,10 @@ class Settings:
 
     @classmethod
     def from_emphasis(cls, emphasis: Emphasis) -> "Settings":
-        return replace(cls.from_inputs(Inputs(sparsity=False)), precisions=(), emphasis=emphasis, for_speed=False)
+        return replace(cls.from_inputs(NodeInputs(sparsity=False)), precisions=(), emphasis=emphasis, for_speed=False)
 
     @classmethod
-    def from_capture(cls, request: "CaptureRequest") -> "Settings":
+    def from_capture(cls, request: Any) -> "Settings":
         return replace(cls.from_emphasis(Emphasis()), captures=(request,))
 
     def after(self, earlier: "Settings") -> "Settings":
@@ -104,7 +101,7 @@ class Settings:
         return replace(self, precisions=precisions, emphasis=emphasis, captures=captures, overrules_sparsity=overrules)
 
 
-def _sparsity(inputs: Inputs) -> SparsityConfig:
+def _sparsity(inputs: NodeInputs) -> SparsityConfig:
     if inputs.quality == "custom":
         density, error_limit = inputs.density, inputs.error_limit
     else:

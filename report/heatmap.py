@@ -5,7 +5,7 @@ import textwrap
 
 from PIL import Image, ImageDraw, ImageFont
 
-from .report import NO_PASSES, PassReport, Report
+from .passes import NO_PASSES, PassReport, Report
 
 Colour = tuple[int, int, int]
 

@@ -7,29 +7,29 @@ import torch
 from torch import Tensor
 
 from ..kernels.spec.spans import Spans
-from .families.tokens import Span, Tokens
+from .tokens import Span, TokenLayout
 
 
-class Path(Enum):
+class Route(Enum):
     SPARSE = "sparse"
     DENSE = "dense"
     HANDED_ON = "handed on"
 
 
 @dataclass(slots=True)
-class Entry:
+class CallRecord:
     """One attention call. `step` and `layer` are None for a call from outside the model, such as a ControlNet's."""
 
     step: int | None
     layer: int | None
-    path: Path = Path.HANDED_ON
+    path: Route = Route.HANDED_ON
     why_dense: str | None = None  # why it was not meant to be sparse
     reason: str | None = None  # why it was handed on
     tokens: int = 0  # queries
     precision: str | None = None  # None when handed on
     triton: bool = False  # on a kernel path, False means that the torch twins ran it
     planned: bool = False  # it made new token orders
-    known: Tokens | None = None  # for a call of the main attention
+    known: TokenLayout | None = None  # for a call of the main attention
     protected: Spans = ()  # of a sparse call
     emphasised: tuple[Span, ...] = ()
 
@@ -46,7 +46,7 @@ class Entry:
 @dataclass
 class RunRecord:
     steps: int = 0
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[CallRecord] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the user should know or change, each said once
     family: str | None = None
     stopped: bool = False  # by an error or by the user
@@ -54,16 +54,16 @@ class RunRecord:
     override: str | None = None  # another node's, if Winnow kept calls from it
     warm_up_seconds: float = 0.0  # what the first calls of the kernels took beyond the later ones
     estimate_skips_override: bool = False  # a dense estimate is of the host's backend, under another pack's override
-    _unread: list[tuple[Entry, Tensor]] = field(default_factory=list, repr=False)
+    _unread: list[tuple[CallRecord, Tensor]] = field(default_factory=list, repr=False)
 
-    def on(self, path: Path) -> list[Entry]:
+    def on(self, path: Route) -> list[CallRecord]:
         return [entry for entry in self.entries if entry.path is path]
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
-    def defer_findings(self, entry: Entry, density: Tensor, error: Tensor, raised: Tensor) -> None:
+    def defer_findings(self, entry: CallRecord, density: Tensor, error: Tensor, raised: Tensor) -> None:
         """Keep a copy of these (batch, heads) tensors for `close`: reading now would wait for the GPU on every call."""
         self._unread.append((entry, torch.stack((density, error, raised)).flatten(1)))
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .families import family_of
-from .families.tokens import Stack
+from ...sampling.tokens import Stack
+from . import family_of
 
 ANY_LENGTH = 0  # the one key of `counted` for a model whose stack is known
 

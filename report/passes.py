@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from .record import Entry, Path, RunRecord
-from .summary import describe_path, measurements, warnings
+from ..sampling.record import CallRecord, Route, RunRecord
+from .text import describe_path, measurements, warnings
 
 NO_PASSES = (
     "Winnow did nothing: no sampler before this node used a model from Winnow Attention. Connect that node's model to "
@@ -33,7 +33,7 @@ class PassReport:
 
     @classmethod
     def of(cls, record: RunRecord, model: str) -> "PassReport":
-        calls: dict[tuple[int, int], list[Entry]] = defaultdict(list)
+        calls: dict[tuple[int, int], list[CallRecord]] = defaultdict(list)
         for entry in record.entries:
             if entry.step is not None and entry.layer is not None:
                 calls[entry.step, entry.layer].append(entry)
@@ -41,7 +41,7 @@ class PassReport:
             model,
             record.steps,
             layers=1 + max((layer for _, layer in calls), default=0),
-            lines=(*(describe_path(record, path) for path in Path), *measurements(record)),
+            lines=(*(describe_path(record, path) for path in Route), *measurements(record)),
             warnings=tuple(warnings(record)),
             cells={spot: _cell(entries) for spot, entries in calls.items()},
         )
@@ -67,6 +67,6 @@ class Report:
         return "\n\n".join(parts) or NO_PASSES
 
 
-def _cell(entries: list[Entry]) -> Cell | None:
+def _cell(entries: list[CallRecord]) -> Cell | None:
     densities = [entry.density for entry in entries if entry.density is not None]
     return Cell(fmean(densities), max(entry.worst_error or 0 for entry in entries)) if densities else None

@@ -21,7 +21,7 @@ class Kept(NamedTuple):
     on_device: bool
 
 
-class PlanStore:
+class PlanCache:
     """Lives for one run. Several GPUs may evaluate the model at once, each in a thread."""
 
     def __init__(self) -> None:

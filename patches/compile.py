@@ -15,7 +15,7 @@ from torch import Tensor
 from ..kernels.library.ops import NAMESPACE
 from ..kernels.spec.call import wants_gradients
 from .block_patches import IN_PATCH_KEY
-from .host_call import Backend, Override
+from .call import AttentionFn, Override
 
 COMPILE_KEY = "torch_compile_kwargs"  # where the host's compile node notes its arguments
 CONSTANTS = (bool, str, torch.dtype, type(None))
@@ -27,7 +27,7 @@ class _Serving(NamedTuple):
 
 
 _thread = threading.local()
-_manners: list[tuple[Backend, tuple[tuple[str, Any], ...]]] = []  # what graphs refer to by number
+_manners: list[tuple[AttentionFn, tuple[tuple[str, Any], ...]]] = []  # what graphs refer to by number
 
 
 def must_break_graphs(model_options: Mapping[str, Any], previous: Override | None) -> bool:
@@ -44,7 +44,7 @@ def override_for(attention: Override, breaks_graphs: bool) -> Override:
     if breaks_graphs:
         return eager
 
-    def override(backend: Backend, *args: Any, **kwargs: Any) -> Tensor:
+    def override(backend: AttentionFn, *args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling():
             out = _traced(backend, *args, **kwargs)
             if out is not None:
@@ -70,7 +70,7 @@ def serving(attention: Override, options: dict[str, Any]) -> Iterator[None]:
 
 
 def _traced(
-    backend: Backend, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None,
+    backend: AttentionFn, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None,
     attn_precision: torch.dtype | None = None, skip_reshape: bool = False, skip_output_reshape: bool = False,
     *, transformer_options: dict[str, Any], scale: float | None = None, **keywords: Any,
 ) -> Tensor | None:  # fmt: skip
@@ -83,7 +83,7 @@ def _traced(
 
 
 @torch.compiler.assume_constant_result
-def _number_of(backend: Backend, **keywords: Any) -> int:
+def _number_of(backend: AttentionFn, **keywords: Any) -> int:
     manner = backend, tuple(keywords.items())
     if manner not in _manners:
         _manners.append(manner)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..kernels.spec.call import Call
 from ..kernels.spec.sparsity import SparsityConfig
 
-Backend = Callable[..., Tensor]  # one of the host's attention functions
+AttentionFn = Callable[..., Tensor]  # one of the host's attention functions
 Override = Callable[..., Tensor]  # takes a backend, then the backend's arguments
 
 # Any other keyword that is set may change what attention means, as a causal flag, a window or a soft cap would.
@@ -19,7 +19,7 @@ KNOWN_KEYWORDS = frozenset(
 )
 
 
-class HostCall:
+class ComfyCall:
     """One call to the host's attention, bound as its backends bind it. Binding reads shapes only, so it is cheap.
 
     q, k and v are (batch, tokens, heads * head_dim), or (batch, heads, tokens, head_dim) with `skip_reshape`.
@@ -88,6 +88,6 @@ class HostCall:
         return out if self.skip_output_reshape else out.transpose(1, 2).flatten(2)
 
 
-def hand_on(previous: Override | None, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def hand_on(previous: Override | None, backend: AttentionFn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """Run the call exactly as it would have run without Winnow."""
     return backend(*args, **kwargs) if previous is None else previous(backend, *args, **kwargs)

@@ -12,7 +12,7 @@ import folder_paths  # type: ignore[import-not-found]
 
 import nodes  # type: ignore[import-not-found]  # the host's
 
-from ..migration import legacy_nodes, migrate_workflow, parse_aliases
+from ...migration import legacy_nodes, migrate_workflow, parse_aliases
 
 ALIASES_SETTING = "Winnow.Migration.Aliases"
 SCOPES = ("missing", "broken", "all")

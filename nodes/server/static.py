@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from ..patches.location import PACK
+from ...patches.environment import PACK
 
 
 def serve_if_needed(routes: web.RouteTableDef) -> None:

@@ -6,24 +6,28 @@ import shlex
 import subprocess
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .allocation import unrecorded
-from .capture_file import Capture, write_capture
-from .capture_part import has_prompt, heads_within, prompts_item
-from .capture_request import MEGABYTE, CaptureRequest
-from .families.tokens import Tokens
-from .host_call import HostCall
-from .layers import Layer
-from .location import COMMAND
+from torch import Tensor
+
+from ...sampling.tokens import TokenLayout
+from ..call import ComfyCall
+from ..capture_file import Capture, write_capture
+from ..compat import unrecorded
+from ..environment import COMMAND
+from ..families.layers import Layer
+from .request import MEGABYTE, CaptureRequest
 
 FILES_IN_COMMAND = 8
 
 logger = logging.getLogger("winnow")
 
+PROMPT = 0  # the host's number for the positive condition
 
-class Capturing:
+
+class Recorder:
     def __init__(self, request: CaptureRequest, steps: int, family: str | None, model: str) -> None:
         self._request, self._steps, self._labels = request, steps, {"family": family, "model": model}
         self._files: dict[tuple[int, int], Path] = {}  # by step and layer
@@ -32,7 +36,7 @@ class Capturing:
         self._why_stopped: str | None = None
         self._lock = threading.Lock()  # several GPUs may evaluate at once
 
-    def see(self, call: HostCall, tokens: Tokens, step: int, layer: Layer, options: Mapping[str, Any]) -> None:
+    def see(self, call: ComfyCall, tokens: TokenLayout, step: int, layer: Layer, options: Mapping[str, Any]) -> None:
         """Takes every call of the main attention. It only reads the tensors, and no failure leaves it."""
         if call.unknown or call.needs_float32:  # Winnow hands these on, and a file could not say what they mean
             return
@@ -109,3 +113,42 @@ def _megabytes(size: int) -> str:
 def _bench_command(paths: list[Path]) -> str:
     words = [*COMMAND, "bench", *map(str, paths)]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def has_prompt(options: Mapping[str, Any]) -> bool:
+    """When memory is short, each condition gets a forward of its own."""
+    return PROMPT in _conditions(options)
+
+
+def prompts_item(call: ComfyCall, tokens: TokenLayout, options: Mapping[str, Any], **labels: Any) -> Capture:
+    """Views of the first item that the prompt conditions. Under CFG the negative's would double the file."""
+    whole, conditions = call.to_kernel_call("16-bit", None), _conditions(options)
+    batch, heads = whole.q.shape[:2]
+    item = conditions.index(PROMPT) * (batch // len(conditions))
+    q, k, v = (x[item : item + 1] for x in (whole.q, whole.k, whole.v))
+    mask = None if whole.mask is None else _compact(whole.mask, batch, item)
+    scale = None if call.scale is None else float(call.scale)
+    return Capture(q, k, v, mask, scale, *tokens, call.may_quantize, source_batch=batch, source_heads=heads, **labels)
+
+
+def heads_within(capture: Capture, size: float) -> Capture | None:
+    """As many of the first heads as fit in `size` bytes, if any. Heads are independent, so each is exact alone."""
+    group = capture.q.shape[1] // capture.k.shape[1]
+    for kv_heads in range(capture.k.shape[1], 0, -1):
+        q, mask = capture.q[:, : kv_heads * group], capture.mask
+        mask = None if mask is None else mask[:, : kv_heads * group]
+        part = replace(capture, q=q, k=capture.k[:, :kv_heads], v=capture.v[:, :kv_heads], mask=mask)
+        if part.file_bytes <= size:
+            return part
+    return None
+
+
+def _conditions(options: Mapping[str, Any]) -> list[int]:
+    """One for each equal chunk of the batch."""
+    return list(options.get("cond_or_uncond") or [PROMPT])
+
+
+def _compact(mask: Tensor, batch: int, item: int) -> Tensor:
+    """The item's mask in 4-D, without the axes that `expand` made: written out, they could outweigh q, k and v."""
+    mask = mask[(None,) * (4 - mask.ndim)].expand(batch, -1, -1, -1)[item : item + 1]
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]

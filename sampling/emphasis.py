@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .families.tokens import Span, Tokens
+from .tokens import Span, TokenLayout
 
 LIMIT = 4.0  # natural log: a key's weight changes by up to 55 times
 
@@ -30,7 +30,7 @@ class Emphasis(NamedTuple):
     def kinds(self) -> list[str]:
         return [kind for kind, value in self._asdict().items() if value]
 
-    def spans_in(self, tokens: Tokens) -> tuple[Span, ...]:
+    def spans_in(self, tokens: TokenLayout) -> tuple[Span, ...]:
         return tuple(span for span in tokens.spans if span.kind in self.kinds and span.start < span.stop)
 
     def key_bias(self, spans: tuple[Span, ...], kv_len: int, device: torch.device) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from ...kernels.spec.spans import Spans, merged
+from ..kernels.spec.spans import Spans, merged
 
 Kind = Literal["text", "audio", "reference", "padding"]
 Grid = tuple[int, int, int]
@@ -19,7 +19,7 @@ class Span(NamedTuple):
     kind: Kind
 
 
-class Tokens(NamedTuple):
+class TokenLayout(NamedTuple):
     """The keys of a call of the model's main attention. Its queries are the same tokens, or the first of them."""
 
     spans: tuple[Span, ...] = ()  # ascending: all but the picture or video that is being made
@@ -30,7 +30,7 @@ class Tokens(NamedTuple):
         return merged(span[:2] for span in self.spans if span.kind in kinds)
 
 
-class Evaluation(NamedTuple):
+class ForwardInputs(NamedTuple):
     """One forward as the host's APPLY_MODEL wrappers see it, which is outside anything that torch.compile traces."""
 
     model: Any  # the diffusion model
@@ -41,7 +41,7 @@ class Evaluation(NamedTuple):
 
 
 # From a call's numbers of queries and keys: its tokens, or what else the call is, such as CROSS_ATTENTION.
-Reader = Callable[[int, int], Tokens | str]
+LayoutResolver = Callable[[int, int], TokenLayout | str]
 
 
 class Stack(NamedTuple):
@@ -54,5 +54,5 @@ class Stack(NamedTuple):
 
 class Family(NamedTuple):
     name: str | None  # None for one that Winnow does not know
-    read: Callable[[Evaluation], Reader]
+    read: Callable[[ForwardInputs], LayoutResolver]
     stack: Callable[[nn.Module], Stack] | None = None  # None where only a forward shows the layers

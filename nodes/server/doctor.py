@@ -9,7 +9,7 @@ from typing import Any
 
 import folder_paths  # type: ignore[import-not-found]
 
-from ..patches.location import COMMAND
+from ...patches.environment import COMMAND
 
 PATIENCE_MINUTES = 20
 

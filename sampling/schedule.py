@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from . import dense_causes
+from . import causes
 from .settings import Settings
 
 # Sigmas are float32 and the bounds float64; a step that is meant to lie on a bound must not fall either side by chance.
@@ -33,9 +33,9 @@ class Schedule:
 
     def why_dense(self, sigma: float) -> str | None:
         if sigma > self._highest * (1 + TOLERANCE):
-            return dense_causes.BEFORE_START
+            return causes.BEFORE_START
         if sigma < self._lowest * (1 - TOLERANCE):
-            return dense_causes.AFTER_END
+            return causes.AFTER_END
         if self._dense_steps.includes(self.step_at(sigma), self.steps):
-            return dense_causes.IN_DENSE_STEPS
+            return causes.IN_DENSE_STEPS
         return None

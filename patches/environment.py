@@ -2,11 +2,16 @@
 
 import importlib
 import logging
+import os
 import sys
+from pathlib import Path
 
 from ..kernels.device.diagnose import minor_version
 
 OLDEST = (0, 18)  # the oldest that the tests run on
+
+PACK = Path(os.path.abspath(__file__)).parents[1]  # links are not followed: the pack may be linked into custom_nodes
+COMMAND = (sys.executable, str(PACK / "scripts" / "winnow"))
 
 
 def why_too_old() -> str | None:

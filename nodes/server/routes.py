@@ -6,10 +6,10 @@ from typing import Any
 
 from aiohttp import web
 
-from ..migration import parse_aliases
-from ..migration.parsing import check_size, parse_json
-from ..patches.history import latest_report
-from . import doctor, legacy, web_files
+from ...migration import parse_aliases
+from ...migration.parsing import check_size, parse_json
+from ...patches.history import latest_report
+from . import doctor, migrate, static
 
 _examination: asyncio.Future[dict[str, Any]] | None = None
 
@@ -20,13 +20,13 @@ def serve(server: Any) -> None:
     server.routes.post("/winnow/aliases")(_aliases)
     server.routes.post("/winnow/doctor")(_doctor)
     server.routes.get("/winnow/report")(_report)
-    server.add_on_prompt_handler(legacy.on_prompt)
-    web_files.serve_if_needed(server.routes)
+    server.add_on_prompt_handler(migrate.on_prompt)
+    static.serve_if_needed(server.routes)
 
 
 async def _migrate(request: web.Request) -> web.Response:
     return await _answer(
-        request, lambda body: legacy.convert(body.get("workflow"), _alias_text(body), body.get("convert", "missing"))
+        request, lambda body: migrate.convert(body.get("workflow"), _alias_text(body), body.get("convert", "missing"))
     )
 
 

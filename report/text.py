@@ -1,20 +1,38 @@
 """A run's record in words: its one log line, and the lines of its report."""
 
 from collections import Counter
+from collections.abc import Iterable
 from statistics import fmean
+from typing import NamedTuple
 
 from ..kernels.spec.spans import total
-from .record import Entry, Path, RunRecord
-from .verdict import UNSEEN, Times, verdict
+from ..sampling import causes
+from ..sampling.record import CallRecord, Route, RunRecord
 
 NOTABLE_WARM_UP = 0.5  # seconds
+
+NOISE = 1.1  # the dense time is an estimate, so a smaller loss is not called one
+UNSEEN = (
+    "Winnow saw no attention call. Either this model does not use ComfyUI's attention hook, "
+    "or another node has replaced its attention: remove that node, or this one."
+)
+# For a pass without a kernel call. The first of these that kept a call dense is the one to change.
+CURES = {
+    None: "The calls that were due to be sparse were handed on: see the reason that is given for them.",
+    causes.IN_DENSE_LAYERS: "Name fewer layers in dense_layers.",
+    causes.COUNTING_LAYERS: "Write dense_layers without negative numbers.",
+    causes.IN_DENSE_STEPS: "Name fewer steps in dense_steps.",
+    causes.BEFORE_START: "Lower start_percent: this pass ends before it.",
+    causes.AFTER_END: "Raise end_percent: this pass starts after it.",
+    causes.SPARSITY_OFF: "Turn sparsity on.",
+}
 
 
 def summarize(record: RunRecord) -> str:
     if not record.entries:
         stopped = "Winnow: the pass stopped before its first attention call."
         return " ".join([stopped if record.stopped else UNSEEN, *record.notes])
-    paths = "; ".join(describe_path(record, path) for path in Path)
+    paths = "; ".join(describe_path(record, path) for path in Route)
     return " ".join([f"Winnow: {paths}.", *measurements(record), *warnings(record)])
 
 
@@ -24,18 +42,18 @@ def measurements(record: RunRecord) -> list[str]:
 
 
 def warnings(record: RunRecord) -> list[str]:
-    return [sentence for sentence in (verdict(record), *record.notes) if sentence]
+    return [sentence for sentence in (speedup_warning(record), *record.notes) if sentence]
 
 
-def describe_path(record: RunRecord, path: Path) -> str:
+def describe_path(record: RunRecord, path: Route) -> str:
     """Such as `128 sparse (int8 on Triton, density 0.10)`."""
     entries = record.on(path)
     if not entries:
         return f"0 {path.value}"
-    if path is Path.SPARSE:
+    if path is Route.SPARSE:
         densities = [entry.density for entry in entries if entry.density is not None]
         details = _modes(entries) + (f", density {fmean(densities):.2f}" if densities else "")
-    elif path is Path.DENSE:
+    elif path is Route.DENSE:
         details = f"{_modes(entries)}; {_reasons(entries)}"
     else:
         details = _reasons(entries)
@@ -43,7 +61,7 @@ def describe_path(record: RunRecord, path: Path) -> str:
 
 
 def _protection(record: RunRecord) -> str | None:
-    most = max((total(entry.protected) for entry in record.on(Path.SPARSE)), default=0)
+    most = max((total(entry.protected) for entry in record.on(Route.SPARSE)), default=0)
     return f"Up to {most} {record.family} tokens were protected." if most else None
 
 
@@ -72,7 +90,7 @@ def _audit(record: RunRecord) -> str | None:
 
 def _time(record: RunRecord) -> str | None:
     timed = [entry for entry in record.entries if entry.seconds is not None]
-    if all(entry.path is Path.HANDED_ON for entry in timed):
+    if all(entry.path is Route.HANDED_ON for entry in timed):
         return None
     text = f"Attention took {_seconds(sum(entry.seconds or 0 for entry in timed))}"
     if any(entry.dense_seconds is None for entry in timed):
@@ -90,12 +108,12 @@ def _seconds(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 0.1 else f"{1000 * seconds:.1f} ms"
 
 
-def _modes(entries: list[Entry]) -> str:
+def _modes(entries: list[CallRecord]) -> str:
     modes = (f"{entry.precision} on {'Triton' if entry.triton else 'the torch twins'}" for entry in entries)
     return " and ".join(dict.fromkeys(modes))
 
 
-def _reasons(entries: list[Entry]) -> str:
+def _reasons(entries: list[CallRecord]) -> str:
     """Counts by why a call was dense, gathered under why it was handed on so that each reason is said once."""
     groups: dict[str | None, Counter[str]] = {}
     for entry in entries:
@@ -105,3 +123,60 @@ def _reasons(entries: list[Entry]) -> str:
         counts = ", ".join(f"{count} x {kind}" for kind, count in kinds.most_common())
         parts.append(counts if reason is None else f"{counts}: {' '.join(reason.split()).rstrip('.')}")
     return "; ".join(parts)
+
+
+class Times(NamedTuple):
+    seconds: float
+    dense_seconds: float
+
+    @classmethod
+    def of(cls, entries: Iterable[CallRecord]) -> "Times":
+        """Sums over the calls for which both are known."""
+        pairs = [(e.seconds, e.dense_seconds) for e in entries if e.seconds is not None and e.dense_seconds is not None]
+        return cls(sum(seconds for seconds, _ in pairs), sum(dense for _, dense in pairs))
+
+    @property
+    def slower(self) -> bool:
+        return self.seconds > NOISE * self.dense_seconds
+
+
+def speedup_warning(record: RunRecord) -> str | None:
+    """None if the pass gained, or at least lost nothing."""
+    if record.stopped:
+        return None
+    if not record.entries:
+        return UNSEEN
+    if not record.for_speed:
+        return None
+    sparse, dense = record.on(Route.SPARSE), record.on(Route.DENSE)
+    if not sparse and not dense:
+        return f"Winnow did nothing in this pass. {_cure_for_idling(record.entries)}"
+    if Times.of(sparse + dense).slower:
+        return f"Winnow was slower than the attention it replaced. {_cure_for_slowness(sparse, dense)}"
+    return None
+
+
+def _cure_for_idling(entries: list[CallRecord]) -> str:
+    causes = {entry.why_dense for entry in entries}
+    for cause, cure in CURES.items():
+        if cause in causes:
+            return cure
+    if short := [entry.tokens for entry in entries if (entry.why_dense or "").endswith(causes.UNDER_MIN_TOKENS)]:
+        return f"Set min_tokens to {max(short)} or less, or remove the node: short sequences gain little."
+    return "It saw no self-attention that it can take: remove the node."
+
+
+def _cure_for_slowness(sparse: list[CallRecord], dense: list[CallRecord]) -> str:
+    if not any(entry.triton for entry in sparse + dense):
+        return "On the CPU plain PyTorch stands in for the kernels: use an NVIDIA GPU, or remove the node."
+    cures = []
+    if Times.of(dense).slower:
+        cures.append("Set precision to 16-bit, which leaves dense calls to your own attention backend.")
+    if Times.of(sparse).slower:
+        raised = fmean(entry.raised_heads / max(1, entry.heads) for entry in sparse)
+        if raised > 0.5:
+            cures.append("The guard added blocks to most heads: choose a lower quality, or a higher error_limit.")
+        else:
+            longest = max(entry.tokens for entry in sparse if Times.of([entry]).slower)
+            cures.append(f"Lower the density, or set min_tokens above {longest} so that these calls stay dense.")
+    return " ".join(cures)

@@ -9,7 +9,7 @@ logger = logging.getLogger("winnow")
 
 
 @contextlib.contextmanager
-def harmless(task: str) -> Iterator[None]:
+def log_and_ignore(task: str) -> Iterator[None]:
     """Log an error in the block, and carry on after it. Cancelling still cancels."""
     try:
         yield

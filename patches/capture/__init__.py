@@ -1,0 +1,1 @@
+"""The Winnow Capture node's work: what was asked for, and saving it."""

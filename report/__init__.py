@@ -1,0 +1,1 @@
+"""A pass's record in words and as heat maps."""

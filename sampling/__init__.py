@@ -1,0 +1,1 @@
+"""What Winnow does across a sampling pass, for any pipeline: the schedule, routing, plans and the record."""
