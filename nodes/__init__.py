@@ -9,6 +9,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from .attention import WinnowAttention
 from .capture import WinnowCapture
+from .compare import WinnowCompare
 from .demo import WinnowDemoDecode, WinnowDemoModel
 from .emphasis import WinnowEmphasis
 from .report import WinnowReport
@@ -22,4 +23,12 @@ class WinnowExtension(ComfyExtension):
             serve(sys.modules["server"].PromptServer.instance)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [WinnowAttention, WinnowReport, WinnowEmphasis, WinnowCapture, WinnowDemoModel, WinnowDemoDecode]
+        return [
+            WinnowAttention,
+            WinnowReport,
+            WinnowCompare,
+            WinnowEmphasis,
+            WinnowCapture,
+            WinnowDemoModel,
+            WinnowDemoDecode,
+        ]

@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "demo": {"safetensors", "torch"},
     "migration": set(),
     "sampling": {".kernels", "torch"},
-    "report": {".sampling", ".kernels", "PIL"},
+    "report": {".sampling", ".kernels", "numpy", "PIL", "torch"},
     "patches": {".report", ".sampling", ".kernels", *HOST, *HOSTS_PACKAGES},
     "nodes": {".patches", ".report", ".sampling", ".demo", ".migration", *HOST, *HOSTS_PACKAGES},
     "cli": {

@@ -106,7 +106,7 @@ def test_ignored_inputs_are_grey_in_both_renderers_and_still_queued(ui, demo):
 
 def test_each_node_has_a_help_page_that_names_its_inputs(ui, server):
     nodes = {name: node for name, node in server.request("/object_info").items() if name.startswith("Winnow")}
-    assert len(nodes) == 6
+    assert len(nodes) == 7
     for name, node in nodes.items():
         route = f"/extensions/{node['python_module'].removeprefix('custom_nodes.')}/docs/{name}.md"
         text = ui.page.evaluate("async route => (await fetch(route)).text()", route)

@@ -1,0 +1,76 @@
+"""WinnowCompare: its figures, its picture, and the clips that it refuses."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from winnow_attention.report.compare import DIFFERENCE_GAIN, Comparison, side_by_side
+
+
+def clip(frames=3, height=6, width=128, channels=3, seed=0):
+    return 0.5 * torch.rand(frames, height, width, channels, generator=torch.Generator().manual_seed(seed))
+
+
+def test_the_node_gives_the_psnr_of_the_clip_and_its_worst_frame_and_previews_that_frame(
+    comfyui, tmp_path, monkeypatch
+):
+    import folder_paths
+    from PIL import Image
+
+    from winnow_attention.nodes import WinnowCompare
+
+    monkeypatch.setattr(folder_paths, "temp_directory", str(tmp_path))
+    reference = clip(frames=4)
+    result = reference.clone()
+    result[2] += 0.1
+    output = WinnowCompare.execute(reference, result)
+    images, text = output.result
+
+    assert text.startswith("Closeness: Close.")
+    assert "26.0 dB for the clip, and 20.0 dB for its worst frame, 3 of 4" in text
+    left, middle, right = (images[:, -6:, start : start + 128] for start in (0, 130, 260))
+    assert torch.equal(left, reference) and torch.equal(middle, result)
+    assert right.mean((1, 2, 3)).tolist() == pytest.approx([0, 0, DIFFERENCE_GAIN * 0.1, 0])
+    with Image.open(tmp_path / output.ui["winnow"][0]["picture"]["file"]["filename"]) as preview:
+        assert preview.getpixel((300, preview.height - 1))[0] == pytest.approx(255 * DIFFERENCE_GAIN * 0.1, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("offset", "words"),
+    [(0, "Identical"), (0.009, "Nearly identical"), (0.02, "Very close"), (0.1, "Visibly different")],
+)
+def test_the_words_follow_the_psnr(offset, words):
+    assert Comparison.of(clip(), clip() + offset).answers[0].headline == words
+
+
+def test_a_broken_frame_is_named_and_not_scored():
+    result = clip()
+    result[1, 0, 0, 0] = math.nan
+    assert "Frame 2 has pixels that are not numbers" in Comparison.of(clip(), result).text
+    assert side_by_side(clip(), result).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("result", "said"),
+    [
+        (clip(width=64), "size: reference is 128x6, and result is 64x6"),
+        (clip(frames=1), "length: reference has 3 frames, and result has 1"),
+        (clip(frames=0), "result holds no frames"),
+    ],
+)
+def test_clips_of_different_sizes_or_lengths_are_refused_with_both(result, said):
+    with pytest.raises(ValueError, match=said):
+        Comparison.of(clip(), result)
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.integers(1, 3), st.integers(1, 9), st.integers(8, 301), st.sampled_from([1, 3, 4]))
+def test_any_clip_gives_rgb_frames_that_a_video_encoder_takes(frames, height, width, channels):
+    reference, result = clip(frames, height, width, channels), 3 * clip(frames, height, width, seed=1).half()
+    images = side_by_side(reference, result)
+    assert (len(images), images.shape[1] % 2, images.shape[2] % 2, images.shape[3]) == (frames, 0, 0, 3)
+    assert images.min() >= 0 and images.max() <= 1
+    assert Comparison.of(reference, result).psnr == Comparison.of(result, reference).psnr
