@@ -1,1 +1,1 @@
-"""Tensors in, tensors out. Nothing here imports ComfyUI, and only `jit` imports Triton."""
+"""Tensors in, tensors out. Nothing here imports ComfyUI, and only `jit` needs Triton."""

@@ -70,14 +70,12 @@ class ComfyCall:
         keywords = self.keywords | self.layout | {"mask": bias, "attn_precision": self.attn_precision}
         return (self.q, self.k, self.v, self.heads), keywords
 
-    def to_kernel_call(
-        self, precision: str, sparsity: SparsityConfig | None, cancelled: Callable[[], bool] | None = None
-    ) -> Call:
+    def to_kernel_call(self, precision: str, sparsity: SparsityConfig | None) -> Call:
         q, k, v = self.q, self.k, self.v
         if not self.skip_reshape:
             # Splitting by head_dim lets k and v have fewer heads; flattening first takes SD3's 4-D v.
             q, k, v = (x.flatten(2).unflatten(2, (-1, self.head_dim)).transpose(1, 2) for x in (q, k, v))
-        return Call(q, k, v, self._full_mask(), False, self.scale, precision, sparsity, audit=True, cancelled=cancelled)
+        return Call(q, k, v, self._full_mask(), False, self.scale, precision, sparsity, audit=True)
 
     def _full_mask(self) -> Tensor | None:
         """With axes that broadcast to (batch, heads, q_len, kv_len). The host's 3-D masks lack the heads."""

@@ -7,10 +7,10 @@ from dataclasses import replace
 import comfy.model_management
 from torch import Tensor
 
-from ..kernels.device.support import has_fp8, refusal, uses_triton
+from ..kernels.device.support import has_fp8, unsupported_reason, uses_triton
 from ..kernels.pipeline import attend, planner
 from ..kernels.pipeline.backend import Cancelled
-from ..kernels.pipeline.retry import OUT_OF_MEMORY, KernelFailure, Recovery
+from ..kernels.pipeline.retry import KernelFailure, Recovery
 from ..kernels.spec.call import Call
 from ..kernels.spec.sparsity import SparsityConfig
 from ..sampling.errors import log_and_ignore
@@ -19,7 +19,7 @@ from ..sampling.record import CallRecord, Route, RunRecord
 from .call import ComfyCall
 from .compat import unrecorded
 
-CANCELLED = "cancelled"
+CANCELLED, OUT_OF_MEMORY = "cancelled", "out of memory"
 
 
 class Dispatcher:
@@ -29,7 +29,7 @@ class Dispatcher:
         self._record, self._plans = record, plans
         self._declined: dict[tuple[object, ...], str] = {}
         self._has_fp8 = functools.cache(has_fp8)
-        self._recovery = Recovery(make_room=plans.leave_device)
+        self._recovery = Recovery(plans.leave_device, comfy.model_management.processing_interrupted)
 
     def attend(
         self,
@@ -72,34 +72,32 @@ class Dispatcher:
     ) -> Tensor | None:
         lacks_fp8 = precision == "fp8" and not self._has_fp8(host_call.q.device)
         try:
-            call = host_call.to_kernel_call(
-                "int8" if lacks_fp8 else precision, sparsity, comfy.model_management.processing_interrupted
-            )
+            call = host_call.to_kernel_call("int8" if lacks_fp8 else precision, sparsity)
         except (ValueError, RuntimeError, IndexError, AttributeError) as error:
             entry.reason = f"Winnow cannot read this call: {error}"
             return None
-        entry.reason = refusal(call)
+        entry.reason = unsupported_reason(call)
         if entry.reason is not None:
             return None
         if sparsity is not None and sparsity.needs_plan:
             call = self._with_plan(call, entry, place)
-        result = self._recovery.attempt(attend.run, call)
+        result = self._recovery.run_with_retry(attend.run, call)
         entry.triton = uses_triton(call)
         entry.path, entry.precision = Route.DENSE if sparsity is None else Route.SPARSE, call.precision
-        if (found := result.findings) is not None and found.error is not None:
+        if (found := result.stats) is not None and found.error is not None:
             with log_and_ignore("keep a call's audit"), unrecorded():
-                self._record.defer_findings(entry, found.density, found.error, found.raised)
+                self._record.defer_findings(entry, found.density, found.error, found.guard_level)
         if lacks_fp8:
             self._record.note("FP8 needs an RTX 40 or newer (compute capability 8.9), so int8 ran in its place.")
         return host_call.to_host_output(result.out)
 
     def _with_plan(self, call: Call, entry: CallRecord, place: Hashable | None) -> Call:
-        key = place, call.q.shape, call.k.shape, call.q.device, call.request
+        key = place, call.q.shape, call.k.shape, call.q.device, call.sparsity
         plan = self._plans.get(key)
         if plan is None:
             entry.planned = True
             with unrecorded():
-                plan = self._recovery.attempt(planner.make_plan, call)
+                plan = self._recovery.run_with_retry(planner.make_plan, call)
                 if place is not None:
                     self._plans.keep(key, plan)
-        return replace(call, sparsity=plan)
+        return replace(call, plan=plan)

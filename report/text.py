@@ -157,9 +157,9 @@ def speedup_warning(record: RunRecord) -> str | None:
 
 
 def _cure_for_idling(entries: list[CallRecord]) -> str:
-    causes = {entry.why_dense for entry in entries}
+    found = {entry.why_dense for entry in entries}
     for cause, cure in CURES.items():
-        if cause in causes:
+        if cause in found:
             return cure
     if short := [entry.tokens for entry in entries if (entry.why_dense or "").endswith(causes.UNDER_MIN_TOKENS)]:
         return f"Set min_tokens to {max(short)} or less, or remove the node: short sequences gain little."

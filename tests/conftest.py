@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def no_remembered_failures():
     yield
-    importlib.import_module("winnow_attention.kernels.pipeline.retry").forget()
+    importlib.import_module("winnow_attention.kernels.pipeline.retry")._failed.clear()
 
 
 def pytest_addoption(parser):

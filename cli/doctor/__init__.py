@@ -1,4 +1,4 @@
-"""winnow doctor: what a bug report needs, and the cure for each mode that does not run here."""
+"""winnow doctor: what a bug report needs, and the fix for each mode that does not run here."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ from .checks import HEAD_DIM, SIZES, Check, Gpu, Machine, check_modes, describe_
 MISSING = "not found"
 CAVEATS = {
     "Triton's interpreter": "TRITON_INTERPRET is 1, so nothing was compiled, and float16 stood in for FP8.",
-    "the torch twins": "PyTorch sees no GPU, so no kernel ran. On the CPU the torch twins stand in for the kernels.",
+    "the PyTorch reference": "PyTorch sees no GPU, so no kernel ran. The PyTorch reference stands in on the CPU.",
 }
 
 
@@ -34,10 +34,10 @@ def run(args: argparse.Namespace) -> None:
         if machine.gpus:
             say("The first run compiles each mode, which can take minutes")
         checks = check_modes(machine, say)
-    print(findings := _checks_text(checks), file=text, flush=True)
+    print(results := _checks_text(checks), file=text, flush=True)
     if args.json:
         found = {"machine": asdict(machine), "checks": [asdict(check) for check in checks]}
-        print(json.dumps({**found, "text": f"{facts}\n{findings}"}, indent=2))
+        print(json.dumps({**found, "text": f"{facts}\n{results}"}, indent=2))
 
 
 def _comfyui_version() -> str | None:
@@ -92,7 +92,7 @@ def _checks_text(checks: Sequence[Check]) -> str:
 def _check_text(check: Check) -> str:
     details = [] if check.error is None else [f"error {check.error:.4f}"]
     details += [] if check.density is None else [f"density {check.density:.2f}"]
-    if check.rung is not None:
-        details += ["tile {tile_q}x{tile_k}, {warps} warps, {stages} stages".format_map(check.rung)]
-        details += [f"{check.rung['registers']} registers"] if check.rung["registers"] else []
+    if check.config is not None:
+        details += ["tile {tile_q}x{tile_k}, {warps} warps, {stages} stages".format_map(check.config)]
+        details += [f"{check.config['registers']} registers"] if check.config["registers"] else []
     return f"  {check.precision:<7}{check.method:<11}{check.status:<13}{', '.join(details)}".rstrip()

@@ -20,7 +20,7 @@ from ...kernels.pipeline import attend
 from ...kernels.spec.call import Call
 from ...kernels.spec.sparsity import SparsityConfig
 
-Engine = Literal["Triton", "Triton's interpreter", "the torch twins"]
+Engine = Literal["Triton", "Triton's interpreter", "the PyTorch reference"]
 
 TRITONS = ("triton", "triton-windows", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
 HEAD_DIM = 128
@@ -28,7 +28,7 @@ HEAD_DIM = 128
 SIZES: dict[Engine, tuple[int, int]] = {
     "Triton": (4000, 2),
     "Triton's interpreter": (250, 1),
-    "the torch twins": (1000, 1),
+    "the PyTorch reference": (1000, 1),
 }
 DENSE_LIMITS = {"16-bit": 0.005, "int8": 0.03, "fp8": 0.08}  # over 1.5 times what rounding gives on Gaussian input
 SPARSITY = SparsityConfig("clustered", density=0.5, error_limit=0.1)
@@ -71,15 +71,15 @@ class Check:
     precision: str
     method: Literal["dense", "clustered"]
     status: Literal["works", "unavailable", "failed"] = "failed"
-    problem: str | None = None  # its cause and cure
+    problem: str | None = None  # its cause and fix
     error: float | None = None  # relative to float64 attention
     density: float | None = None  # of a sparse call
-    rung: dict[str, int | None] | None = None  # the main loop's; the twins have none
+    config: dict[str, int | None] | None = None  # the main loop's; the reference has none
     seconds: float | None = None  # with compiling
 
 
 def describe_machine(comfyui: str | None = None) -> Machine:
-    """`comfyui` is the host's version, which only the caller can know."""
+    """`comfyui` is ComfyUI's version, which only the caller can know."""
     cuda, hip, header = torch.version.cuda, torch.version.hip, diagnose.python_header()
     return Machine(
         winnow=_winnow_version(),
@@ -104,7 +104,7 @@ def check_modes(machine: Machine, say: Callable[[str], None] = lambda text: None
     if os.environ.get("TRITON_INTERPRET") == "1" and machine.triton_problem is None:
         places = [("cpu", "Triton's interpreter")]
     checks = []
-    for device, engine in places or [("cpu", "the torch twins")]:
+    for device, engine in places or [("cpu", "the PyTorch reference")]:
         for precision in DENSE_LIMITS:
             for check in (Check(device, engine, precision, "dense"), Check(device, engine, precision, "clustered")):
                 say(f"Checking {precision} {check.method} on {device}")
@@ -136,12 +136,12 @@ def _gpus() -> list[Gpu]:
 @torch.inference_mode()
 def _perform(check: Check) -> None:
     device, sparse = torch.device(check.device), check.method != "dense"
-    check.problem = support.device_refusal(device)  # first, as PyTorch itself may not run on such a device
+    check.problem = support.unsupported_device(device)  # first, as PyTorch itself may not run on such a device
     if check.problem is None:
         qkv, truth = _example(*SIZES[check.engine], clustered=sparse)
         q, k, v = (x.to(device).transpose(1, 2) for x in qkv)
         call = Call(q, k, v, precision=check.precision, sparsity=SPARSITY if sparse else None)
-        check.problem = support.refusal(call)
+        check.problem = support.unsupported_reason(call)
     if check.problem is not None:
         check.status = "unavailable"
         return
@@ -150,8 +150,8 @@ def _perform(check: Check) -> None:
     result = attend.run(call)  # nothing stands in for it here, so a failure cannot pass for success
     out = result.out.cpu()  # waits for the GPU, whose faults come late
     check.seconds = time.perf_counter() - start
-    check.rung = None if result.rung is None else result.rung._asdict()
-    check.density = None if result.findings is None else float(result.findings.density.mean())
+    check.config = None if result.config is None else result.config._asdict()
+    check.density = None if result.stats is None else float(result.stats.density.mean())
 
     limit, report = SPARSE_LIMIT if sparse else DENSE_LIMITS[check.precision], "avoid this mode, and report this"
     if not out.isfinite().all():

@@ -1,4 +1,4 @@
-"""Turns an exception from loading Triton, compiling or launching into one line: its cause, and the cure if known."""
+"""Turns an exception from loading Triton, compiling or launching into one line: its cause, and the fix if known."""
 
 import errno
 import json
@@ -59,12 +59,12 @@ def explain_ptxas(said: str) -> str | None:
     if re.search(r"not defined for option 'gpu-name'|Unsupported \.version|Cannot find ptxas", said):
         overrides = ["TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", *["CUDA_PATH", "CUDA_HOME"] * WINDOWS]
         if named := [name for name in overrides if name in os.environ]:
-            cure = f"unset {' and '.join(named)}, so that Triton uses its own"
+            fix = f"unset {' and '.join(named)}, so that Triton uses its own"
         elif "Cannot find" in said:
-            cure = _install_triton("--force-reinstall --no-deps")
+            fix = _install_triton("--force-reinstall --no-deps")
         else:
-            cure = "update PyTorch and Triton with it"
-        return f"Triton's assembler, ptxas, is missing or too old for this GPU; {cure}"
+            fix = "update PyTorch and Triton with it"
+        return f"Triton's assembler, ptxas, is missing or too old for this GPU; {fix}"
     return None
 
 
@@ -155,9 +155,9 @@ def _bad_cache(error: BaseException) -> str | None:
 
 
 def _bad_compiler(error: BaseException) -> str | None:
-    cure = _install_triton("--force-reinstall --no-deps") if WINDOWS else "install gcc (sudo apt install gcc)"
+    fix = _install_triton("--force-reinstall --no-deps") if WINDOWS else "install gcc (sudo apt install gcc)"
     if "Failed to find C compiler" in str(error):
-        return f"Triton needs a C compiler and finds none; {cure}, or set CC to one"
+        return f"Triton needs a C compiler and finds none; {fix}, or set CC to one"
     named = os.environ.get("CC")
     # Windows does not say which program it could not start.
     if isinstance(error, OSError) and named is not None and error.filename in (named, None) and not c_compiler():

@@ -1,4 +1,4 @@
-"""Launch policy: the tiles, warps and stages to try on a GPU, best first, and the rung that fitted."""
+"""Launch policy: the tiles, warps and stages to try on a GPU, best first. The first that fits is remembered."""
 
 import contextlib
 import functools
@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ..spec.kernel_config import Rung
+from ..spec.kernel_config import KernelConfig
 from .diagnose import KernelError
 from .support import capability
 
 GEFORCE_SHARED = 101_376  # bytes of shared memory for a block on sm_86, 89 and 120
 
-Work = Literal["attend", "sample", "shares"]  # the main loop, the audit's rows, the key blocks' shares
+Work = Literal["attend", "sample", "block_mass"]  # the main loop, the audit's rows, the key blocks' mass
 
 
 class Hardware(NamedTuple):
@@ -37,26 +37,31 @@ class Shape(NamedTuple):
     tail: bool = False  # a second source of keys
 
 
-class NoRungFits(KernelError):
+class NoConfigFits(KernelError):
     pass
 
 
 # (warps, stages) that run on an RTX 5090 in 16-bit at head dim 128, tile equal to block, as published for SLA kernels.
-GEFORCE_RUNGS = {
+GEFORCE_CONFIGS = {
     (128, 64): ((8, 3), (4, 3), (8, 2), (4, 1)),
     (128, 128): ((8, 2), (4, 2), (8, 1), (4, 1)),
     (64, 128): ((4, 2), (8, 2), (4, 1)),
     (64, 64): ((4, 1), (4, 3), (8, 3), (8, 1)),
     (32, 32): ((4, 2), (2, 1), (4, 1), (2, 2)),
 }
-LAST_RESORTS = (Rung(64, 64, 4, 2), Rung(64, 32, 4, 2), Rung(32, 32, 4, 1), Rung(16, 32, 2, 1))
+LAST_RESORTS = (
+    KernelConfig(64, 64, 4, 2),
+    KernelConfig(64, 32, 4, 2),
+    KernelConfig(32, 32, 4, 1),
+    KernelConfig(16, 32, 2, 1),
+)
 
-_fitted: dict[Hashable, Rung] = {}
-_pretended: Hardware | None = None
+_config_cache: dict[Hashable, KernelConfig] = {}
+_override: Hardware | None = None
 
 
-def rungs(hardware: Hardware, shape: Shape) -> list[Rung]:
-    best = _hopper_rungs(shape) if hardware.warpgroups else _geforce_rungs(shape)
+def configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
+    best = _hopper_configs(shape) if hardware.warpgroups else _geforce_configs(shape)
     block_q, block_k = shape.block_size
     if shape.work == "sample":  # its rows come from many blocks, so its tiles need not fit one
         block_q = min(block_q, 64) if hardware.warpgroups else 128
@@ -64,37 +69,41 @@ def rungs(hardware: Hardware, shape: Shape) -> list[Rung]:
     return list(dict.fromkeys(cut))
 
 
-def _hopper_rungs(shape: Shape) -> list[Rung]:
+def _hopper_configs(shape: Shape) -> list[KernelConfig]:
     """Timed on an H100. Most let two programs share a multiprocessor: one multiplies while the other takes exp2."""
     if shape.width > 128 and shape.pv_bytes == 1 and shape.block_size == (128, 128):
-        return [Rung(128, 128, 8, 2)]
+        return [KernelConfig(128, 128, 8, 2)]
     if shape.width > 128:
-        return [Rung(64, 64, 4, 2) if shape.qk_bytes == 1 else Rung(128, 64, 8, 2)]
+        return [KernelConfig(64, 64, 4, 2) if shape.qk_bytes == 1 else KernelConfig(128, 64, 8, 2)]
     if shape.pv_bytes == 1:
-        return [Rung(64, 128, 4, 3) if shape.block_size[1] == 128 else Rung(64, 64, 4, 3, registers=168)]
+        return [
+            KernelConfig(64, 128, 4, 3) if shape.block_size[1] == 128 else KernelConfig(64, 64, 4, 3, registers=168)
+        ]
     if shape.qk_bytes == 2 and shape.width == 128:
         whole = shape.work == "attend" and shape.block_size[0] == 128
-        return [Rung(128, 64, 8, 2, registers=128) if whole else Rung(64, 64, 4, 3)]
-    return [Rung(128, 64, 4, 5 if shape.lookup else 3), Rung(128, 64, 4, 2)]
+        return [KernelConfig(128, 64, 8, 2, registers=128) if whole else KernelConfig(64, 64, 4, 3)]
+    return [KernelConfig(128, 64, 4, 5 if shape.lookup else 3), KernelConfig(128, 64, 4, 2)]
 
 
-def _geforce_rungs(shape: Shape) -> list[Rung]:
+def _geforce_configs(shape: Shape) -> list[KernelConfig]:
     """Timed on the GeForce proxy, where wider tiles spill registers.
 
-    The main loop's take under half of a GeForce multiprocessor's shared memory, so that it holds two programs, as the
-    proxy's does.
+    The main loop's configs take under half of a GeForce multiprocessor's shared memory, so that it holds two
+    programs, as the proxy's does.
     """
     if shape.width > 128:
-        return [Rung(64, 32, 4, 2)]
-    if shape.work == "shares":
-        return [Rung(64, 64, 4, 3)]
-    if shape.work == "sample":  # a tile with fewer rows than channels passes its weights through shared memory
-        return [Rung(128, 32, 4, 3) if shape.qk_bytes == 1 and not shape.tail else Rung(128, 64, 8, 3)]
+        return [KernelConfig(64, 32, 4, 2)]
+    if shape.work == "block_mass":
+        return [KernelConfig(64, 64, 4, 3)]
+    if shape.work == "sample":  # a tile with fewer rows than channels passes p through shared memory
+        return [KernelConfig(128, 32, 4, 3) if shape.qk_bytes == 1 and not shape.tail else KernelConfig(128, 64, 8, 3)]
     if shape.qk_bytes == 1:
-        return [Rung(128, 64, 4, 2) if shape.width < 128 else Rung(128, 32, 4, 5 if shape.lookup else 3)]
+        return [
+            KernelConfig(128, 64, 4, 2) if shape.width < 128 else KernelConfig(128, 32, 4, 5 if shape.lookup else 3)
+        ]
     if shape.width == 128 and shape.block_size[0] == 128:
-        return [Rung(128, 32, 4, 3 if shape.lookup else 2)]
-    return [Rung(*shape.block_size, warps, stages) for warps, stages in GEFORCE_RUNGS[shape.block_size]]
+        return [KernelConfig(128, 32, 4, 3 if shape.lookup else 2)]
+    return [KernelConfig(*shape.block_size, warps, stages) for warps, stages in GEFORCE_CONFIGS[shape.block_size]]
 
 
 def loads_with_tma(hardware: Hardware, keys: torch.dtype) -> bool:
@@ -102,33 +111,33 @@ def loads_with_tma(hardware: Hardware, keys: torch.dtype) -> bool:
     return hardware.tma and (hardware.warpgroups or keys != torch.int8)
 
 
-def climb(
+def launch_first_fit(
     device: torch.device,
     shape: Shape,
     variant: Hashable,
-    shared_bytes: Callable[[Rung], int],
-    launch: Callable[[Rung], bool],
-) -> Rung:
-    """Launch on the best rung that fits. `shared_bytes` compiles a rung; `launch` is False if the driver refuses it.
+    shared_bytes: Callable[[KernelConfig], int],
+    launch: Callable[[KernelConfig], bool],
+) -> KernelConfig:
+    """Launch the best config that fits. `shared_bytes` compiles one; `launch` is False if the driver refuses it.
 
     `variant` names whatever else changes the kernel's use of shared memory.
     """
     hardware = hardware_of(device)
     key = (device, hardware, shape, variant)
-    if key in _fitted and launch(_fitted[key]):
-        return _fitted[key]
-    for rung in rungs(hardware, shape):
-        if shared_bytes(rung) <= hardware.shared and launch(rung):
-            _fitted[key] = rung
-            return rung
-    raise NoRungFits(
+    if key in _config_cache and launch(_config_cache[key]):
+        return _config_cache[key]
+    for config in configs(hardware, shape):
+        if shared_bytes(config) <= hardware.shared and launch(config):
+            _config_cache[key] = config
+            return config
+    raise NoConfigFits(
         f"no tile fits this GPU's {hardware.shared:,} bytes of shared memory at head dim {shape.width}; try precision "
         "int8, whose tiles are smaller, or leave this model to its usual attention"
     )
 
 
 def hardware_of(device: torch.device) -> Hardware:
-    return _pretended or _detect(device)
+    return _override or _detect(device)
 
 
 @functools.cache
@@ -141,16 +150,16 @@ def _detect(device: torch.device) -> Hardware:
 
 
 @contextlib.contextmanager
-def pretend(hardware: Hardware) -> Iterator[None]:
+def override_hardware(hardware: Hardware) -> Iterator[None]:
     """Launch as if on other hardware, for benchmarks and tests."""
-    global _pretended
-    before, _pretended = _pretended, hardware
+    global _override
+    before, _override = _override, hardware
     try:
         yield
     finally:
-        _pretended = before
+        _override = before
 
 
 def geforce_proxy() -> contextlib.AbstractContextManager[None]:
     """A GeForce card's limits. For its instructions too, start the process with DISABLE_MMA_V3=1."""
-    return pretend(GEFORCE)
+    return override_hardware(GEFORCE)

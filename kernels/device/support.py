@@ -14,16 +14,16 @@ from . import diagnose
 MAX_HEAD_DIM = 256
 OLDEST_TRITON = (3, 6)
 HALVES = (torch.float16, torch.bfloat16)
-NO_CURE = "use the usual attention on this device, without Winnow"
+NO_FIX = "use the usual attention on this device, without Winnow"
 
 
-def refusal(call: Call) -> str | None:
-    """Why neither the kernels nor their twins can run this call, or None. The twins take float32 too."""
+def unsupported_reason(call: Call) -> str | None:
+    """Why neither the kernels nor the PyTorch reference can run this call, or None. The latter also takes float32."""
     q, k, v, mask = call.q, call.k, call.v, call.mask
-    if reason := device_refusal(q.device):
+    if reason := unsupported_device(q.device):
         return reason
     if v.dtype not in HALVES and not (v.is_cpu and v.dtype == torch.float32):
-        return dtype_refusal(v.dtype)
+        return unsupported_dtype(v.dtype)
     if call.mode.needs_fp8 and not has_fp8(q.device):
         return "FP8 needs an RTX 40 or newer (compute capability 8.9); use int8"
     if call.wants_gradients:
@@ -43,19 +43,19 @@ def refusal(call: Call) -> str | None:
     return None
 
 
-def dtype_refusal(dtype: torch.dtype) -> str | None:
+def unsupported_dtype(dtype: torch.dtype) -> str | None:
     return None if dtype in HALVES else f"the kernels take float16 and bfloat16, not {str(dtype).split('.')[1]}"
 
 
-def device_refusal(device: torch.device) -> str | None:
+def unsupported_device(device: torch.device) -> str | None:
     kind = device_kind(device)
     if kind == "cpu":
         return None
     if kind != "cuda":
-        return f"the kernels need an NVIDIA GPU, not {kind}; {NO_CURE}"
+        return f"the kernels need an NVIDIA GPU, not {kind}; {NO_FIX}"
     if (found := capability(device)) < (8, 0):
         needed = "an RTX 30 or newer (compute capability 8.0)"
-        return f"the kernels need {needed}; this GPU has {found[0]}.{found[1]}; {NO_CURE}"
+        return f"the kernels need {needed}; this GPU has {found[0]}.{found[1]}; {NO_FIX}"
     return triton_problem() or _assembler_problem(found)
 
 
@@ -69,7 +69,7 @@ def device_kind(device: torch.device) -> str:
 
 
 def uses_triton(call: Call) -> bool:
-    """False where the torch twins run the call. Triton's interpreter misreads bfloat16, so that goes to them too."""
+    """False where the PyTorch reference runs the call. Triton's interpreter misreads bfloat16, so that goes there."""
     if call.q.is_cpu:
         return os.environ.get("TRITON_INTERPRET") == "1" and call.v.dtype != torch.bfloat16 and not triton_problem()
     return True

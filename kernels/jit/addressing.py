@@ -10,11 +10,11 @@ def head_start(X, strides, batch, head):
 
 
 @triton.jit
-def load_rows(start, strides, rows, real, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
-    """[len(rows), WIDTH], zero where a row is not `real` and past HEAD_DIM. `start` is a pointer, or one a row."""
+def load_rows(start, strides, rows, in_bounds, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
+    """[len(rows), WIDTH], zero where a row is not `in_bounds` and past HEAD_DIM. `start` is a pointer, or one a row."""
     channels = tl.arange(0, WIDTH)
     pointers = (start + rows.to(tl.int64) * strides[2])[:, None] + channels.to(tl.int64)[None, :] * strides[3]
-    return tl.load(pointers, real[:, None] & (channels < HEAD_DIM)[None, :], other=0.0)
+    return tl.load(pointers, in_bounds[:, None] & (channels < HEAD_DIM)[None, :], other=0.0)
 
 
 @triton.jit
@@ -31,9 +31,9 @@ def store_channels(X, index, values, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def spread_rows(serial, count, length):
+def spread_rows(index, count, length):
     """One row from each of `count` equal stretches, at a place that varies, so that no period of a grid is favoured."""
-    return ((serial * 64 + serial * 37 % 64).to(tl.int64) * length // (count * 64)).to(tl.int32)
+    return ((index * 64 + index * 37 % 64).to(tl.int64) * length // (count * 64)).to(tl.int32)
 
 
 def strides_of(x):

@@ -1,4 +1,4 @@
-"""Launches kernels, and those that walk keys on the best rung of their ladder. In a rehearsal, it only compiles."""
+"""Launches kernels. Those that loop over keys take their config from the ladder. `compiling_only` precompiles."""
 
 import contextlib
 import os
@@ -12,65 +12,73 @@ import triton
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from ..device.ladder import Hardware, Shape, Work, climb, hardware_of, loads_with_tma, rungs
-from ..spec.kernel_config import Rung
+from ..device.ladder import Hardware, Shape, Work, configs, hardware_of, launch_first_fit, loads_with_tma
+from ..spec.kernel_config import KernelConfig
 from ..spec.operands import Operands
-
-Arguments = Callable[[Rung, bool], tuple[int, tuple]]  # given a rung and whether to use TMA: programs, arguments
-
-
-def launcher(kernel: JITFunction, programs: int) -> Callable[..., object]:
-    """As kernel[(programs,)]."""
-    if (rehearsal := current.get()) is None:
-        return kernel[(programs,)]
-
-    def compile_only(*values, **options) -> None:
-        rehearsal.kernels.append((kernel, kernel.run(*values, grid=None, warmup=True, **options)))
-
-    return compile_only
-
-
-def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Arguments, work: Work) -> Rung:
-    q, v = operands.q.values, operands.keys.v.values
-    rehearsal = current.get()
-    hardware = hardware_of(q.device) if rehearsal is None else rehearsal.hardware
-    tma = loads_with_tma(hardware, operands.keys.k.values.dtype)
-
-    def start(rung: Rung, compile_only: bool) -> object:
-        programs, values = arguments(rung, tma)
-        options = {"num_warps": rung.warps, "num_stages": rung.stages, "maxnreg": rung.registers}
-        return kernel.run(*values, grid=(programs,), warmup=compile_only, **options)
-
-    def shared_bytes(rung: Rung) -> int:
-        compiled = start(rung, compile_only=True)
-        return 0 if compiled is None else compiled.metadata.shared  # the interpreter compiles nothing
-
-    def launch(rung: Rung) -> bool:
-        try:
-            start(rung, compile_only=False)
-        except OutOfResources:
-            return False
-        return True
-
-    lookup, tail, bias = (part is not None for part in (operands.lookup, operands.extra, operands.keys.bias))
-    shape = Shape(operands.block_size, v.shape[3], q.element_size(), v.element_size(), lookup, work, tail)
-    if rehearsal is not None:  # the first rung nearly always fits
-        first = rungs(hardware, shape)[0]
-        rehearsal.kernels.append((kernel, start(first, compile_only=True)))
-        return first
-    variant = q.dtype, v.dtype, operands.causal, bias, operands.normalize, operands.keys.k.scaled_by_row
-    return climb(q.device, shape, variant, shared_bytes, launch)
-
 
 MOST_THREADS = 8
 
 
-class Rehearsal(NamedTuple):
+class Launch(NamedTuple):
+    programs: int
+    arguments: tuple
+    constexprs: dict
+
+    @classmethod
+    def of(cls, programs: int, *arguments, **constexprs) -> "Launch":
+        return cls(programs, arguments, constexprs)
+
+
+class Precompilation(NamedTuple):
     hardware: Hardware
-    kernels: list[tuple[triton.JITFunction, object]]  # each with what it is compiled to, or the promise of that
+    kernels: list[tuple[JITFunction, object]]  # each with its compiled kernel, or a future for that
 
 
-current: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
+Arguments = Callable[[KernelConfig, bool], Launch]  # takes a config, and whether to use TMA
+current: ContextVar[Precompilation | None] = ContextVar("precompilation", default=None)
+
+
+def launcher(kernel: JITFunction, programs: int) -> Callable[..., object]:
+    """As kernel[(programs,)]."""
+    if (precompiling := current.get()) is None:
+        return kernel[(programs,)]
+
+    def compile_only(*values, **options) -> None:
+        precompiling.kernels.append((kernel, kernel.run(*values, grid=None, warmup=True, **options)))
+
+    return compile_only
+
+
+def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Arguments, work: Work) -> KernelConfig:
+    q, v = operands.q.values, operands.keys.v.values
+    precompiling = current.get()
+    hardware = hardware_of(q.device) if precompiling is None else precompiling.hardware
+    tma = loads_with_tma(hardware, operands.keys.k.values.dtype)
+
+    def start(config: KernelConfig, compile_only: bool) -> object:
+        programs, values, constexprs = arguments(config, tma)
+        options = {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": config.registers}
+        return kernel.run(*values, grid=(programs,), warmup=compile_only, **constexprs, **options)
+
+    def shared_bytes(config: KernelConfig) -> int:
+        compiled = start(config, compile_only=True)
+        return 0 if compiled is None else compiled.metadata.shared  # the interpreter compiles nothing
+
+    def launch(config: KernelConfig) -> bool:
+        try:
+            start(config, compile_only=False)
+        except OutOfResources:
+            return False
+        return True
+
+    lookup, tail, bias = (part is not None for part in (operands.lookup, operands.extra_kv, operands.keys.bias))
+    shape = Shape(operands.block_size, v.shape[3], q.element_size(), v.element_size(), lookup, work, tail)
+    if precompiling is not None:  # the first config nearly always fits
+        first = configs(hardware, shape)[0]
+        precompiling.kernels.append((kernel, start(first, compile_only=True)))
+        return first
+    variant = q.dtype, v.dtype, operands.causal, bias, operands.normalize, operands.keys.k.scaled_by_row
+    return launch_first_fit(q.device, shape, variant, shared_bytes, launch)
 
 
 class _Pool(ThreadPoolExecutor):
@@ -92,17 +100,17 @@ class _Pool(ThreadPoolExecutor):
 @contextlib.contextmanager
 def compiling_only(device: torch.device, cancelled: Callable[[], bool]) -> Iterator[None]:
     """Each launch only starts its kernel's compile for this device. Leaving waits for all, and ignores failures."""
-    rehearsal, pool = Rehearsal(hardware_of(device), []), _Pool(cancelled)
-    token = current.set(rehearsal)
+    precompiling, pool = Precompilation(hardware_of(device), []), _Pool(cancelled)
+    token = current.set(precompiling)
     try:
         with triton.AsyncCompileMode(pool, ignore_errors=True):
             yield
-        for compiled in {id(compiled): compiled for _, compiled in rehearsal.kernels}.values():
+        for compiled in {id(compiled): compiled for _, compiled in precompiling.kernels}.values():
             pool.submit(_build_stub, compiled)
         pool.shutdown()
     finally:
         current.reset(token)
-        for kernel in {kernel for kernel, _ in rehearsal.kernels}:
+        for kernel in {kernel for kernel, _ in precompiling.kernels}:
             _forget_unfinished(kernel)
         pool.shutdown(cancel_futures=True)
 
@@ -115,7 +123,7 @@ def _build_stub(kernel) -> None:
 
 
 def _forget_unfinished(kernel: triton.JITFunction) -> None:
-    """Triton 3.8 keeps a failed compile's promise among the compiled kernels, and would raise it at every launch."""
+    """Triton 3.8 keeps a failed compile's future among the compiled kernels, and would raise it at every launch."""
     for compiled, *_ in kernel.device_caches.values():
         for key, kept in list(compiled.items()):
             if isinstance(kept, triton.FutureKernel) and kept.kernel is None:

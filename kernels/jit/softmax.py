@@ -1,8 +1,6 @@
-"""One tile's step of the streaming softmax of FlashAttention (Dao et al., 2022), in log2 units.
+"""One tile's step of the online softmax of FlashAttention (Dao et al., 2022), in log2 units."""
 
-The state is (acc [rows, WIDTH], row_sum [rows], reference [rows]), all float32. Whatever the reference is,
-row_sum = sum(2 ** (logit - reference)) and acc / row_sum is the output.
-"""
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,63 +11,70 @@ HEADROOM = tl.constexpr(FP8_HEADROOM)
 UNSET = tl.constexpr(-3e38)  # finite, so that a row which has seen no key yet subtracts without NaN
 
 
+class Softmax(NamedTuple):
+    """The float32 state that a loop over keys carries. acc / row_sum is the output, whatever row_max is."""
+
+    acc: Any  # [rows, WIDTH]: the sum of p * v, where p = 2 ** (logit - row_max)
+    row_sum: Any  # [rows]: the sum of p
+    row_max: Any  # [rows]: the running maximum of the logits, or a fixed shift in its place
+
+
 @triton.jit
 def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr):
-    return tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS], tl.float32), tl.full([ROWS], UNSET, tl.float32)
+    acc, row_sum = tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS], tl.float32)
+    return Softmax(acc, row_sum, tl.full([ROWS], UNSET, tl.float32))
 
 
 @triton.jit
-def add_tile(state, logits, tile_max, v, FP8_PV: tl.constexpr, hiding=None):
-    """Move the reference to the tile's maximum, and rescale what has been summed. `hiding` is +inf or 0 a row."""
-    acc, row_sum, reference = state
+def add_tile(state, logits, tile_max, v, FP8_PV: tl.constexpr, row_mask=None):
+    """Adds logits [rows, TILE_K] and v [TILE_K, WIDTH]. `row_mask` [rows] is +inf to skip the tile, else 0."""
     if FP8_PV:
-        # FP8 spans 12 nats, too few for the keys behind a sink. So the reference also moves down to each tile's
-        # maximum, as far as float32 can hold what has been summed.
-        exponent = (row_sum.to(tl.int32, bitcast=True) >> 23) - 127
-        moved = tl.maximum(tile_max - HEADROOM, reference + (exponent - 30))
+        # FP8 spans 12 nats, too few for the keys behind a sink. So row_max also moves down to each tile's maximum, as
+        # far as float32 can hold what has been summed.
+        exponent = (state.row_sum.to(tl.int32, bitcast=True) >> 23) - 127
+        new_max = tl.maximum(tile_max - HEADROOM, state.row_max + (exponent - 30))
     else:
-        moved = tl.maximum(reference, tile_max)
-    shrink = tl.exp2(reference - moved)
-    weights = tl.exp2(logits - (moved if hiding is None else moved + hiding)[:, None])
+        new_max = tl.maximum(state.row_max, tile_max)
+    alpha = tl.exp2(state.row_max - new_max)  # [rows]
+    p = tl.exp2(logits - (new_max if row_mask is None else new_max + row_mask)[:, None])  # [rows, TILE_K]
     if FP8_PV:
-        # Tensor cores keep about 14 bits of a running FP8 sum, which loses 39% of a mean over 32,760 keys:
-        # sum each tile from zero.
-        acc = tl.fma(acc, shrink[:, None], tl.dot(as_fp8_operand(weights, v.dtype), v))
+        # Tensor cores keep about 14 bits of a running FP8 sum, which loses 39% of a mean over 32,760 keys. So each
+        # tile is summed from zero, and added in float32.
+        acc = tl.fma(state.acc, alpha[:, None], tl.dot(as_fp8_operand(p, v.dtype), v))
     else:
-        acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None])
-    return acc, row_sum * shrink + tl.sum(weights, 1), moved
+        acc = tl.dot(p.to(v.dtype), v, state.acc * alpha[:, None])
+    return Softmax(acc, state.row_sum * alpha + tl.sum(p, 1), new_max)
 
 
 @triton.jit
-def add_tile_at_reference(state, logits, v):
-    """Keep the reference: no maximum and no rescaling. The weights may pass 1, so v's type needs float32's range."""
-    acc, row_sum, reference = state
-    weights = tl.exp2(logits - reference[:, None])
-    return tl.dot(weights.to(v.dtype), v, acc), row_sum + tl.sum(weights, 1), reference
+def add_tile_with_fixed_shift(state, logits, v):
+    """As `add_tile`, with no maximum and no rescaling. p may pass 1, so v's type needs float32's range."""
+    p = tl.exp2(logits - state.row_max[:, None])  # [rows, TILE_K]
+    return Softmax(tl.dot(p.to(v.dtype), v, state.acc), state.row_sum + tl.sum(p, 1), state.row_max)
 
 
 @triton.jit
-def is_sound(state):
-    """Whether no sum has overflowed or vanished, and a fused multiply-add can still cancel the reference."""
-    acc, row_sum, reference = state
-    sound = (row_sum + tl.sum(tl.abs(acc), 1) < 1e36) & (row_sum > 1e-12) & (tl.abs(reference) < 65536.0)
-    return tl.min(sound.to(tl.int32), 0) == 1
+def no_overflow(state):
+    """Whether no row's sum has overflowed or vanished, and row_max is small enough to cancel exactly in an FMA."""
+    bounded = state.row_sum + tl.sum(tl.abs(state.acc), 1) < 1e36
+    valid = bounded & (state.row_sum > 1e-12) & (tl.abs(state.row_max) < 65536.0)
+    return tl.min(valid.to(tl.int32), 0) == 1
 
 
 @triton.jit
 def finish(state):
-    """The output and the LSE in log2 units. A row that saw no key gives zeros and minus infinity."""
-    acc, row_sum, reference = state
-    return acc * (1.0 / tl.where(row_sum == 0, 1.0, row_sum))[:, None], reference + tl.log2(row_sum)
+    """The output [rows, WIDTH] and the LSE [rows] in log2 units. A row that saw no key gives zeros and -inf."""
+    out = state.acc * (1.0 / tl.where(state.row_sum == 0, 1.0, state.row_sum))[:, None]
+    return out, state.row_max + tl.log2(state.row_sum)
 
 
 @triton.jit
-def as_fp8_operand(weights, DTYPE: tl.constexpr):
-    """A product leaves each thread 2 + 2 of every 16 columns, and an FP8 operand wants 4 neighbours.
+def as_fp8_operand(p, DTYPE: tl.constexpr):
+    """Permutes p's columns as FlashAttention-3 does, which spares a shuffle between threads.
 
-    Renaming the columns, with v's rows packed in the same order, spares the shuffle between threads (as in
-    FlashAttention-3).
+    A product leaves each thread 2 + 2 of every 16 columns, and an FP8 operand needs 4 neighbours. `pack` stores v's
+    rows in the same order, so P.V is unchanged.
     """
-    ROWS: tl.constexpr = weights.shape[0]
-    COLUMNS: tl.constexpr = weights.shape[1]
-    return weights.to(DTYPE).reshape(ROWS, COLUMNS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, COLUMNS)
+    ROWS: tl.constexpr = p.shape[0]
+    COLUMNS: tl.constexpr = p.shape[1]
+    return p.to(DTYPE).reshape(ROWS, COLUMNS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, COLUMNS)

@@ -15,12 +15,12 @@ from ..spec.sparsity import BLOCK_SIZES, Plan, SparsityConfig
 from . import ops
 from .eager import (
     check_quantizable,
+    eager_blocks,
+    eager_plan,
+    eager_quantized,
+    eager_sink,
     fall_back,
-    serve,
-    serve_blocks,
-    serve_plan,
-    serve_quantized,
-    serve_sink,
+    run_eager,
     why_unsupported,
 )
 
@@ -45,7 +45,7 @@ class Sparsity(SparsityConfig):
     ) -> Plan:
         """Token orders for these inputs, to pass as `sparsity` for them and for the same layer's next few steps."""
         call = make_call(q, k, v, mask=mask, scale=scale, sparsity=self)
-        return ops.traced_plan(call) if torch.compiler.is_compiling() else serve_plan(call)
+        return ops.traced_plan(call) if torch.compiler.is_compiling() else eager_plan(call)
 
 
 def attention(
@@ -69,7 +69,7 @@ def attention(
         q, k, v, mask=mask, causal=causal, scale=scale, precision=precision, sparsity=sparsity, return_lse=return_lse
     )
     if not torch.compiler.is_compiling():
-        result = serve(call, strict)
+        result = run_eager(call, strict)
     elif call.wants_gradients:
         result = fall_back(call, "the kernels compute no gradients", strict)
     else:
@@ -94,7 +94,7 @@ def block_sparse_attention(
     each row are used. A query block with none gives zeros.
     """
     call = make_call(q, k, v, scale=scale, precision=precision)
-    return (ops.traced_blocks if _is_traced(call) else serve_blocks)(call, lut, counts, block_size)
+    return (ops.traced_blocks if _is_traced(call) else eager_blocks)(call, lut, counts, block_size)
 
 
 def sink_attention(
@@ -117,14 +117,14 @@ def sink_attention(
     """
     sink = checked_sink(q, k, v, prefix, bias, normalize)
     call = Call(q, k, v, causal=causal, scale=scale, return_lse=True, sink=sink)
-    result = (ops.traced_sink if _is_traced(call) else serve_sink)(call, checked_window_length(window_length))
+    result = (ops.traced_sink if _is_traced(call) else eager_sink)(call, checked_window_length(window_length))
     return (result.out, result.lse) if normalize else (result.out, result.lse, result.row_sum)
 
 
 def quantize_fp8(x: Tensor, granularity: str = "token") -> Quantized:
     """A q or k in e4m3, with a scale for each "token" or each "head". It keeps no gradient."""
     check_quantizable(x, granularity)
-    return (ops.traced_quantized if torch.compiler.is_compiling() else serve_quantized)(x.detach(), granularity)
+    return (ops.traced_quantized if torch.compiler.is_compiling() else eager_quantized)(x.detach(), granularity)
 
 
 def unsupported_reason(q: Tensor | Quantized, k: Tensor | Quantized, v: Tensor, **options: Any) -> str | None:
@@ -185,13 +185,13 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
     dtype = functools.reduce(torch.promote_types, (out.dtype for out in outs))
     wide = torch.promote_types(dtype, torch.float32)
     parts = torch.stack([lse.to(wide) for lse in lses])
-    blind = (parts == -math.inf).all(0)
-    parts_or_zeros = parts.masked_fill(blind, 0)  # or the softmax and its gradient would be NaN
+    fully_masked = (parts == -math.inf).all(0)
+    parts_or_zeros = parts.masked_fill(fully_masked, 0)  # or the softmax and its gradient would be NaN
     batch, heads, tokens, head_dim = outs[0].shape
     total = outs[0].new_zeros(batch, tokens, heads, head_dim, dtype=wide).transpose(1, 2)
     for out, lse, share in zip(outs, parts, parts_or_zeros.softmax(0), strict=True):
         total.addcmul_(out.masked_fill((lse == -math.inf)[..., None], 0), share[..., None])
-    return total.to(dtype), parts_or_zeros.logsumexp(0).masked_fill(blind, -math.inf).float()
+    return total.to(dtype), parts_or_zeros.logsumexp(0).masked_fill(fully_masked, -math.inf).float()
 
 
 def _check_parts(outs: list[Tensor], lses: list[Tensor]) -> None:

@@ -3,35 +3,38 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from .. import reference
-from ..device.support import dtype_refusal, refusal
+from ..device.support import unsupported_dtype, unsupported_reason
 from ..pipeline import attend, planner
-from ..pipeline.backend import Backend, backend_for, on_device
+from ..pipeline.backend import KernelSet, backend_for, on_device
 from ..pipeline.retry import KernelFailure, Recovery, earlier_failure
-from ..spec.call import Call, Pattern, Result
+from ..spec.call import Call, Execution, Pattern, Result
 from ..spec.constants import TINY
-from ..spec.operands import Recipe, blocks_in
+from ..spec.operands import PackSpec, cdiv
 from ..spec.precision import FP8, LARGEST, Quantized
 from ..spec.sparsity import Plan, checked_block_size
 from .fallback import run_in_pytorch
 
+INTEGERS = (torch.int32, torch.int64)
+GRANULARITIES = ("token", "head")
+QUANTIZER_BLOCK = 64
 T = TypeVar("T")
 
 
 def why_unsupported(call: Call) -> str | None:
-    return refusal(call) or dtype_refusal(call.v.dtype) or earlier_failure(call)
+    return unsupported_reason(call) or unsupported_dtype(call.v.dtype) or earlier_failure(call)
 
 
-def serve(call: Call, strict: bool) -> Result:
+def run_eager(call: Call, strict: bool) -> Result:
     reason = why_unsupported(call)
     if reason is None:
         try:
-            return Recovery().attempt(attend.run, call)
+            return Recovery().run_with_retry(attend.run, call)
         except KernelFailure as failure:
             reason = str(failure)
         if not strict:
@@ -45,35 +48,37 @@ def fall_back(call: Call, reason: str, strict: bool) -> Result:
     return run_in_pytorch(call)
 
 
-def serve_blocks(call: Call, lut: Tensor, counts: Tensor | None, block_size: Sequence[int]) -> Tensor:
+def eager_blocks(call: Call, lut: Tensor, counts: Tensor | None, block_size: Sequence[int]) -> Tensor:
     pattern = read_pattern(call.q, call.k, lut, counts, checked_block_size(block_size))
-    return serve(replace(call, pattern=pattern), strict=False).out
+    return run_eager(replace(call, pattern=pattern), strict=False).out
 
 
-def serve_sink(call: Call, window_length: int | None) -> Result:
-    return serve(replace(call, k=call.k[:, :, :window_length], v=call.v[:, :, :window_length]), strict=False)
+def eager_sink(call: Call, window_length: int | None) -> Result:
+    return run_eager(replace(call, k=call.k[:, :, :window_length], v=call.v[:, :, :window_length]), strict=False)
 
 
-def serve_plan(call: Call) -> Plan:
+def eager_plan(call: Call) -> Plan:
     """A call that will run dense in PyTorch needs no orders."""
-    assert call.request is not None
-    return _if_kernels_can(planner.make_plan, call) or Plan(call.request)
+    assert call.sparsity is not None
+    return _if_kernels_can(planner.make_plan, call) or Plan(call.sparsity)
 
 
-def serve_quantized(x: Tensor, granularity: str) -> Quantized:
-    """On the kernels wherever they could attend to the result, else on the twins."""
+def eager_quantized(x: Tensor, granularity: str) -> Quantized:
+    """On the kernels wherever they could attend to the result, else on the reference."""
 
-    def on_kernels(call: Call) -> Quantized:
+    def on_kernels(call: Call, execution: Execution) -> Quantized:
         with on_device(x.device):
-            return quantize(backend_for(call), x, granularity)
+            return quantize(backend_for(call, execution), x, granularity)
 
-    return _if_kernels_can(on_kernels, Call(x, x, x, precision="fp8-qk")) or quantize(reference, x, granularity)
+    return _if_kernels_can(on_kernels, Call(x, x, x, precision="fp8-qk")) or quantize(
+        cast(KernelSet, reference), x, granularity
+    )
 
 
-def _if_kernels_can(work: Callable[[Call], T], call: Call) -> T | None:
+def _if_kernels_can(work: Callable[[Call, Execution], T], call: Call) -> T | None:
     if why_unsupported(call) is None:
         try:
-            return Recovery().attempt(work, call)
+            return Recovery().run_with_retry(work, call)
         except KernelFailure as failure:
             _warn(str(failure))
     return None
@@ -83,13 +88,10 @@ def _warn(reason: str) -> None:
     warnings.warn(f"Winnow runs this call dense in PyTorch: {reason}", RuntimeWarning, stacklevel=1)
 
 
-INTEGERS = (torch.int32, torch.int64)
-
-
 def read_pattern(q: Tensor, k: Tensor, lut: Tensor, counts: Tensor | None, block_size: tuple[int, int]) -> Pattern:
     """Entries may come in any order, and a repeated one counts once. Checking their range waits for the GPU."""
-    rows = (*q.shape[:2], blocks_in(q.shape[2], block_size[0]))
-    key_blocks = blocks_in(k.shape[2], block_size[1])
+    rows = (*q.shape[:2], cdiv(q.shape[2], block_size[0]))
+    key_blocks = cdiv(k.shape[2], block_size[1])
     if not (isinstance(lut, Tensor) and lut.dtype in INTEGERS and lut.ndim == 4 and lut.shape[:3] == rows):
         raise ValueError(f"lut must be int32 of shape (batch, heads, query blocks, kept), which here starts {rows}.")
     lut = lut.to(q.device)
@@ -106,10 +108,6 @@ def read_pattern(q: Tensor, k: Tensor, lut: Tensor, counts: Tensor | None, block
     return Pattern(kept.scatter_(3, lut.where(used, key_blocks).long(), True)[..., :-1], block_size)
 
 
-GRANULARITIES = ("token", "head")
-BLOCK = 64
-
-
 def check_quantizable(x: Tensor, granularity: str) -> None:
     if not (isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point() and x.element_size() > 1):
         raise ValueError("x must be a float tensor of 16 bits or more, of shape (batch, heads, tokens, head_dim).")
@@ -122,15 +120,18 @@ def empty_quantized(x: Tensor, granularity: str) -> Quantized:
     return Quantized(x.new_empty(x.shape, dtype=FP8), x.new_ones(scale_shape, dtype=torch.float32))
 
 
-def quantize(backend: Backend, x: Tensor, granularity: str) -> Quantized:
+def quantize(backend: KernelSet, x: Tensor, granularity: str) -> Quantized:
     """The largest magnitude of each token, or of each head, becomes FP8's largest."""
     _, _, tokens, head_dim = x.shape
     if not x.numel():
         return empty_quantized(x, granularity)
     if granularity == "token":
-        packed = backend.pack(x, Recipe(BLOCK, FP8, scale_by="row"))
+        packed = backend.pack(x, PackSpec(QUANTIZER_BLOCK, FP8, scale_by="row"))
+        assert packed.scale is not None
         scale = packed.scale[:, :, :tokens].contiguous()
     else:
-        scale = backend.channel_peaks(x, None).amax(2).clamp_min(TINY) / LARGEST[FP8]
-        packed = backend.pack(x, Recipe(BLOCK, FP8, gain=scale.reciprocal()[..., None].repeat(1, 1, head_dim)))
+        scale = backend.channel_amax(x, None).amax(2).clamp_min(TINY) / LARGEST[FP8]
+        packed = backend.pack(
+            x, PackSpec(QUANTIZER_BLOCK, FP8, channel_scale=scale.reciprocal()[..., None].repeat(1, 1, head_dim))
+        )
     return Quantized(packed.values[:, :, :tokens, :head_dim].to(FP8).contiguous(), scale)

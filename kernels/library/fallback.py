@@ -38,16 +38,16 @@ def _in_chunks(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None)
     for start in range(0, max(1, q.shape[2]), step):
         rows = torch.arange(start, min(start + step, q.shape[2]), device=q.device)
         logits = _masked(q[:, :, rows].to(wide) @ k.mT * call.softmax_scale, call, mask, rows)
-        blind = (logits == -math.inf).all(3, keepdim=True)
-        logits = logits.masked_fill(blind, 0)
+        fully_masked = (logits == -math.inf).all(3, keepdim=True)
+        logits = logits.masked_fill(fully_masked, 0)
         weights = logits.softmax(3)
-        out = (weights @ v).masked_fill(blind, 0)
+        out = (weights @ v).masked_fill(fully_masked, 0)
         if not call.normalize:  # the highest weight is 1 over the row's sum
-            row_sum = F.pad(weights, (0, 1)).amax(3, keepdim=True).masked_fill(blind, 1).reciprocal()
+            row_sum = F.pad(weights, (0, 1)).amax(3, keepdim=True).masked_fill(fully_masked, 1).reciprocal()
             out = out * row_sum
             row_sums.append(row_sum[..., 0].float())
         outs.append(out.to(q.dtype if call.normalize else torch.float32).transpose(1, 2))
-        lses.append(logits.logsumexp(3).masked_fill(blind[..., 0], -math.inf).float())
+        lses.append(logits.logsumexp(3).masked_fill(fully_masked[..., 0], -math.inf).float())
     out = torch.cat(outs, 1).contiguous().transpose(1, 2)
     return Result(out, torch.cat(lses, 2), row_sum=torch.cat(row_sums, 2) if row_sums else None)
 

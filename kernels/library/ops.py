@@ -9,7 +9,7 @@ from torch import Tensor
 from ..spec.call import Call, Result, Sink
 from ..spec.precision import Quantized
 from ..spec.sparsity import Plan, SparsityConfig, checked_block_size
-from .eager import empty_quantized, serve, serve_blocks, serve_plan, serve_quantized, serve_sink
+from .eager import eager_blocks, eager_plan, eager_quantized, eager_sink, empty_quantized, run_eager
 
 # ComfyUI imports the pack under its path. Beside an installed copy, one name for both would replace the first's ops.
 NAMESPACE = "winnow" if __name__.startswith("winnow_attention.") else f"winnow_{zlib.crc32(__name__.encode()):x}"
@@ -17,11 +17,10 @@ Flat = tuple[str | None, float, float, list[int], list[int], list[int]]
 
 
 def traced_attention(call: Call, strict: bool) -> Result:
-    plan = call.sparsity if isinstance(call.sparsity, Plan) else None
-    orders = (None, None) if plan is None else (plan.q_order, plan.k_order)
+    orders = (None, None) if call.plan is None else (call.plan.q_order, call.plan.k_order)
     options = call.causal, call.scale, call.precision, call.return_lse, strict
     tensors = call.q, call.k, call.v, call.mask, *orders
-    return Result(*_attention(*tensors, *options, *_flatten(call.request), *(call.scales or ())))
+    return Result(*_attention(*tensors, *options, *_flatten(call.sparsity), *(call.scales or ())))
 
 
 def traced_blocks(call: Call, lut: Tensor, counts: Tensor | None, block_size: Sequence[int]) -> Tensor:
@@ -40,11 +39,11 @@ def traced_quantized(x: Tensor, granularity: str) -> Quantized:
 
 
 def traced_plan(call: Call) -> Plan:
-    assert call.request is not None
-    if not call.request.needs_plan:
-        return Plan(call.request)
-    options = call.mask, call.scale, *_flatten(call.request)
-    return Plan(call.request, *_plan(call.q, call.k, call.v, *options, *(call.scales or ())))
+    assert call.sparsity is not None
+    if not call.sparsity.needs_plan:
+        return Plan(call.sparsity)
+    options = call.mask, call.scale, *_flatten(call.sparsity)
+    return Plan(call.sparsity, *_plan(call.q, call.k, call.v, *options, *(call.scales or ())))
 
 
 def _flatten(sparsity: SparsityConfig | None) -> Flat:
@@ -69,11 +68,10 @@ def _attention(
     method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
     q_scale: Tensor | None = None, k_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    plan = None
-    if method is not None:
-        plan = Plan(_unflatten(method, density, limit, block_size, grid, bounds), q_order, k_order)
-    call = Call(q, k, v, mask, causal, scale, precision, plan, return_lse, scales=_scales(q_scale, k_scale))
-    out, lse, *_ = serve(call, strict)
+    sparsity = None if method is None else _unflatten(method, density, limit, block_size, grid, bounds)
+    plan = None if sparsity is None else Plan(sparsity, q_order, k_order)
+    call = Call(q, k, v, mask, causal, scale, precision, sparsity, return_lse, plan, scales=_scales(q_scale, k_scale))
+    out, lse, *_ = run_eager(call, strict)
     return out, lse if return_lse and lse is not None else _empty_lse(q, False)
 
 
@@ -89,7 +87,7 @@ def _block_sparse(
     q_scale: Tensor | None = None, k_scale: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     call = Call(q, k, v, scale=scale, precision=precision, scales=_scales(q_scale, k_scale))
-    return serve_blocks(call, lut, counts, block_size)
+    return eager_blocks(call, lut, counts, block_size)
 
 
 @_block_sparse.register_fake
@@ -105,8 +103,8 @@ def _plan(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     assert method is not None
     sparsity = _unflatten(method, density, limit, block_size, grid, bounds)
-    plan = serve_plan(Call(q, k, v, mask, scale=scale, sparsity=sparsity, scales=_scales(q_scale, k_scale)))
-    return _or_natural(plan.q_order, q), _or_natural(plan.k_order, k)
+    plan = eager_plan(Call(q, k, v, mask, scale=scale, sparsity=sparsity, scales=_scales(q_scale, k_scale)))
+    return _or_identity(plan.q_order, q), _or_identity(plan.k_order, k)
 
 
 @_plan.register_fake
@@ -120,7 +118,7 @@ def _sink(
     window_length: int | None, causal: bool, scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     call = Call(q, k, v, causal=causal, scale=scale, return_lse=True, sink=Sink(prefix_k, prefix_v, bias, normalize))
-    result = serve_sink(call, window_length)
+    result = eager_sink(call, window_length)
     assert result.lse is not None
     return result.out, result.lse, _empty_lse(q, False) if result.row_sum is None else result.row_sum
 
@@ -133,7 +131,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor
 
 @torch.library.custom_op(f"{NAMESPACE}::quantize_fp8", mutates_args=())
 def _quantize(x: Tensor, granularity: str) -> tuple[Tensor, Tensor]:
-    values, scale = serve_quantized(x, granularity)
+    values, scale = eager_quantized(x, granularity)
     return values, scale
 
 
@@ -144,7 +142,7 @@ def _scales(q_scale: Tensor | None, k_scale: Tensor | None) -> tuple[Tensor, Ten
     return None if q_scale is None or k_scale is None else (q_scale, k_scale)
 
 
-def _or_natural(order: Tensor | None, x: Tensor) -> Tensor:
+def _or_identity(order: Tensor | None, x: Tensor) -> Tensor:
     """A graph cannot return None in place of a tensor."""
     if order is not None:
         return order

@@ -1,16 +1,35 @@
-"""The operations exist twice, with the same names and arguments: as Triton kernels, and as their torch twins."""
+"""Each operation exists twice, with the same name and arguments: in Triton, and as a PyTorch reference."""
 
 import contextlib
 import traceback
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from .. import reference
 from ..device.support import uses_triton
-from ..spec.call import Call
+from ..spec.call import Call, Execution
+from ..spec.operands import AttendAux, AuditResult, Lookup, Packed, SmoothingStats
+
+
+class KernelSet(Protocol):
+    """The packages `jit` and `reference`. The docstrings in `reference` say what each operation computes."""
+
+    smoothing_stats: Callable[..., SmoothingStats]
+    channel_amax: Callable[..., Tensor]
+    pack: Callable[..., Packed]
+    pack_values: Callable[..., Packed]
+    pca_basis: Callable[..., tuple[Tensor, Tensor]]
+    project: Callable[..., Tensor]
+    bisect: Callable[..., Tensor]
+    block_products: Callable[..., Tensor]
+    block_mass: Callable[..., Tensor]
+    tail_bias: Callable[..., Tensor]
+    audit: Callable[..., AuditResult]
+    select_and_mask_tail: Callable[..., Lookup]
+    attend: Callable[..., AttendAux]
 
 
 class Cancelled(BaseException):
@@ -18,36 +37,33 @@ class Cancelled(BaseException):
 
 
 class _Cancellable:
-    """Asks before each operation, as one may compile for seconds."""
+    """Checks for a cancel before each operation, as one may compile for seconds."""
 
-    def __init__(self, operations: ModuleType, cancelled: Callable[[], bool]) -> None:
-        self._operations, self._cancelled = operations, cancelled
+    def __init__(self, backend: KernelSet, cancelled: Callable[[], bool]) -> None:
+        self._backend, self._cancelled = backend, cancelled
 
     def __getattr__(self, name: str) -> Any:
         if self._cancelled():
             raise Cancelled
-        return getattr(self._operations, name)
+        return getattr(self._backend, name)
 
 
-Backend = ModuleType | _Cancellable  # `jit` or `twins`
-
-
-def backend_for(call: Call) -> Backend:
-    operations: ModuleType = reference
+def backend_for(call: Call, execution: Execution) -> KernelSet:
+    backend: Any = reference
     if uses_triton(call):
         from .. import jit
 
-        operations = jit
-    return operations if call.cancelled is None else _Cancellable(operations, call.cancelled)
+        backend = jit
+    return backend if execution.cancelled is None else _Cancellable(backend, execution.cancelled)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current device, whatever the tensors'. The twins must not run under autocast."""
+    """Triton launches on the current device, whatever the tensors'. The reference must not run under autocast."""
     return torch.cuda.device(device) if device.type == "cuda" else torch.autocast("cpu", enabled=False)
 
 
 def release_frames(error: BaseException | None) -> None:
-    """Free a failed call's scratch now, before the next try needs the memory.
+    """Free a failed call's workspace now, before the next try needs the memory.
 
     A traceback holds each frame's tensors, and an exception outlives its `except` block if a retry loop or a cache has
     kept it. The exceptions that led to this one hold frames too.

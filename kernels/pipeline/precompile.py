@@ -10,40 +10,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..spec.call import Call
+from ..spec.call import Call, Execution
 from ..spec.sparsity import Plan
 from .backend import Cancelled, on_device, release_frames
 
-_rehearsed: set[Hashable] = set()
+Work = Callable[[Call, Execution], object]
+_precompiled: set[Hashable] = set()
 
 
-def rehearse_once(work: Callable[[Call], object], call: Call, kind: Hashable) -> None:
-    """Only a sparse call has enough kernels to gain. If this fails, the call meets the fault for itself."""
-    if call.request is not None and call.q.is_cuda and (work, kind) not in _rehearsed:
+def precompile_once(work: Work, call: Call, execution: Execution, kind: Hashable) -> None:
+    """Only a sparse call has enough kernels to gain. A failure here is ignored, as the real call will report it."""
+    if call.sparsity is not None and call.q.is_cuda and (work, kind) not in _precompiled:
         try:
             # In a context of its own: after Ctrl-C, Triton 3.6 would send every later compile to the closed pool.
-            contextvars.copy_context().run(rehearse, work, call)
+            contextvars.copy_context().run(precompile, work, call, execution)
         except Exception as error:
-            logging.getLogger("winnow").debug("Winnow could not compile ahead:\n%s", traceback.format_exc())
+            logging.getLogger("winnow").debug("Winnow could not precompile:\n%s", traceback.format_exc())
             release_frames(error)
-        _rehearsed.add((work, kind))
+        _precompiled.add((work, kind))
 
 
-def rehearse(work: Callable[[Call], object], call: Call) -> None:
-    """Runs `work` on tensors that have no memory, so that its launches tell which kernels it needs."""
+def precompile(work: Work, call: Call, execution: Execution) -> None:
+    """Runs `work` on meta tensors, and compiles each kernel that it would launch."""
     from ..jit.launch import compiling_only
 
-    fields = {name: _hollow(value) for name, value in vars(call).items()}
-    cancelled = call.cancelled or (lambda: False)
+    fields = {name: _to_meta(value) for name, value in vars(call).items()}
+    cancelled = execution.cancelled or (lambda: False)
     with on_device(call.q.device), compiling_only(call.q.device, cancelled):
-        work(replace(call, **fields))
+        work(replace(call, **fields), execution)
     if cancelled():
         raise Cancelled
 
 
-def _hollow(value: Any) -> Any:
+def _to_meta(value: Any) -> Any:
     if isinstance(value, Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
     if isinstance(value, Plan):
         return value.to("meta")
-    return tuple(map(_hollow, value)) if type(value) is tuple else value
+    return tuple(map(_to_meta, value)) if type(value) is tuple else value

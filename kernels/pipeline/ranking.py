@@ -1,28 +1,28 @@
-"""Packs a group of heads for a sparse call, and ranks its key blocks by the call's method."""
+"""Ranks the key blocks for each query block, by the call's method."""
 
 import math
 
-from ..spec.operands import Operands, Ranking, blocks_in
-from ..spec.precision import Mode
+from ..spec.operands import Operands, Ranking, cdiv
 from ..spec.spans import Spans, clipped, total, touched_blocks
 from ..spec.sparsity import SparsityConfig
-from .backend import Backend
+from .backend import KernelSet
 from .methods import clustered, sla, window
-from .prepare import Inputs, prepare
+from .prepare import Moments
 
 METHODS = {"clustered": clustered, "sla": sla, "window": window}
 
 
-def rank(
-    backend: Backend, inputs: Inputs, mode: Mode, sparsity: SparsityConfig, *, for_lse: bool = False
-) -> tuple[Operands, Ranking]:
-    method = METHODS[sparsity.method]
-    operands = prepare(backend, inputs, mode, sparsity.block_size, method.MOMENTS, for_lse=for_lse)
-    operands, scores, count = method.rank(backend, operands, sparsity)
+def moments_for(sparsity: SparsityConfig | None) -> Moments:
+    return Moments() if sparsity is None else METHODS[sparsity.method].MOMENTS
+
+
+def rank(backend: KernelSet, operands: Operands, sparsity: SparsityConfig) -> tuple[Operands, Ranking]:
+    """Protected keys are kept on top of the method's count. The method may add a pooled tail to the operands."""
+    operands, scores, count = METHODS[sparsity.method].rank(backend, operands, sparsity)
     forced = _protected_blocks(sparsity, operands.keys.k.length, sparsity.block_size[1])
     for start, stop in forced:
         scores[..., start:stop] = math.inf
-    key_blocks = blocks_in(operands.keys.k.length, sparsity.block_size[1])
+    key_blocks = cdiv(operands.keys.k.length, sparsity.block_size[1])
     return operands, Ranking(scores, min(key_blocks, count + total(forced)))
 
 

@@ -1,55 +1,65 @@
 """Runs the kernels so that their failure costs the caller nothing but speed."""
 
+import enum
 import logging
 import traceback
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import TypeVar
 
 import torch
 
 from ..device.diagnose import explain
-from ..spec.call import Call
+from ..spec.call import Call, Execution
 from .backend import release_frames
-from .precompile import rehearse_once
+from .precompile import precompile_once
 
-SCRATCH_SHARES: tuple[float, ...] = (1.0, 0.25, 0.0)  # of the usual budget; the last is one head at a time
-OUT_OF_MEMORY = "out of memory"
+WORKSPACE_FRACTIONS: tuple[float, ...] = (1.0, 0.25, 0.0)  # of the usual budget; the last is one head at a time
 
 T = TypeVar("T")
 logger = logging.getLogger("winnow")
 _failed: dict[Hashable, str] = {}  # for the life of the process: a compile can take many seconds to fail
 
 
+class Failure(enum.Enum):
+    OUT_OF_MEMORY = enum.auto()
+    ERROR = enum.auto()
+
+
 class KernelFailure(Exception):
-    """The message is the cause, with its cure where one is known."""
+    """Code decides on `cause`. The message is for the user, with the fix where one is known."""
+
+    def __init__(self, message: str, cause: Failure = Failure.ERROR) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class Recovery:
-    """Keeps to the share of scratch memory that last fitted. Grouping heads otherwise changes no bit."""
+    """Out of memory, runs fewer heads at a time, which changes no bit. Later calls start from the size that fitted."""
 
-    def __init__(self, make_room: Callable[[], None] = lambda: None) -> None:
-        self._shares, self._make_room = SCRATCH_SHARES, make_room
+    def __init__(
+        self, make_room: Callable[[], None] = lambda: None, cancelled: Callable[[], bool] | None = None
+    ) -> None:
+        self._fractions, self._make_room, self._cancelled = WORKSPACE_FRACTIONS, make_room, cancelled
 
-    def attempt(self, work: Callable[[Call], T], call: Call) -> T:
-        """`work(call)`, or KernelFailure."""
+    def run_with_retry(self, work: Callable[[Call, Execution], T], call: Call) -> T:
+        """Returns `work(call, execution)`, or raises KernelFailure."""
         kind = _kind(call)
-        rehearse_once(work, call, kind)
+        precompile_once(work, call, Execution(self._fractions[0], self._cancelled), kind)
         while kind not in _failed:
-            share, *smaller = self._shares
+            fraction, *smaller = self._fractions
             try:
-                return work(call if share == call.scratch_share else replace(call, scratch_share=share))
+                return work(call, Execution(fraction, self._cancelled))
             except Exception as error:
                 # As text: a log handler may keep its records, and one that held the exception would hold its tensors.
                 logger.debug("Winnow's kernels failed:\n%s", traceback.format_exc())
-                if not (isinstance(error, torch.OutOfMemoryError) or OUT_OF_MEMORY in str(error)):
+                if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
                     _failed[kind] = f"the kernels failed: {explain(error)}"
                 release_frames(error)
             if kind not in _failed:
                 self._make_room()
                 if not smaller:
-                    raise KernelFailure(OUT_OF_MEMORY)
-                self._shares = tuple(smaller)
+                    raise KernelFailure("out of memory", Failure.OUT_OF_MEMORY)
+                self._fractions = tuple(smaller)
         raise KernelFailure(_failed[kind])
 
 
@@ -57,13 +67,8 @@ def earlier_failure(call: Call) -> str | None:
     return _failed.get(_kind(call)) if _failed else None
 
 
-def forget() -> None:
-    """Let the kernels that have failed be tried again."""
-    _failed.clear()
-
-
 def _kind(call: Call) -> Hashable:
-    """What decides which kernels a call needs. Its lengths do not."""
-    q, method = call.q, call.request and call.request.method
+    """The properties of a call that decide which kernels it needs. Its lengths are not among them."""
+    q, method = call.q, call.sparsity and call.sparsity.method
     absent = call.mask is None, call.scales is None, call.sink is None
     return q.device, call.v.dtype, q.shape[3], call.mode, method, call.block_size, call.causal, absent

@@ -8,39 +8,39 @@ from torch import Tensor
 
 from ..spec.constants import CORRECTION_GROUP, TINY
 from ..spec.layout import in_blocks, unpacked
-from ..spec.operands import Keys, Operands, Walked, blocks_in
+from ..spec.operands import AttendAux, Keys, Operands, cdiv
 from ..spec.precision import FP8, FP8_HEADROOM
 
 CHUNK_SCORES = 2**22  # logits held at once
 
 
-def attend(operands: Operands, out: Tensor, return_lse: bool) -> Walked:
+def attend(operands: Operands, out: Tensor, return_lse: bool) -> AttendAux:
     """Write the output into `out`, (batch, heads, q_len, head_dim)."""
     lse, row_sum = (out.new_empty(out.shape[:3], dtype=torch.float32) for _ in range(2))
     q = in_blocks(unpacked(operands.q), operands.block_size[0]) * operands.scale
-    sources = [Source(keys, operands, out.shape[1]) for keys in (operands.keys, operands.extra) if keys is not None]
+    sources = [FloatKV(keys, operands, out.shape[1]) for keys in (operands.keys, operands.extra_kv) if keys is not None]
     step = max(1, CHUNK_SCORES // (operands.block_size[0] * sum(source.k.shape[2] for source in sources)))
     for item, head, first in itertools.product(*map(range, out.shape[:2]), range(0, q.shape[2], step)):
         blocks = slice(first, min(first + step, q.shape[2]))
-        rows, row_lse, sums = _attend_blocks(operands, q[item, head, blocks], sources, (item, head, blocks))
+        rows, row_lse, row_sums = _attend_blocks(operands, q[item, head, blocks], sources, (item, head, blocks))
         place = torch.arange(first * q.shape[3], min(blocks.stop * q.shape[3], out.shape[2]), device=out.device)
         if operands.q_order is not None:
             place = operands.q_order[item, head, place]
         largest = torch.finfo(out.dtype).max
         out[item, head, place] = rows.flatten(0, 1)[: len(place)].clamp(-largest, largest).to(out.dtype)
         lse[item, head, place] = row_lse.flatten()[: len(place)]
-        row_sum[item, head, place] = sums.flatten()[: len(place)]
-    return Walked(lse if return_lse else None, None if operands.normalize else row_sum)
+        row_sum[item, head, place] = row_sums.flatten()[: len(place)]
+    return AttendAux(lse if return_lse else None, None if operands.normalize else row_sum)
 
 
-class Source:
+class FloatKV:
     """Keys in float32, with a bias for every query block that also hides the padding."""
 
     def __init__(self, keys: Keys, operands: Operands, heads: int) -> None:
         self.k, self.v, self._heads = unpacked(keys.k), unpacked(keys.v), heads
         bias = self.k.new_zeros(self.k.shape[0], 1, 1, self.k.shape[2]) if keys.bias is None else keys.bias
         padding = torch.arange(self.k.shape[2], device=self.k.device) >= keys.k.length
-        q_blocks = blocks_in(operands.q.length, operands.block_size[0])
+        q_blocks = cdiv(operands.q.length, operands.block_size[0])
         self.bias = bias.masked_fill(padding, -math.inf).expand(-1, -1, q_blocks, -1)
 
     def at(self, item: int, head: int, blocks: slice) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,7 +49,7 @@ class Source:
 
 
 def _attend_blocks(
-    operands: Operands, q: Tensor, sources: list[Source], where: tuple[int, int, slice]
+    operands: Operands, q: Tensor, sources: list[FloatKV], where: tuple[int, int, slice]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """q is (blocks, block, head_dim), already scaled."""
     (block_q, block_k), (item, head, blocks) = operands.block_size, where
@@ -79,7 +79,7 @@ def _attend_blocks(
         out = out * operands.v_scale[item, head * operands.v_scale.shape[1] // operands.q.values.shape[1]]
     if operands.correction is not None:
         assert operands.lookup is not None
-        skips = operands.lookup.counts[where] < blocks_in(operands.keys.k.length, block_k)
+        skips = operands.lookup.counts[where] < cdiv(operands.keys.k.length, block_k)
         correction = operands.correction[item, head].repeat_interleave(CORRECTION_GROUP, 0)[blocks]
         out = out + correction.where(skips[:, None], 0)[:, None]
     return out if operands.normalize else out * divisor, (row_max + row_sum.log2()) * math.log(2), divisor

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..spec.constants import TINY
 from ..spec.layout import take_rows
-from ..spec.operands import blocks_in
+from ..spec.operands import cdiv
 
 
 def bisect(features: Tensor, order: Tensor, first: int, block: int) -> Tensor:
@@ -18,11 +18,11 @@ def _blocks(features: Tensor, tokens: Tensor, block: int) -> list[Tensor]:
         return [tokens]
     y = take_rows(features, tokens)
     y = y - y.mean(2, keepdim=True)
-    power = y.mT @ y
+    covariance = y.mT @ y
     for _ in range(3):  # squaring leaves the main direction in every column
-        power = power / power.abs().amax((2, 3), keepdim=True).clamp_min(TINY)
-        power = power @ power
-    direction = take_rows(power, power.diagonal(dim1=2, dim2=3).argmax(2, keepdim=True))
+        covariance = covariance / covariance.abs().amax((2, 3), keepdim=True).clamp_min(TINY)
+        covariance = covariance @ covariance
+    direction = take_rows(covariance, covariance.diagonal(dim1=2, dim2=3).argmax(2, keepdim=True))
     tokens = tokens.gather(2, (y * direction).sum(3).argsort(dim=2, stable=True))
-    middle = blocks_in(tokens.shape[2], block) // 2 * block
+    middle = cdiv(tokens.shape[2], block) // 2 * block
     return _blocks(features, tokens[:, :, :middle], block) + _blocks(features, tokens[:, :, middle:], block)

@@ -1,4 +1,4 @@
-"""A few features of each token, whose distances are those between the tokens' dot products with the other side."""
+"""PCA of queries or keys, in the metric of the other side: tokens are close if their logits are alike."""
 
 import torch
 from torch import Tensor
@@ -6,28 +6,28 @@ from torch import Tensor
 from ..spec.constants import BASIS_FLOOR, BASIS_ROUNDS, PLAN_DIMS, PLAN_ROWS, TINY
 
 
-def main_directions(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    """A centre and a basis for `project`, from (batch, heads, PLAN_ROWS, head_dim) samples of the two sides.
+def pca_basis(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """A mean and a basis for `project`, from (batch, heads, PLAN_ROWS, head_dim) samples of the two sides.
 
     With C and O their covariances, subspace iteration finds the leading eigenvectors Z of C O, orthonormal under O.
     The basis is O Z.
     """
-    centre, peak = _centre_and_peak(sample)
-    other_centre, other_peak = _centre_and_peak(other)
-    sample, other = (sample - centre) / peak, (other - other_centre) / other_peak
+    mean, amax = _mean_and_amax(sample)
+    other_mean, other_amax = _mean_and_amax(other)
+    sample, other = (sample - mean) / amax, (other - other_mean) / other_amax
     z = sample[:, :, :: PLAN_ROWS // PLAN_DIMS].mT
     for _ in range(BASIS_ROUNDS):
         basis = _orthonormal(z, other.mT @ (other @ z) / PLAN_ROWS)
         z = sample.mT @ (sample @ basis) / PLAN_ROWS
-    return centre, basis / peak
+    return mean, basis / amax
 
 
-def project(x: Tensor, centre: Tensor, basis: Tensor) -> Tensor:
+def project(x: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
     """(batch, heads, tokens, PLAN_DIMS)."""
-    return (x - centre) @ basis
+    return (x - mean) @ basis
 
 
-def _centre_and_peak(sample: Tensor) -> tuple[Tensor, Tensor]:
+def _mean_and_amax(sample: Tensor) -> tuple[Tensor, Tensor]:
     return sample.float().mean(2, keepdim=True), sample.float().abs().amax((2, 3), keepdim=True).clamp_min(TINY)
 
 

@@ -1,4 +1,4 @@
-"""One request for attention, checked for sense. Whether the kernels can take it is `support`'s question."""
+"""One request for attention, checked for sense. `device.support` decides whether the kernels can take it."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .kernel_config import Rung
+from .kernel_config import KernelConfig
 from .precision import FP8, MODES, Mode, Quantized, check_quantized
 from .spans import clipped, total
 from .sparsity import Plan, SparsityConfig
@@ -30,20 +30,30 @@ class Sink(NamedTuple):
     normalize: bool
 
 
-class Findings(NamedTuple):
-    """Of a sparse call. Each is float32 (batch, heads), on the device."""
+class SparseStats(NamedTuple):
+    """What a sparse call did for each head. Each is float32 (batch, heads), on the device."""
 
     density: Tensor  # the share of blocks computed
     error: Tensor | None  # relative, on the audit's rows; None if there was no audit
-    raised: Tensor  # how many times the guard gave the head more blocks
+    guard_level: Tensor  # how many times the guard gave the head more blocks
 
 
 class Result(NamedTuple):
     out: Tensor  # (batch, heads, q_len, head_dim), over token-major memory
     lse: Tensor | None = None  # float32 (batch, heads, q_len), natural log
-    findings: Findings | None = None
+    stats: SparseStats | None = None
     row_sum: Tensor | None = None  # if asked not to normalize: `out` is then float32, and not yet divided by this
-    rung: Rung | None = None  # the main loop's, where Triton ran it
+    config: KernelConfig | None = None  # the main loop's, where Triton ran it
+
+
+class Execution(NamedTuple):
+    """How to run a call. None of it changes a bit of the result."""
+
+    workspace_fraction: float = 1.0  # of the usual budget: less runs fewer heads at a time
+    cancelled: Callable[[], bool] | None = None  # asked before each operation
+
+
+USUAL = Execution()
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,22 +67,21 @@ class Call:
     causal: bool = False
     scale: float | None = None
     precision: str = "16-bit"
-    sparsity: SparsityConfig | Plan | None = None
+    sparsity: SparsityConfig | None = None
     return_lse: bool = False
+    plan: Plan | None = None  # without one, a method that reorders tokens plans for this call alone
     pattern: Pattern | None = None
     audit: bool = False  # measure the error even where the result does not depend on it
-    scratch_share: float = 1.0  # of the usual budget: less runs fewer heads at a time
-    cancelled: Callable[[], bool] | None = None  # asked before each operation
     scales: tuple[Tensor, Tensor] | None = None  # with these, q and k are the values of `Quantized` ones
     sink: Sink | None = None
 
     def __post_init__(self) -> None:
         check_inputs(self.q, self.k, self.v, self.scales)
         check_choices(self.precision, self.sparsity)
-        if isinstance(self.sparsity, Plan):
-            _check_plan(self.sparsity, self.q, self.k)
-        if self.request is not None and self.request.method == "window":
-            _check_grid(self.request, self.q.shape[2], self.k.shape[2])
+        if self.plan is not None:
+            _check_plan(self.plan, self.q, self.k)
+        if self.sparsity is not None and self.sparsity.method == "window":
+            _check_grid(self.sparsity, self.q.shape[2], self.k.shape[2])
         if self.mask is not None:
             _check_mask(self.mask, self.q, self.k)
 
@@ -87,7 +96,7 @@ class Call:
     @property
     def is_audited(self) -> bool:
         """The guard and the clustered method's correction need the audit; otherwise it runs only if asked for."""
-        return self.request is not None and (self.audit or self.request.limit > 0 or self.request.needs_plan)
+        return self.sparsity is not None and (self.audit or self.sparsity.limit > 0 or self.sparsity.needs_plan)
 
     @property
     def normalize(self) -> bool:
@@ -99,10 +108,6 @@ class Call:
         return wants_gradients(self.q, self.k, self.v, self.mask, *(self.scales or ()), *sink)
 
     @property
-    def request(self) -> SparsityConfig | None:
-        return self.sparsity.sparsity if isinstance(self.sparsity, Plan) else self.sparsity
-
-    @property
     def softmax_scale(self) -> float:
         return self.q.shape[3] ** -0.5 if self.scale is None else float(self.scale)
 
@@ -111,11 +116,13 @@ class Call:
         """None for a dense call."""
         if self.pattern is not None:
             return self.pattern.block_size
-        return None if self.request is None else self.request.block_size
+        return None if self.sparsity is None else self.sparsity.block_size
 
 
 def make_call(q: Tensor | Quantized, k: Tensor | Quantized, v: Tensor, **options: Any) -> Call:
-    """From the library's arguments."""
+    """From the library's arguments, where `sparsity` may be a Plan."""
+    if isinstance(plan := options.get("sparsity"), Plan):
+        options.update(sparsity=plan.sparsity, plan=plan)
     if isinstance(q, Quantized) and isinstance(k, Quantized):
         return Call(q.values, k.values, v, scales=(q.scale, k.scale), **options)
     if isinstance(q, Quantized) or isinstance(k, Quantized):

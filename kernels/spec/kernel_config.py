@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 
-class Rung(NamedTuple):
-    """One way to launch a kernel that walks keys."""
+class KernelConfig(NamedTuple):
+    """One way to launch a kernel that loops over keys."""
 
     tile_q: int  # a tile is a block, or a fraction of one
     tile_k: int

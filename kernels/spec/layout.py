@@ -1,4 +1,4 @@
-"""Reshaping that the planner and the twins share."""
+"""Reshaping that the planner and the PyTorch reference share."""
 
 import torch
 import torch.nn.functional as F
@@ -32,5 +32,5 @@ def unpacked(packed: Packed) -> Tensor:
 
 def spread_rows(count: int, length: int, device: torch.device) -> Tensor:
     """One row from each of `count` equal stretches, at a place that varies, so that no period of a grid is favoured."""
-    serial = torch.arange(count, device=device)
-    return (serial * 64 + serial * 37 % 64) * length // (count * 64)
+    index = torch.arange(count, device=device)
+    return (index * 64 + index * 37 % 64) * length // (count * 64)

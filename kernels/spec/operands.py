@@ -6,31 +6,31 @@ import torch
 from torch import Tensor
 
 from .constants import AUDIT_ROWS
-from .kernel_config import Rung
+from .kernel_config import KernelConfig
 
 
-class Survey(NamedTuple):
-    """What a sample of rows says of each k/v head's channels. Both are float32 (batch, kv_heads, head_dim)."""
+class SmoothingStats(NamedTuple):
+    """SmoothQuant's statistics of each k/v head, from sampled rows. Both are float32 (batch, kv_heads, head_dim)."""
 
-    centre: Tensor  # the mean visible key
-    balance: Tensor  # sqrt(max |k - centre| / max |q|), up to a factor: q times it and k over it range alike
+    k_mean: Tensor  # the mean visible key
+    smooth_scale: Tensor  # sqrt(max |k - k_mean| / max |q|), up to a factor: it evens out q's and k's ranges
 
 
-class Recipe(NamedTuple):
-    """How to pack a tensor x of (batch, heads, tokens, head_dim): as (x[order] - centre) * gain, block by block.
+class PackSpec(NamedTuple):
+    """How to pack a tensor x of (batch, heads, tokens, head_dim): as (x[order] - k_mean) * channel_scale.
 
-    `centre` and `gain` are (batch, kv_heads, head_dim), and apply to every head of that k/v head's group.
+    `k_mean` and `channel_scale` are (batch, kv_heads, head_dim), and apply to every head of that k/v head's group.
     """
 
     block: int
     dtype: torch.dtype
     order: Tensor | None = None  # int32 (batch, heads, any), contiguous
-    centre: Tensor | None = None
-    gain: Tensor | None = None
+    k_mean: Tensor | None = None
+    channel_scale: Tensor | None = None
     bias: Tensor | None = None  # (batch, heads, 1, padded tokens), in order: weights the moments; -inf zeroes a row
     scale_by: Literal["row", "block"] | None = None  # what shares a quantiser's scale
     moments: tuple[int, ...] = ()  # of each block: 1 is the mean, 2 the mean square
-    probe: Tensor | None = None  # (batch, kv_heads, head_dim): also take each row's dot product with this
+    lse_k_mean: Tensor | None = None  # (batch, kv_heads, head_dim): also take each row's product with this
     rotate: bool = False  # after the moments: times the orthonormal Hadamard matrix of the padded head dim
 
 
@@ -39,12 +39,12 @@ class Packed(NamedTuple):
 
     values: Tensor
     length: int  # tokens, without padding
-    dtype: torch.dtype  # the recipe's
+    dtype: torch.dtype  # as the PackSpec asked
     scale: Tensor | None = None  # (batch, heads, padded tokens or blocks): values * scale is what was packed
     mean: Tensor | None = None  # (batch, heads, blocks, head_dim)
-    power: Tensor | None = None  # the mean square
+    mean_sq: Tensor | None = None
     log_weight: Tensor | None = None  # (batch, heads, blocks): log2 of the block's visible rows, weighted by bias
-    products: Tensor | None = None  # (batch, heads, padded tokens), with the recipe's probe
+    lse_correction: Tensor | None = None  # (batch, heads, padded tokens), the products with `PackSpec.lse_k_mean`
     rotated: bool = False
     scaled_by_row: bool = False  # for keys, this costs the main loop a multiplication for each logit
 
@@ -58,7 +58,7 @@ class Keys(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """For each query block, the key blocks to walk, ascending."""
+    """For each query block, the key blocks to attend, ascending."""
 
     blocks: Tensor  # int32 (batch, heads, query blocks, width)
     counts: Tensor  # int32 (batch, heads, query blocks)
@@ -74,10 +74,10 @@ class Ranking(NamedTuple):
     kept: int
 
 
-class Verdict(NamedTuple):
+class AuditResult(NamedTuple):
     """What the audit found for each head. The first three are (batch, heads)."""
 
-    level: Tensor  # int32: the place in `guard_counts` of the first count that holds the limit, else the last
+    guard_level: Tensor  # int32: the place in `guard_counts` of the first count that holds the limit, else the last
     error: Tensor  # at that count, before the correction
     tail_shift: Tensor  # to add to the tail's logits
     correction: Tensor | None  # as in `Operands`; None without a tail
@@ -91,25 +91,25 @@ class Operands(NamedTuple):
     scale: float  # of the logits, times LOG2_E
     block_size: tuple[int, int]
     causal: bool = False  # hides keys of the first source only
-    v_scale: Tensor | None = None  # (batch, kv_heads, head_dim): undoes the gain that both sources' v were packed with
-    lookup: Lookup | None = None  # None walks every block
-    extra: Keys | None = None  # a second source in the same softmax, always walked whole
+    v_scale: Tensor | None = None  # (batch, kv_heads, head_dim): undoes the `channel_scale` of both sources' v
+    lookup: Lookup | None = None  # None attends every block
+    extra_kv: Keys | None = None  # the pooled tail or a prefix: in the same softmax, and attended whole
     q_order: Tensor | None = None  # row i is written to row q_order[i]
     correction: Tensor | None = None  # (batch, heads, groups, head_dim), added to the query blocks that skip keys
-    turns: Tensor | None = None  # the order in which to begin the rows of `lookup`, flattened; it changes no result
-    centred: bool = False  # the keys are, so a row's logits lie around zero
-    normalize: bool = True  # False leaves the output undivided by `Walked.row_sum`
+    tile_order: Tensor | None = None  # the flattened rows of `lookup`, longest first; it changes no result
+    centred: bool = False  # the mean key was subtracted, so a row's logits lie around zero
+    normalize: bool = True  # False leaves the output undivided by `AttendAux.row_sum`
 
 
-class Walked(NamedTuple):
+class AttendAux(NamedTuple):
     """What the main loop gives beside its output. Both tensors are float32 (batch, heads, q_len)."""
 
     lse: Tensor | None  # natural log, of the keys as packed
     row_sum: Tensor | None  # of exp(logit - the row's highest), and 1 for a row that saw no key
-    rung: Rung | None = None
+    config: KernelConfig | None = None
 
 
-def blocks_in(length: int, block: int) -> int:
+def cdiv(length: int, block: int) -> int:
     return -(-length // block)
 
 
@@ -134,7 +134,7 @@ def guard_counts(count: int, key_blocks: int) -> list[int]:
 
 
 def audit_rows_per_block(q_len: int, block: int) -> int:
-    return min(block, blocks_in(AUDIT_ROWS, blocks_in(q_len, block)))
+    return min(block, cdiv(AUDIT_ROWS, cdiv(q_len, block)))
 
 
 def index_mask(key_blocks: int) -> int:

@@ -23,7 +23,7 @@ class Mode:
 
 
 # After 8-bit Q.K, a 16-bit P.V is in bfloat16 even for float16 inputs: only its exponent has the range for a fixed
-# softmax reference, and its rounding is a fifth of INT8's.
+# softmax shift, and its rounding is a fifth of INT8's.
 MODES = {
     mode.name: mode
     for mode in (

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from .operands import blocks_in
+from .operands import cdiv
 
 Spans = tuple[tuple[int, int], ...]
 
@@ -35,7 +35,7 @@ def clipped(spans: Spans, length: int) -> Spans:
 
 
 def touched_blocks(spans: Spans, block: int) -> Spans:
-    return merged((start // block, blocks_in(stop, block)) for start, stop in spans)
+    return merged((start // block, cdiv(stop, block)) for start, stop in spans)
 
 
 def total(spans: Spans) -> int:

@@ -72,11 +72,13 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def replace_work(monkeypatch):
-    """Replaces `pipeline.run` or `planner.make_plan` for real calls. On a GPU a rehearsal comes first, with no data."""
+    """Replaces `pipeline.run` or `planner.make_plan` for real calls. On a GPU precompiling comes first, with no data."""
 
     def replace(module, name, replacement):
         work = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda call: (work if call.q.is_meta else replacement)(call))
+        monkeypatch.setattr(
+            module, name, lambda call, *execution: work(call, *execution) if call.q.is_meta else replacement(call)
+        )
 
     return replace
 

@@ -74,9 +74,9 @@ def test_an_unsupported_gpu_is_handed_on_before_anything_compiles(
 def test_rocm_and_apple_are_told_from_nvidia_without_asking_the_device(monkeypatch):
     monkeypatch.setattr(support, "capability", lambda device: pytest.fail("the device was asked"))
     monkeypatch.setattr(torch.version, "hip", "7.1")
-    assert "not ROCm" in support.device_refusal(torch.device("cuda"))
-    assert "not mps" in support.device_refusal(torch.device("mps"))
-    assert support.device_refusal(torch.device("cpu")) is None
+    assert "not ROCm" in support.unsupported_device(torch.device("cuda"))
+    assert "not mps" in support.unsupported_device(torch.device("mps"))
+    assert support.unsupported_device(torch.device("cpu")) is None
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6)])
@@ -161,7 +161,7 @@ def test_a_gpu_newer_than_ptxas_is_handed_on_before_compiling_aborts(handed_on_j
     handed_on_job("ptxas, is missing or too old", "for this GPU; ")
     assert not taken
     pretend_gpu(capability=(12, 0))
-    assert support.device_refusal(torch.device("cuda")) is None
+    assert support.unsupported_device(torch.device("cuda")) is None
 
 
 def build(source="#include <Python.h>"):
@@ -256,7 +256,7 @@ def fresh_toolchain(monkeypatch, tmp_path):
 def test_a_broken_toolchain_is_tried_once_and_handed_on_with_its_cure(
     handed_on_job, before_kernels, fresh_toolchain, monkeypatch, tmp_path, fault, cause, cure
 ):
-    monkeypatch.setattr(precompile, "_rehearsed", set())  # as in a user's first job, whichever tests ran before
+    monkeypatch.setattr(precompile, "_precompiled", set())  # as in a user's first job, whichever tests ran before
     taken = before_kernels(lambda: fault(monkeypatch, tmp_path))
     handed_on_job(*(text.format(tmp_path / "cache") for text in (cause, cure)))
     rehearsals = 1 if GPU else 0

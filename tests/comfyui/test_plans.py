@@ -53,7 +53,7 @@ def test_a_plan_is_renewed_every_fourth_sparse_step(toy, made):
 
 def test_each_layer_gets_its_own_plan_back(toy, replace_work):
     orders, run = [], attend.run
-    replace_work(attend, "run", lambda call: orders.append(call.sparsity) or run(call))
+    replace_work(attend, "run", lambda call: orders.append(call.plan) or run(call))
     toy.sample(toy.patch())
     assert len(set(map(id, orders))) == LAYERS
     assert orders[:LAYERS] == orders[LAYERS:]

@@ -17,9 +17,9 @@ def test_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_size(
     tried, run = [], attend.run
 
     def no_rung_for_sla(call):
-        tried.append(call.request.method)
-        if call.request.method == "sla":
-            raise ladder.NoRungFits("no tile fits this GPU's 1 bytes of shared memory at head dim 128")
+        tried.append(call.sparsity.method)
+        if call.sparsity.method == "sla":
+            raise ladder.NoConfigFits("no tile fits this GPU's 1 bytes of shared memory at head dim 128")
         return run(call)
 
     replace_work(attend, "run", no_rung_for_sla)

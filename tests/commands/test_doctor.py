@@ -1,4 +1,4 @@
-"""`winnow doctor`, and the cures that it gives."""
+"""`winnow doctor`, and the fixes that it gives."""
 
 import importlib
 import json
@@ -41,7 +41,7 @@ def no_gpu(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_every_mode_works_on_a_rung(doctor):
+def test_on_a_gpu_every_mode_works_on_a_config(doctor):
     found, text = doctor()
     print(text)  # for pytest -rP, and for a failure
     gpu, checks = found["machine"]["gpus"][0], found["checks"][: len(MODES)]
@@ -53,43 +53,43 @@ def test_on_a_gpu_every_mode_works_on_a_rung(doctor):
             assert check["status"] == "unavailable"
             continue
         assert (check["status"], check["engine"], check["device"]) == ("works", "Triton", "cuda:0"), check
-        assert "tile {tile_q}x{tile_k}, {warps} warps".format_map(check["rung"]) in text
+        assert "tile {tile_q}x{tile_k}, {warps} warps".format_map(check["config"]) in text
         assert check["method"] == "dense" or check["density"] < 1
 
 
-def test_without_a_gpu_it_says_so_and_checks_the_twins(no_gpu, monkeypatch, capsys):
+def test_without_a_gpu_it_says_so_and_checks_the_reference(no_gpu, monkeypatch, capsys):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert main(["doctor"]) == 0
     out, err = capsys.readouterr()
     facts = dict(re.findall(r"^(\S+(?: \w+)?)  +(.+)$", out, re.MULTILINE))
     assert facts.keys() >= {"System", "Triton", "C compiler", "Python.h", "Triton cache"}
     assert all(re.match(r"\d+\.\d+", facts[name]) for name in ("Winnow", "Python", "PyTorch", "ComfyUI"))
-    assert facts["GPU"] == "none" and "the torch twins stand in" in out
+    assert facts["GPU"] == "none" and "the PyTorch reference stands in" in out
     assert re.findall(r"^  (\S+) +(\w+) +works +error 0\.0", out, re.MULTILINE) == MODES
     assert out.count("density 0.") == 3 and "tile" not in out
     assert err.count("Checking") == len(MODES) and "Checking" not in out
 
 
 @pytest.mark.skipif(GPU, reason="this process has compiled kernels")
-def test_the_interpreter_runs_the_kernels_and_shows_the_main_loops_own_rung(doctor, monkeypatch):
+def test_the_interpreter_runs_the_kernels_and_shows_the_main_loops_own_config(doctor, monkeypatch):
     pytest.importorskip("triton")
-    main_loop, other = ladder.Rung(128, 64, 2, 7), ladder.Rung(64, 64, 4, 1)
+    main_loop, other = ladder.KernelConfig(128, 64, 2, 7), ladder.KernelConfig(64, 64, 4, 1)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(checks, "DENSE_LIMITS", {"int8": 0.03})  # each mode takes seconds
-    monkeypatch.setattr(ladder, "_fitted", {})
-    monkeypatch.setattr(ladder, "rungs", lambda hardware, shape: [main_loop if shape.work == "attend" else other])
+    monkeypatch.setattr(ladder, "_config_cache", {})
+    monkeypatch.setattr(ladder, "configs", lambda hardware, shape: [main_loop if shape.work == "attend" else other])
     found, text = doctor()
-    assert [(check["status"], check["rung"]) for check in found["checks"]] == [("works", main_loop._asdict())] * 2
+    assert [(check["status"], check["config"]) for check in found["checks"]] == [("works", main_loop._asdict())] * 2
     assert "nothing was compiled" in text and text.count("tile 128x64, 2 warps, 7 stages") == 2
 
 
 def test_a_mode_that_raises_or_is_wrong_fails_alone(doctor, no_gpu, monkeypatch):
-    run, select = attend.run, reference.select
+    run, select = attend.run, reference.select_and_mask_tail
 
     def sabotaged(call):
         if call.precision == "16-bit" and call.sparsity is None:
             print("a kernel's source, as Triton prints it")
-            raise ladder.NoRungFits("no tile fits")
+            raise ladder.NoConfigFits("no tile fits")
         result = run(call)
         if call.sparsity is None:
             result.out.mul_(1.1 if call.precision == "int8" else torch.nan)
@@ -105,7 +105,7 @@ def test_a_mode_that_raises_or_is_wrong_fails_alone(doctor, no_gpu, monkeypatch)
         lookup = select(*args)
         return lookup._replace(blocks=torch.arange(lookup.blocks.shape[3]).int().expand_as(lookup.blocks))
 
-    monkeypatch.setattr(reference, "select", select_the_first_blocks)
+    monkeypatch.setattr(reference, "select_and_mask_tail", select_the_first_blocks)
     assert [check["status"] for check in doctor()[0]["checks"]] == ["failed"] * 6
 
 
@@ -131,7 +131,7 @@ def test_the_doctor_works_with_a_broken_triton_and_a_wrong_comfyui(doctor, no_gp
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("COMFYUI_ROOT", str(tmp_path))
     found, text = doctor()
-    assert {(check["engine"], check["status"]) for check in found["checks"]} == {("the torch twins", "works")}
+    assert {(check["engine"], check["status"]) for check in found["checks"]} == {("the PyTorch reference", "works")}
     assert re.search("Triton does not load .*half of it is missing.*pip install --force-reinstall", text)
     assert "COMFYUI_ROOT" in found["machine"]["comfyui"]
 
@@ -192,7 +192,7 @@ def test_a_cause_is_found_behind_other_exceptions(error, said):
     assert said in diagnose.explain(outer)
 
 
-def test_an_unknown_error_is_quoted_on_one_line_and_given_no_cure():
+def test_an_unknown_error_is_quoted_on_one_line_and_given_no_fix():
     assert (
         diagnose.explain(PermissionError(13, "two\nlines", "/a/b")) == "PermissionError: [Errno 13] two lines: '/a/b'"
     )

@@ -22,25 +22,25 @@ def poisoned(monkeypatch):
 
 @pytest.fixture
 def kernels(monkeypatch, poisoned):
-    """The rungs on which the main loop was launched. The test fails if there are none, or if anything else ran."""
+    """The configs on which the main loop was launched. The test fails if there are none, or if anything else ran."""
     pytest.importorskip("triton")
     from winnow_attention.kernels import reference
     from winnow_attention.kernels.jit import launch
     from winnow_attention.kernels.library import eager
 
-    launched, climb = [], launch.climb
+    launched, launch_first_fit = [], launch.launch_first_fit
     if not GPU:
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(launch, "climb", lambda *args: launched.append(climb(*args)))
+    monkeypatch.setattr(launch, "launch_first_fit", lambda *args: launched.append(launch_first_fit(*args)))
     monkeypatch.setattr(eager, "run_in_pytorch", lambda call: pytest.fail("the call ran in PyTorch"))
-    monkeypatch.setattr(reference, "attend", lambda *args: pytest.fail("the call ran on the twins"))
+    monkeypatch.setattr(reference, "attend", lambda *args: pytest.fail("the call ran on the reference"))
     yield launched
     assert launched, "the main loop never ran"
 
 
 @pytest.fixture
 def full_speed(request):
-    """The kernels on a GPU, else the twins."""
+    """The kernels on a GPU, else the reference."""
     if GPU:
         request.getfixturevalue("kernels")
 

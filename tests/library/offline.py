@@ -102,7 +102,7 @@ def main(arch, cases):
     launched, report = compile_instead_of_launching(arch), []
     for case in cases:
         launched.clear()
-        with ladder.pretend(hardware(arch)):
+        with ladder.override_hardware(hardware(arch)):
             run_case(**case)
         report.append([{"name": k.name, "shared": k.metadata.shared, "hash": k.hash, **usage(k)} for k in launched])
     print(json.dumps(report))

@@ -53,7 +53,7 @@ def test_no_queries_give_nothing_and_no_keys_give_zeros():
     assert torch.equal(attention(*qkv(5, 0)), torch.zeros_like(qkv(5)[0]))
 
 
-def test_a_table_is_honoured_in_float32_too():
+def test_a_table_is_honoured_in_float32():
     q, k, v = qkv(200, dtype=torch.float32)
     lut = torch.tensor([[3, 0], [1, 1]], dtype=torch.int32, device=DEVICE).expand(1, 2, 2, 2)
     kept = torch.tensor([[1, 0, 0, 1], [0, 1, 0, 0]], dtype=torch.bool, device=DEVICE).expand(1, 2, 2, 4)

@@ -14,7 +14,7 @@ from numerics import DEVICE, GPU, PRECISIONS, TOLERANCE, error, exact, exact_log
 from winnow_attention import Plan, Sparsity, attention
 from winnow_attention.kernels import reference
 from winnow_attention.kernels.pipeline import attend, chunking
-from winnow_attention.kernels.spec.call import Call
+from winnow_attention.kernels.spec.call import make_call
 from winnow_attention.kernels.spec.sparsity import BLOCK_SIZES
 
 
@@ -32,14 +32,14 @@ def shuffled(q, k, sparsity):
 
 
 def run(q, k, v, sparsity, **options):
-    return attend.run(Call(q, k, v, sparsity=sparsity, **options))
+    return attend.run(make_call(q, k, v, sparsity=sparsity, **options))
 
 
 OTHER_BLOCKS = [pytest.param("int8", size, marks=() if GPU else pytest.mark.exhaustive) for size in BLOCK_SIZES[1:]]
 
 
 @pytest.mark.parametrize(("precision", "block_size"), [*((p, BLOCK_SIZES[0]) for p in PRECISIONS), *OTHER_BLOCKS])
-def test_the_tail_the_guard_and_the_correction_agree_with_their_twins(request, precision, block_size):
+def test_the_tail_the_guard_and_the_correction_agree_with_their_reference(request, precision, block_size):
     q, k, v = qkv(*((1100, 1500) if GPU else (140, 500)), kv_heads=1, dim=128 if GPU else 48)
     q[:, 0] /= 4  # one head holds the limit, and the other is raised
     k, v = k + 1, v + (1.6 / math.sqrt(v.shape[2]))
@@ -48,10 +48,10 @@ def test_the_tail_the_guard_and_the_correction_agree_with_their_twins(request, p
     due = run(q.cpu(), k.cpu(), v.cpu(), Plan(plan.sparsity, plan.q_order.cpu(), plan.k_order.cpu()), **options)
     request.getfixturevalue("kernels")
     found = run(q, k, v, plan, **options)
-    assert due.findings.raised[0, 0] == 0 < due.findings.raised[0, 1]
-    assert torch.equal(found.findings.raised.cpu(), due.findings.raised)
-    torch.testing.assert_close(found.findings.density.cpu(), due.findings.density)
-    torch.testing.assert_close(found.findings.error.cpu(), due.findings.error, rtol=0.1, atol=0)
+    assert due.stats.guard_level[0, 0] == 0 < due.stats.guard_level[0, 1]
+    assert torch.equal(found.stats.guard_level.cpu(), due.stats.guard_level)
+    torch.testing.assert_close(found.stats.density.cpu(), due.stats.density)
+    torch.testing.assert_close(found.stats.error.cpu(), due.stats.error, rtol=0.1, atol=0)
     # A near tie between two blocks may fall either way, so compare the typical row.
     for ours, theirs in ((found.out, due.out), (found.lse[..., None], due.lse[..., None])):
         gaps = (ours.cpu().float() - theirs.float()).norm(dim=3) / theirs.float().norm(dim=3)
@@ -85,9 +85,9 @@ def test_bisecting_permutes_and_finds_the_clumps(jit, fill):
         assert ours < 1.1 * due
 
 
-def test_features_keep_the_same_distances_as_their_twins(jit):
+def test_features_keep_the_same_distances_as_their_reference(jit):
     x, other = (gaussian(1, 1, 1024, 48, seed=seed) * 0.85 ** torch.arange(48, device=DEVICE).half() for seed in (0, 1))
-    ours, due = (ops.project(x + 1, *ops.main_directions(x + 1, other))[0, 0, :200].float() for ops in (jit, reference))
+    ours, due = (ops.project(x + 1, *ops.pca_basis(x + 1, other))[0, 0, :200].float() for ops in (jit, reference))
     assert error(torch.cdist(ours, ours), torch.cdist(due, due)) < 0.02
 
 
@@ -116,10 +116,10 @@ WITHOUT_STRUCTURE = {
 def test_inputs_without_structure_give_a_finite_result_and_audit(full_speed, kind, precision):
     q, k, v = map(WITHOUT_STRUCTURE[kind], qkv(2000, dim=128))
     result = run(q, k, v, Sparsity(), precision=precision)
-    assert result.out.isfinite().all() and result.findings.error.isfinite().all()
+    assert result.out.isfinite().all() and result.stats.error.isfinite().all()
     if kind != "one huge outlier":
         assert error(result.out, exact(q, k, v)) < 0.25
-        assert (result.findings.density > 0.8).all() == (kind == "gaussian")
+        assert (result.stats.density > 0.8).all() == (kind == "gaussian")
 
 
 @pytest.mark.parametrize("method", ["clustered", "sla"])
@@ -151,8 +151,8 @@ def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels
     options = {"precision": "auto", "sparsity": Sparsity(error_limit=0.05)}
     together = attention(q, k, v, **options)
     assert torch.equal(attention(q[1:, 2:], k[1:, 2:], v[1:, 2:], **options), together[1:, 2:])
-    monkeypatch.setattr(chunking, "SMALL_SCRATCH", 0)
-    monkeypatch.setattr(chunking, "SCRATCH_PER_Q", 0)
+    monkeypatch.setattr(chunking, "SMALL_WORKSPACE", 0)
+    monkeypatch.setattr(chunking, "WORKSPACE_PER_Q", 0)
     assert torch.equal(attention(q, k, v, **options), together)
 
 
@@ -187,7 +187,7 @@ def test_values_whose_squares_overflow_leave_the_guard_working(full_speed):
     q, k, v = qkv(2000, dim=128, dtype=torch.bfloat16)
     v[:, :, 333, 5] = 1e30
     result = run(q, k, v, Sparsity())
-    assert result.findings.error.isfinite().all() and error(result.out, exact(q, k, v)) < 0.3
+    assert result.stats.error.isfinite().all() and error(result.out, exact(q, k, v)) < 0.3
 
 
 def test_a_head_that_cannot_be_audited_runs_dense(kernels):

@@ -41,7 +41,7 @@ def head_errors(out, q, k, v):
 
 def ours(q, k, v, **sparsity):
     result = attend.run(Call(q, k, v, precision="auto", sparsity=Sparsity(**sparsity), audit=True))
-    return head_errors(result.out, q, k, v), result.findings
+    return head_errors(result.out, q, k, v), result.stats
 
 
 def defined(q, k, v, density):
@@ -50,13 +50,13 @@ def defined(q, k, v, density):
     return head_errors(torch.stack(outs)[None], q, k, v)
 
 
-@pytest.fixture(params=["twins", "kernels"])
+@pytest.fixture(params=["reference", "kernels"])
 def on(request, monkeypatch):
     if request.param == "kernels":
         request.getfixturevalue("kernels")
     else:
         for module in (attend, planner):
-            monkeypatch.setattr(module, "backend_for", lambda call: reference)
+            monkeypatch.setattr(module, "backend_for", lambda *_: reference)
     return request.param
 
 
@@ -71,11 +71,11 @@ def test_the_error_is_within_a_tenth_of_the_definitions(on):
 
 @pytest.mark.parametrize("method", ["clustered", "sla"])
 def test_the_audit_tells_the_true_error_and_the_guard_holds_it(full_speed, method):
-    errors, findings = ours(*activations(LARGE, 8), method=method, error_limit=0.2)
-    audited = findings.error[0]
+    errors, stats = ours(*activations(LARGE, 8), method=method, error_limit=0.2)
+    audited = stats.error[0]
     close = ((audited / errors - 1).abs() < 0.25).float().mean()
     print(f"true {errors.mean():.4f}, audited {audited.mean():.4f}, close {close:.2f}, worst {errors.max():.3f}")
-    assert len(errors) >= 100 and findings.raised.any()
+    assert len(errors) >= 100 and stats.guard_level.any()
     assert float(audited.mean()) == pytest.approx(float(errors.mean()), rel=0.1)
     assert close >= 0.8
     assert (errors > 1.3 * 0.2).float().mean() <= 0.01 and errors.max() < 1.5 * 0.2

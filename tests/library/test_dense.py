@@ -65,7 +65,7 @@ def test_pointers_and_tma_both_stop_at_the_last_key(kernels, monkeypatch, precis
         pytest.skip("this GPU has no TMA")
     monkeypatch.setattr(kv, "TensorDescriptor", descriptor := mock.Mock(wraps=kv.TensorDescriptor))
     q, k, v = map(packed_qkv, qkv(70, 200, batch=2))
-    with ladder.pretend(hardware._replace(warpgroups=warpgroups, tma=tma)):
+    with ladder.override_hardware(hardware._replace(warpgroups=warpgroups, tma=tma)):
         assert error(attention(q, k, v, precision=precision), exact(q, k, v)) < TOLERANCE[precision]
     assert descriptor.called == (precision in through_tma)
 
@@ -107,8 +107,8 @@ def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels
     q, k, v = qkv(150, batch=2, heads=3)
     together = attention(q, k, v, precision=precision)
     assert torch.equal(attention(q[1:, 2:], k[1:, 2:], v[1:, 2:], precision=precision), together[1:, 2:])
-    monkeypatch.setattr(chunking, "SMALL_SCRATCH", 0)
-    monkeypatch.setattr(chunking, "SCRATCH_PER_Q", 0)
+    monkeypatch.setattr(chunking, "SMALL_WORKSPACE", 0)
+    monkeypatch.setattr(chunking, "WORKSPACE_PER_Q", 0)
     kernels.clear()
     assert torch.equal(attention(q, k, v, precision=precision), together)
     assert len(kernels) == 6
@@ -130,7 +130,7 @@ def test_a_models_nan_is_not_rounded_away(kernels, precision, spoiled):
     assert out[0, 0, 150].isnan().all() and out[0, 1].isfinite().all()
 
 
-@pytest.mark.parametrize("on", ["kernels", "twins"])
+@pytest.mark.parametrize("on", ["kernels", "reference"])
 def test_fp8_keeps_the_keys_behind_a_sink(request, on):
     device = DEVICE if on == "kernels" else "cpu"
     if on == "kernels":

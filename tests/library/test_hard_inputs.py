@@ -1,6 +1,6 @@
 """Inputs on which attention kernels are known to go wrong, against float64.
 
-On a GPU they have their full sizes. The interpreter takes fewer tokens, and bfloat16 goes to the twins.
+On a GPU they have their full sizes. The interpreter takes fewer tokens, and bfloat16 goes to the reference.
 """
 
 import math
@@ -42,7 +42,7 @@ def test_bfloat16_values_beyond_float16s_range(full_speed, precision, factor):
 
 
 @pytest.mark.parametrize(("precision", "most"), [("int8", 0.04), ("fp8", 0.1)])
-@pytest.mark.parametrize("on", ["kernels", "full_speed"])  # the interpreter does not round to FP8, and the twins do
+@pytest.mark.parametrize("on", ["kernels", "full_speed"])  # the interpreter does not round to FP8, and the reference do
 def test_outlier_channels(request, on, precision, most):
     request.getfixturevalue(on)
     q, k, v = qkv(1024 if on == "full_speed" else MEDIUM, dim=128)
@@ -100,7 +100,7 @@ def test_head_dims_that_are_no_power_of_two_run_on_the_kernels(kernels, precisio
 
 
 @pytest.mark.parametrize("dim", [40, 160])
-def test_they_run_sparse_too(full_speed, dim):
+def test_head_dims_that_are_no_power_of_two_run_sparse(full_speed, dim):
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv(1100, dim=dim))
     out = attention(q, k, v, precision="int8", sparsity=Sparsity(error_limit=0.1), strict=True)
     assert error(out, exact(q, k, v)) < 0.15
@@ -198,6 +198,8 @@ def test_float16_gives_finite_results_wherever_float32_does(kernels, precision, 
     st.sampled_from([None, 1e-6, 30.0]),
     st.sampled_from([torch.bfloat16, torch.float16]),
 )
-def test_bfloat16_and_sparse_calls_do_too(full_speed, precision, sizes, length, method, limit, scale, dtype):
+def test_bfloat16_and_sparse_calls_give_finite_results_wherever_float32_does(
+    full_speed, precision, sizes, length, method, limit, scale, dtype
+):
     sparsity = method and Sparsity(method, error_limit=limit)
     check_extremes(sizes, length, dtype, False, scale, precision=precision, sparsity=sparsity)

@@ -1,4 +1,4 @@
-"""The ladder finds a rung within the device's shared memory."""
+"""The ladder finds a config within the device's shared memory."""
 
 import json
 import subprocess
@@ -19,7 +19,7 @@ triton = pytest.importorskip("triton")
 
 @pytest.fixture
 def main_loop(monkeypatch):
-    monkeypatch.setattr(ladder, "_fitted", {})
+    monkeypatch.setattr(ladder, "_config_cache", {})
     return sys.modules["winnow_attention.kernels.jit.attend"]._attend
 
 
@@ -38,7 +38,7 @@ def refuse_launches(monkeypatch, kernel, count):
     return tried
 
 
-def test_a_refused_launch_steps_down_and_the_rung_is_remembered(kernels, main_loop, monkeypatch):
+def test_a_refused_launch_steps_down_and_the_config_is_remembered(kernels, main_loop, monkeypatch):
     tried = refuse_launches(monkeypatch, main_loop, 2)
     q, k, v = qkv(150)
     for _ in range(2):
@@ -46,9 +46,9 @@ def test_a_refused_launch_steps_down_and_the_rung_is_remembered(kernels, main_lo
     assert len(tried) == 4 and kernels[0] == kernels[1]
 
 
-def test_when_no_rung_fits_pytorch_runs_the_call_and_says_why_once(jit, main_loop, monkeypatch):
+def test_when_no_config_fits_pytorch_runs_the_call_and_says_why_once(jit, main_loop, monkeypatch):
     tried, (q, k, v) = refuse_launches(monkeypatch, main_loop, 99), qkv(150)
-    with ladder.pretend(ladder.Hardware(False, False, 1)):
+    with ladder.override_hardware(ladder.Hardware(False, False, 1)):
         with pytest.warns(RuntimeWarning, match="shared memory"):
             assert error(attention(q, k, v), exact(q, k, v)) < TOLERANCE["16-bit"]
         tried.clear()
@@ -59,16 +59,16 @@ def test_when_no_rung_fits_pytorch_runs_the_call_and_says_why_once(jit, main_loo
     assert not tried
 
 
-@pytest.mark.parametrize("rung", ladder.LAST_RESORTS, ids=str)
+@pytest.mark.parametrize("config", ladder.LAST_RESORTS, ids=str)
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_tile_may_be_a_fraction_of_a_block(kernels, main_loop, monkeypatch, rung, precision):
+def test_a_tile_may_be_a_fraction_of_a_block(kernels, main_loop, monkeypatch, config, precision):
     q, k, v = qkv(50, 200, heads=1)
     options = {"precision": precision, "sparsity": Sparsity("sla", 0.8)}
     whole = attention(q, k, v, **options)
-    monkeypatch.setattr(ladder, "_fitted", {})
-    monkeypatch.setattr(ladder, "rungs", lambda *args: [rung])
+    monkeypatch.setattr(ladder, "_config_cache", {})
+    monkeypatch.setattr(ladder, "configs", lambda *args: [config])
     assert error(attention(q, k, v, **options), whole) < TOLERANCE[precision] / 2
-    assert kernels[-1] == rung
+    assert kernels[-1] == config
 
 
 @pytest.mark.gpu
@@ -84,7 +84,7 @@ def test_tiles_follow_the_devices_shared_memory(kernels, main_loop, monkeypatch,
 
     monkeypatch.setattr(main_loop, "run", noting)
     q, k, v = qkv(1001, dim=dim, dtype=DTYPES[-1])
-    with ladder.pretend(ladder.hardware_of(torch.device(DEVICE))._replace(shared=limit)):
+    with ladder.override_hardware(ladder.hardware_of(torch.device(DEVICE))._replace(shared=limit)):
         out = attention(q, k, v, precision=precision, sparsity=Sparsity("sla", 1))
     assert error(out, exact(q, k, v)) < TOLERANCE[precision]
     assert 0 < max(used) <= limit
@@ -102,7 +102,7 @@ def check_that_cases_compile_and_fit(arch, cases):
         assert "_attend" in [kernel["name"] for kernel in compiled], case
         assert max(kernel["shared"] for kernel in compiled) <= ladder.GEFORCE_SHARED, case
         if arch != 90 and case["dim"] == 128 and (case.get("sparsity") or {}).get("block_size", (128, 64)) == (128, 64):
-            main_loop = compiled[-1]  # two programs fit a multiprocessor, as on the proxy where its rung was timed
+            main_loop = compiled[-1]  # two programs fit a multiprocessor, as on the proxy where its config was timed
             assert main_loop["shared"] <= ladder.GEFORCE_SHARED // 2 - 512, case
 
 

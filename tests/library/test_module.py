@@ -38,12 +38,12 @@ def check_against_float32(layer, x, **options):
 
 @pytest.mark.parametrize("precision", TOLERANCE)
 @pytest.mark.parametrize("causal", [False, True])
-def test_it_equals_multihead_attention(kernels, precision, causal):
+def test_the_module_equals_multihead_attention(kernels, precision, causal):
     check_against_float32(torch_layer(), gaussian(1, 131, 128), precision=precision, causal=causal)
 
 
 @pytest.mark.parametrize("options", [{"bias": False}, {"batch_first": False}, {"dropout": 0.5}, {"heads": 8}], ids=str)
-def test_it_takes_the_layers_options_and_always_has_the_batch_first(kernels, options):
+def test_from_torch_takes_the_layers_options_and_puts_the_batch_first(kernels, options):
     layer, x = torch_layer(**options), gaussian(2, 9, 128)
     with torch.inference_mode():
         assert error(FusedSelfAttention.from_torch(layer)(x), through(layer, x)) < TOLERANCE["16-bit"]
@@ -53,7 +53,7 @@ def test_it_takes_the_layers_options_and_always_has_the_batch_first(kernels, opt
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("precision", TOLERANCE)
-def test_it_does_at_16384_tokens(kernels, precision, causal, dtype):
+def test_the_module_equals_multihead_attention_at_16384_tokens(kernels, precision, causal, dtype):
     layer, x = torch_layer(1024, 8, dtype), gaussian(1, 16_384, 1024, dtype=dtype)
     check_against_float32(layer, x, precision=precision, causal=causal)
 
@@ -130,7 +130,7 @@ def test_dropout_drops_what_pytorchs_does_and_only_in_training():
     assert error(*outs) < TOLERANCE["16-bit"] and error(outs[0], module.eval()(x)) > 0.3
 
 
-def test_it_shares_the_state_dict_but_not_the_memory():
+def test_the_module_shares_the_state_dict_but_not_the_memory():
     layer = torch_layer()
     module, fresh = FusedSelfAttention.from_torch(layer), FusedSelfAttention(128, 2).to(DEVICE, torch.float16)
     fresh.load_state_dict(layer.state_dict())
@@ -157,6 +157,6 @@ NONSENSE = {
 
 
 @pytest.mark.parametrize("message", NONSENSE)
-def test_what_it_cannot_honour_is_refused_with_its_cause(message):
+def test_a_layer_that_cannot_be_converted_is_refused_with_its_cause(message):
     with pytest.raises(ValueError, match=message):
         NONSENSE[message]()

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from numerics import GPU, PRECISIONS, TOLERANCE, error, exact, qkv
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels.device import ladder, support
 from winnow_attention.kernels.pipeline import attend, backend
-from winnow_attention.kernels.spec.call import Call
+from winnow_attention.kernels.spec.call import Call, Execution
 from winnow_attention.kernels.spec.sparsity import METHODS
 
 ENDS = [*range(64), *range(-64, 0)]
@@ -43,7 +42,7 @@ def test_a_long_clips_first_and_last_rows_match(kernels, precision, tokens):
 @pytest.mark.gpu
 @pytest.mark.xdist_group("most of the GPU's memory")
 @pytest.mark.parametrize("method", METHODS)
-def test_they_match_in_sparse_calls_too(kernels, method):
+def test_a_long_sparse_clips_protected_rows_match(kernels, method):
     q, k, v = fused_qkv(111_000)
     sparsity = Sparsity(method, 0.02, error_limit=0, protected=[(0, 64), (111_000 - 64, 111_000)])
     out = attention(q, k, v, precision="int8", sparsity=sparsity)
@@ -61,15 +60,15 @@ def test_offsets_past_two_to_the_31_are_read_rightly(kernels):
 
 def test_out_of_memory_runs_fewer_heads_at_a_time_with_the_same_bits(full_speed, monkeypatch):
     inputs, options = qkv(700, heads=4, dim=128), {"precision": "int8", "sparsity": Sparsity(), "strict": True}
-    expected, run_group, heads = attention(*inputs, **options), attend._run_group, []
+    expected, run_chunk, heads = attention(*inputs, **options), attend._run_chunk, []
 
-    def one_head_fits(backend, call, group, inputs, result):
+    def one_head_fits(backend, call, chunk, inputs, result):
         heads.append(inputs.q.shape[1])
         if heads[-1] > 1:
             raise torch.OutOfMemoryError
-        run_group(backend, call, group, inputs, result)
+        run_chunk(backend, call, chunk, inputs, result)
 
-    monkeypatch.setattr(attend, "_run_group", one_head_fits)
+    monkeypatch.setattr(attend, "_run_chunk", one_head_fits)
     assert torch.equal(attention(*inputs, **options), expected)
     assert heads[0] == 4 and heads[-4:] == [1, 1, 1, 1]
 
@@ -100,7 +99,7 @@ def test_a_call_fits_a_real_cap_and_ten_calls_leave_nothing(kernels):
         attention(q, k, v, **options)
     assert torch.cuda.memory_allocated() == held
     kernels.clear()
-    with memory_cap(1.8 * q.nbytes):  # the output, and about half of the usual scratch
+    with memory_cap(1.8 * q.nbytes):  # the output, and about half of the usual workspace
         out = attention(q, k, v, **options).cpu()
     assert torch.equal(out, expected) and len(kernels) > launches
 
@@ -145,7 +144,9 @@ def test_every_operation_runs_with_the_tensors_device_current(monkeypatch):
     for module in (attend, planner):
         monkeypatch.setattr(module, "on_device", noting)
     q, k, v = qkv(700, dim=128)
-    attend.run(Call(q, k, v, precision="int8", sparsity=Sparsity(), cancelled=lambda: asked_from.append([*entered])))
+    attend.run(
+        Call(q, k, v, precision="int8", sparsity=Sparsity()), Execution(cancelled=lambda: asked_from.append([*entered]))
+    )
     assert len(asked_from) > 10 and all(devices == [q.device] for devices in asked_from)
 
 
@@ -154,7 +155,7 @@ def test_a_cancelled_call_starts_no_further_operation(after):
     asked = []
     call = Call(*qkv(700, dim=128), precision="int8", sparsity=Sparsity())
     with pytest.raises(backend.Cancelled):
-        attend.run(replace(call, cancelled=lambda: asked.append(1) or len(asked) > after))
+        attend.run(call, Execution(cancelled=lambda: asked.append(1) or len(asked) > after))
     assert len(asked) == after + 1
 
 

@@ -36,7 +36,7 @@ def main(name):
     for hardware in (here, here._replace(tma=False)):
         for lengths in LENGTHS:
             inputs = qkv(*lengths, batch=2, heads=4, kv_heads=2, dim=128, dtype=torch.bfloat16)
-            with ladder.pretend(hardware):
+            with ladder.override_hardware(hardware):
                 assert CALLS[name](*inputs).isfinite().all()
 
 

@@ -48,7 +48,9 @@ def check_both_ways(request, q, k, v, prefix, **options):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("prefix_len", "window", "window_length", "bias", "causal"), CASES)
-def test_it_equals_float64_and_two_merged_attentions(request, dtype, prefix_len, window, window_length, bias, causal):
+def test_sink_attention_equals_float64_and_two_merged_attentions(
+    request, dtype, prefix_len, window, window_length, bias, causal
+):
     tensors = inputs(128, prefix_len, window, dtype=dtype)
     check_both_ways(request, *tensors, bias=bias, window_length=window_length, causal=causal)
 
@@ -63,7 +65,9 @@ def test_it_equals_float64_and_two_merged_attentions(request, dtype, prefix_len,
     causal=st.booleans(),
     seed=st.integers(0, 99),
 )
-def test_so_does_any_case_with_a_bias_for_each_head(request, lengths, window_length, heads, dim, dtype, causal, seed):
+def test_any_case_with_a_bias_for_each_head_equals_float64(
+    request, lengths, window_length, heads, dim, dtype, causal, seed
+):
     q, k, v, prefix = inputs(*lengths, heads=heads[0], kv_heads=heads[1], dim=dim, dtype=dtype)
     k[:, :, window_length:] = v[:, :, window_length:] = math.nan  # a cache's unwritten end
     bias = 2 * gaussian(heads[0], seed=seed, dtype=torch.float32)
@@ -95,11 +99,11 @@ def test_a_row_with_no_visible_key_gives_zeros_and_minus_infinity(request, optio
     assert all((x == 1).all() for x in row_sum)
 
 
-@pytest.mark.parametrize("on", ["kernels", "twins", "PyTorch"])
+@pytest.mark.parametrize("on", ["kernels", "reference", "PyTorch"])
 def test_without_normalizing_the_sums_are_from_each_rows_highest_logit(request, on):
     if on == "kernels":
         request.getfixturevalue("kernels")
-    where = {"kernels": {"dtype": DTYPES[-1]}, "twins": {"device": "cpu"}, "PyTorch": {"dtype": torch.float32}}[on]
+    where = {"kernels": {"dtype": DTYPES[-1]}, "reference": {"device": "cpu"}, "PyTorch": {"dtype": torch.float32}}[on]
     q, k, v, prefix = inputs(70, 150, 200, heads=4, kv_heads=2, **where)
     options = {"bias": [0.5, -1, 2, 0], "window_length": 170, "causal": True}
     numerator, lse, row_sum = sink_attention(q, k, v, prefix=prefix, normalize=False, **options)

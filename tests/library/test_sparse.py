@@ -34,7 +34,7 @@ def blocky(length, block, seed):
 
 @each_precision
 @pytest.mark.parametrize("block_size", BLOCK_SIZES, ids=str)
-def test_each_block_size_walks_exactly_its_table(kernels, precision, block_size):
+def test_each_block_size_attends_exactly_its_table(kernels, precision, block_size):
     q, k, v = qkv(*((1001, 1503) if GPU else (140, 270)), heads=2, kv_heads=1, dim=128, dtype=DTYPES[-1])
     lut, counts, kept = random_table(q, k, block_size, seed=1)
     out = block_sparse_attention(q, k, v, lut, counts=counts, block_size=block_size, precision=precision)
@@ -74,19 +74,19 @@ def test_density_one_is_dense(kernels, precision):
     assert error(out, exact(q, k, v)) < TOLERANCE[precision]
 
 
-def test_protected_query_blocks_take_the_first_turns_which_changes_no_bit(kernels, jit, monkeypatch):
-    attend, turns = jit.attend, []
+def test_protected_query_blocks_start_first_which_changes_no_bit(kernels, jit, monkeypatch):
+    attend, tile_order = jit.attend, []
 
     def in_both_orders(operands, out, return_lse):
         in_place = torch.empty_like(out)
-        attend(operands._replace(turns=None), in_place, return_lse)
+        attend(operands._replace(tile_order=None), in_place, return_lse)
         result = attend(operands, out, return_lse)
-        if not out.is_meta:  # as it is in a rehearsal
+        if not out.is_meta:  # as it is in precompilation
             assert torch.equal(out, in_place)
-            turns.append(operands.turns.tolist())
+            tile_order.append(operands.tile_order.tolist())
         return result
 
     monkeypatch.setattr(jit, "attend", in_both_orders)
     q, k, v = (gaussian(1, 2, 270, 64) for _ in range(3))
     attention(q, k, v, sparsity=Sparsity("sla", 0.3, protected=[(260, 270)]))
-    assert turns == [[2, 5, 0, 1, 3, 4]]
+    assert tile_order == [[2, 5, 0, 1, 3, 4]]

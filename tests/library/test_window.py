@@ -59,7 +59,7 @@ def test_a_hidden_block_takes_no_place(full_speed):
     assert (kept_blocks(2048, window(None, 0.25), visible).sum(1) == 8).all()
 
 
-def test_the_kernels_attend_exactly_those_blocks(request):
+def test_the_kernels_attend_exactly_the_windows_blocks(request):
     sparsity = window((3, 9, 15), 0.4)
     kept = kept_blocks(405, sparsity)
     request.getfixturevalue("kernels")

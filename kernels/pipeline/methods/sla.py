@@ -5,13 +5,13 @@ from torch import Tensor
 
 from ...spec.operands import Operands
 from ...spec.sparsity import SparsityConfig
-from ..backend import Backend
+from ..backend import KernelSet
 from ..prepare import Moments
 
 MOMENTS = Moments(q=(1,), k=(1,))
 
 
-def rank(backend: Backend, operands: Operands, sparsity: SparsityConfig) -> tuple[Operands, Tensor, int]:
+def rank(backend: KernelSet, operands: Operands, sparsity: SparsityConfig) -> tuple[Operands, Tensor, int]:
     """Scores are the mean query times the mean key. A hidden block comes last."""
     k = operands.keys.k
     scores = backend.block_products(operands.q.mean, k.mean)

@@ -10,9 +10,9 @@ import math
 import torch
 from torch import Tensor
 
-from ...spec.operands import Operands, blocks_in
+from ...spec.operands import Operands, cdiv
 from ...spec.sparsity import SparsityConfig
-from ..backend import Backend
+from ..backend import KernelSet
 from ..prepare import Moments
 
 MOMENTS = Moments()
@@ -20,10 +20,10 @@ FAR = 2**24  # the place of a box that holds no token
 ANCHOR = -0.5  # the first frame's score: after the blocks that overlap the queries, before their neighbours
 
 
-def rank(backend: Backend, operands: Operands, sparsity: SparsityConfig) -> tuple[Operands, Tensor, int]:
+def rank(backend: KernelSet, operands: Operands, sparsity: SparsityConfig) -> tuple[Operands, Tensor, int]:
     """Scores are minus the squared gap between two blocks. A hidden block comes last."""
     q, bias, block = operands.q, operands.keys.bias, operands.block_size[1]
-    count = max(1, round(sparsity.density * blocks_in(q.length, block)))
+    count = max(1, round(sparsity.density * cdiv(q.length, block)))
     nearness = _nearness(sparsity, q.length, count).to(q.values.device, non_blocking=True)
     scores = nearness.repeat(*q.values.shape[:2], 1, 1)
     if bias is not None:
@@ -41,7 +41,7 @@ def _nearness(sparsity: SparsityConfig, length: int, count: int) -> Tensor:
         on_grid[start:stop] = False
     tokens = on_grid.nonzero()[:, 0]
     places = torch.stack(torch.unravel_index(on_grid.cumsum(0)[tokens] - 1, grid), 1).float()
-    queries, keys = (_boxes(places, tokens // block, blocks_in(length, block)) for block in sparsity.block_size)
+    queries, keys = (_boxes(places, tokens // block, cdiv(length, block)) for block in sparsity.block_size)
     nearness = -torch.stack([_squared_gaps(a, b) for a in queries for b in keys]).amin(0)
     if grid[0] > 1:  # with few frames, the first one would crowd out the neighbours: it gets half the blocks at most
         start, last = (int(tokens[token]) // sparsity.block_size[1] for token in (0, grid[1] * grid[2] - 1))

@@ -1,4 +1,4 @@
-"""Rehearses on Triton's real launcher and pool, for a GPU that is not here. Only the compiler itself is a stand-in.
+"""Precompiles on Triton's real launcher and pool, for a GPU that is not here. Only the compiler itself is a stand-in.
 
 Run it in a process of its own, without the interpreter. It prints JSON.
 """
@@ -15,7 +15,7 @@ from winnow_attention import Sparsity
 from winnow_attention.kernels import jit
 from winnow_attention.kernels.device import ladder
 from winnow_attention.kernels.pipeline import attend, backend, precompile
-from winnow_attention.kernels.spec.call import Call
+from winnow_attention.kernels.spec.call import Call, Execution
 
 compiled, failing, seen = [], set(), {}
 
@@ -28,17 +28,19 @@ def compile_(source, **_):
 
 
 def compiles(dim, cancelled=None):
-    """The kernels that a rehearsal compiles at this head dim."""
+    """The kernels that are precompiled at this head dim."""
     x = torch.empty(1, 2, 5000, dim, dtype=torch.bfloat16, device="meta")
     compiled.clear()
     with contextlib.suppress(backend.Cancelled):
-        precompile.rehearse(attend.run, Call(x, x, x, precision="int8", sparsity=Sparsity(), cancelled=cancelled))
+        precompile.precompile(
+            attend.run, Call(x, x, x, precision="int8", sparsity=Sparsity()), Execution(cancelled=cancelled)
+        )
     return sorted(compiled)
 
 
 offline.compile_instead_of_launching(90)
 triton.compiler.compile, jit.launch.MOST_THREADS = compile_, 1
-with ladder.pretend(offline.hardware(90)):
+with ladder.override_hardware(offline.hardware(90)):
     failing.add("_attend")
     seen["with a failure"] = compiles(128)
     failing.clear()

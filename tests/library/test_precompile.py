@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import threading
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -34,38 +33,38 @@ def compiles(monkeypatch, jit):
 
     threads = []
     forget_kernels(jit)
-    monkeypatch.setattr(precompile, "_rehearsed", set())
+    monkeypatch.setattr(precompile, "_precompiled", set())
     monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **_: threads.append(threading.current_thread()))
     return threads
 
 
 @pytest.mark.gpu
-def test_every_kernel_is_compiled_in_the_pool_and_the_rehearsal_changes_no_bit(kernels, compiles, jit, monkeypatch):
+def test_every_kernel_is_compiled_in_the_pool_and_precompiling_changes_no_bit(kernels, compiles, jit, monkeypatch):
     q, k, v = qkv(5000, dim=128)
     options = {"precision": "int8", "sparsity": Sparsity(protected=[(0, 9)]), "mask": k[0, 0, :, 0] > -1}
     first = attention(q, k, v, **options)
     assert len(compiles) > 15 and threading.current_thread() not in compiles
 
     forget_kernels(jit)
-    monkeypatch.setattr(retry, "rehearse_once", lambda *_: None)
+    monkeypatch.setattr(retry, "precompile_once", lambda *_: None)
     assert torch.equal(first, attention(q, k, v, **options))
     assert threading.current_thread() in compiles
 
 
 @pytest.mark.gpu
-def test_after_a_cancelled_rehearsal_the_next_call_compiles_the_rest(kernels, compiles):
+def test_after_a_cancelled_precompile_the_next_call_compiles_the_rest(kernels, compiles):
     call = Call(*qkv(5000, dim=128), precision="int8", sparsity=Sparsity())
     with pytest.raises(backend.Cancelled):
-        Recovery().attempt(attend.run, replace(call, cancelled=lambda: bool(compiles)))
+        Recovery(cancelled=lambda: bool(compiles)).run_with_retry(attend.run, call)
     stopped_at = len(compiles)
-    assert Recovery().attempt(attend.run, call).out.isfinite().all()
+    assert Recovery().run_with_retry(attend.run, call).out.isfinite().all()
     assert 0 < stopped_at < len(compiles) and threading.current_thread() not in compiles
 
 
 def test_a_failed_or_cancelled_compile_is_tried_again_and_a_cancel_starts_no_more():
     pytest.importorskip("triton")
     environment = without_interpreter()
-    command = [sys.executable, Path(__file__).with_name("rehearse_offline.py")]
+    command = [sys.executable, Path(__file__).with_name("precompile_offline.py")]
     seen = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
     assert len(seen["with a failure"]) > 15 and seen["after the failure"] == ["_attend"]
     assert len(seen["cancelled"]) == 1 and "_attend" in seen["after the cancel"]
