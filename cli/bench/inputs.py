@@ -1,8 +1,9 @@
-"""The tensors that the bench attends to, sized for the machine."""
+"""Measures the built-in inputs, cut to a size that the machine can hold."""
 
 import contextlib
 import math
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from torch import Tensor
 
 from ...demo.model import HEAD_DIM, LAYERS, load_toy, sample, sdpa
 from ..progress import say
+from .call_options import CallOptions
+from .candidates import Candidate
+from .measure import Row, measure
 
 
 class Shape(NamedTuple):
@@ -30,10 +34,19 @@ class Input:
     note: str | None = None  # how it differs from what was asked for
 
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # inputs are made in bf16, so it is measured first
-REFERENCE, LONG = "reference", "long"  # the toy model's activations; any other input is Gaussian
+@dataclass
+class InputTable:
+    input: str
+    shape: Shape
+    note: str | None
+    dtype: str
+    rows: list[Row]
+
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # Inputs are made in bf16, so it is measured first.
+REFERENCE = "reference"  # the toy model's activations; any other input is Gaussian
 GPU_GRID, CPU_GRID = (21, 30, 52), (4, 10, 16)  # the toy clip in tokens: as many as Wan at 480p, and ten key blocks
-TAKEN_STEPS, SAMPLED_STEPS = (6, 10, 14, 18), 20
+CAPTURED_STEPS, SAMPLED_STEPS = (6, 10, 14, 18), 20
 NAMED = {
     REFERENCE: Shape(1, math.prod(GPU_GRID), 56, HEAD_DIM),
     "h3": Shape(1, 32768, 56, 128),
@@ -57,8 +70,14 @@ def parse_input(text: str) -> Input:
     return Input(text, Shape(*map(int, text.split("x"))))
 
 
-def toy_grid(device: torch.device) -> tuple[int, int, int]:
-    return GPU_GRID if device.type == "cuda" else CPU_GRID
+def measure_input(
+    wanted: Input, candidates: Sequence[Candidate], device: torch.device, dtypes: Sequence[str], rounds: int
+) -> Iterator[InputTable]:
+    source = fit(wanted, device)
+    qkv = make_tensors(source, device)
+    for dtype in dtypes or ["bf16"]:
+        qkv = [x.to(DTYPES[dtype]) for x in qkv]
+        yield InputTable(source.name, source.shape, source.note, dtype, measure(candidates, qkv, CallOptions(), rounds))
 
 
 def fit(wanted: Input, device: torch.device) -> Input:
@@ -91,27 +110,27 @@ def _cut(wanted: Input, shape: Shape, why: str) -> Input:
     return wanted if shape == wanted.shape else replace(wanted, shape=shape, note=f"cut from {wanted.shape} {why}")
 
 
-class _AllTaken(Exception):
+class _Filled(Exception):
     """Ends the sampling once every head is filled."""
 
 
 def _toy_activations(shape: Shape, device: torch.device) -> list[Tensor]:
-    """Every layer's q, k and v at the captured steps of the dense clip of seed 0, joined along heads until full."""
+    """Every layer's q, k and v at a few steps of one dense clip, joined along the heads until `shape` is full."""
     tensors = [torch.empty(tuple(shape), device=device, dtype=torch.bfloat16) for _ in "qkv"]
     calls = filled = 0
 
     def capture(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
         nonlocal calls, filled
-        if calls // LAYERS in TAKEN_STEPS:
+        if calls // LAYERS in CAPTURED_STEPS:
             heads = min(q.shape[2], shape.heads - filled)
             for joined, x in zip(tensors, (q, k, v), strict=True):
                 joined[:, :, filled : filled + heads] = x[:, :, :heads]
             filled += heads
         if filled == shape.heads:
-            raise _AllTaken
+            raise _Filled
         calls += 1
         return sdpa(q, k, v, layer)
 
-    with contextlib.suppress(_AllTaken):
-        sample(load_toy(device), toy_grid(device), seed=0, steps=SAMPLED_STEPS, attention=capture)
+    with contextlib.suppress(_Filled):
+        sample(load_toy(device), GPU_GRID if device.type == "cuda" else CPU_GRID, 0, SAMPLED_STEPS, capture)
     return tensors

@@ -1,6 +1,5 @@
 """`winnow bench CAPTURE`: every row is measured on the call that was saved, or says why it cannot be."""
 
-import argparse
 import json
 import math
 import sys
@@ -10,22 +9,22 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from winnow_attention.cli.bench import calls, contenders, kept_plan, rivals
-from winnow_attention.cli.bench.contenders import CONTENDERS
-from winnow_attention.cli.bench.options import Options, add_arguments
+from winnow_attention.cli.bench import baselines, candidates, measure
+from winnow_attention.cli.bench.candidates import CANDIDATES
 from winnow_attention.cli.main import main
 from winnow_attention.patches.capture_file import Capture, write_capture
 
 TOKENS, TEXT, GRID = 200, 40, (2, 8, 10)
 VISIBLE = (torch.arange(TOKENS) % 3 > 0)[None, None, None]
-RIVALS = ("core", "kitchen-top10", "kitchen-int8", "sage")
+SPARSE_RIVALS = {"spark-20", "core", "kitchen-top20", "kitchen-top10"}
+RIVALS = {*SPARSE_RIVALS, "kitchen-int8", "sage"}
 
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch, tmp_path):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(calls, "MAX_REPEATS", 1)
-    monkeypatch.setattr(contenders, "CALLS_PER_PLAN", 1)
+    monkeypatch.setattr(measure, "MAX_REPEATS", 1)
+    monkeypatch.setattr(candidates, "CALLS_PER_PLAN", 1)
     monkeypatch.chdir(tmp_path)
 
 
@@ -45,7 +44,7 @@ def bench(capsys):
         assert main(["bench", "--json", "--rounds=1", *arguments]) == 0
         out, err = capsys.readouterr()
         results = json.loads(out)
-        assert results["calls"] == results["targets"] == []
+        assert results["calls"] == []
         return [table | {"rows": {row["name"]: row for row in table["rows"]}} for table in results["captures"]], err
 
     return run
@@ -55,13 +54,14 @@ def test_every_preset_and_mode_is_measured_with_the_captures_mask_scale_and_grou
     monkeypatch.setitem(sys.modules, "comfy_kitchen", None)  # it takes seconds to import
     layout = {"spans": [(0, TEXT, "text")], "grid": GRID, "family": "Flux", "layer": 0, "step": 3}
     (table,), text = bench(save(heads=4, mask=VISIBLE, scale=0.2, source_heads=24, **layout))
-    assert list(table["rows"]) == list(CONTENDERS)
+    assert list(table["rows"]) == list(CANDIDATES)
     error = {name: row["error"] for name, row in table["rows"].items() if name not in RIVALS}
     assert max(error["sdpa"], error["16-bit"]) < 0.002 < error["int8"] < error["fp8-qk"] < error["fp8"] < 0.1
     assert max(error[name] for name in ("window", "draft", "balanced", "high", "balanced-replan")) < 0.3
     facts = "Flux, layer 0, step 3, 1x200x4x32, fp16, 2 heads to a k/v head, masked, scale 0.2, 40 protected tokens"
     assert f"call.safetensors: {facts}" in text
     assert "part of a call of batch 1 with 24 heads" in text
+    assert text.split("\n\n")[-1].startswith("Recommendation: in Winnow Attention, choose quality ")
 
 
 @pytest.mark.parametrize(("may_quantize", "precision"), [(True, "auto"), (False, "16-bit")])
@@ -75,12 +75,10 @@ def test_sparse_rows_get_the_spans_grid_and_precision_that_the_node_would_give(
         seen.add((request.method, request.protected, request.grid, precision, strict))
         return q
 
-    for caller in (contenders, kept_plan):
-        monkeypatch.setattr(caller, "attention", watch)
+    monkeypatch.setattr(candidates, "attention", watch)
     spans = [(0, 30, "text"), (190, 200, "reference")]
     bench(save(spans=spans, grid=GRID, may_quantize=may_quantize), "--only=sla,window,high,balanced-replan")
-    grids = {"sla": None, "window": GRID, "clustered": None}
-    assert seen == {(method, ((0, 30), (190, 200)), grid, precision, True) for method, grid in grids.items()}
+    assert seen == {(method, ((0, 30), (190, 200)), GRID, precision, True) for method in ("sla", "window", "clustered")}
 
 
 def test_what_the_kernels_cannot_take_has_a_reason_and_pytorch_is_still_measured(bench):
@@ -97,9 +95,9 @@ def test_what_the_kernels_cannot_take_has_a_reason_and_pytorch_is_still_measured
     ("fields", "left_out", "reason"),
     [
         ({}, set(), ""),
-        ({"mask": VISIBLE}, {"core", "kitchen-top10", "sage"}, "mask"),
-        ({"kv_heads": 1}, {"core", "kitchen-top10"}, "k/v heads"),
-        ({"kv_len": 77}, {"core", "kitchen-top10"}, "as many keys"),
+        ({"mask": VISIBLE}, {*SPARSE_RIVALS, "sage"}, "mask"),
+        ({"kv_heads": 1}, SPARSE_RIVALS, "k/v heads"),
+        ({"kv_len": 77}, SPARSE_RIVALS, "as many keys"),
     ],
 )
 def test_a_rival_gets_the_whole_call_or_is_left_out(bench, monkeypatch, fields, left_out, reason):
@@ -107,7 +105,7 @@ def test_a_rival_gets_the_whole_call_or_is_left_out(bench, monkeypatch, fields, 
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask, scale=scale, enable_gqa=True)
 
     def sol_attn(q, k, v, scale=None, **options):
-        return rivals.heads_first(int8_attention, scale=scale)(q, k, v)
+        return baselines.heads_first(int8_attention, scale=scale)(q, k, v)
 
     def sageattn(q, k, v, sm_scale=None, **ignored):
         return int8_attention(q, k, v, scale=sm_scale)
@@ -115,7 +113,7 @@ def test_a_rival_gets_the_whole_call_or_is_left_out(bench, monkeypatch, fields, 
     kitchen = SimpleNamespace(int8_attention=int8_attention, sol_attn=sol_attn, sol_attn_is_available=lambda *_: True)
     monkeypatch.setitem(sys.modules, "comfy_kitchen", kitchen)
     monkeypatch.setitem(sys.modules, "sageattention", SimpleNamespace(sageattn=sageattn))
-    monkeypatch.setattr(rivals, "_on_gpu", lambda attend: attend)
+    monkeypatch.setattr(baselines, "_gpu_only", lambda attend: attend)
     (table,), _ = bench(save(scale=0.3, **fields), f"--only={','.join(RIVALS)}")
     assert {name for name, row in table["rows"].items() if row["failure"] and reason in row["failure"]} == left_out
     assert all(row["error"] < 0.002 for name, row in table["rows"].items() if name not in left_out)
@@ -146,10 +144,3 @@ def test_one_bad_file_stops_the_bench_with_one_line_before_any_timing(tmp_path, 
     assert line.startswith(f"winnow bench: {name} ")
     assert said in line
     assert not out
-
-
-def test_the_proxys_child_gets_the_same_captures():
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    chosen = Options.from_arguments(parser.parse_args(["--proxy", save("./-odd name.safetensors")]))
-    assert Options.from_arguments(parser.parse_args(chosen.to_arguments())) == chosen
