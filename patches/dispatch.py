@@ -7,10 +7,10 @@ from dataclasses import replace
 import comfy.model_management
 from torch import Tensor
 
-from ..kernels.device.support import has_fp8, unsupported_reason, uses_triton
-from ..kernels.pipeline import attend, planner
+from ..kernels.device.support import NO_FP8, has_fp8, unsupported_reason, uses_triton
+from ..kernels.pipeline import attend, first_use, planner
 from ..kernels.pipeline.backend import Cancelled
-from ..kernels.pipeline.retry import KernelFailure, Recovery
+from ..kernels.pipeline.retry import KernelFailure, Recovery, forget_passing_failures
 from ..kernels.spec.call import Call
 from ..kernels.spec.sparsity import SparsityConfig
 from ..sampling.errors import log_and_ignore
@@ -28,6 +28,7 @@ class Dispatcher:
     def __init__(self, record: RunRecord, plans: PlanCache) -> None:
         self._record, self._plans = record, plans
         self._declined: dict[tuple[object, ...], str] = {}
+        forget_passing_failures()
         self._has_fp8 = functools.cache(has_fp8)
         self._recovery = Recovery(plans.leave_device, comfy.model_management.processing_interrupted)
 
@@ -81,6 +82,9 @@ class Dispatcher:
             return None
         if sparsity is not None and sparsity.needs_plan:
             call = self._with_plan(call, entry, place)
+        call, note = first_use.checked(call, self._recovery, unrecorded)
+        if note is not None:
+            self._record.note(note)
         result = self._recovery.run_with_retry(attend.run, call)
         entry.triton = uses_triton(call)
         entry.path, entry.precision = Route.DENSE if sparsity is None else Route.SPARSE, call.precision
@@ -88,7 +92,7 @@ class Dispatcher:
             with log_and_ignore("keep a call's audit"), unrecorded():
                 self._record.defer_findings(entry, found.density, found.error, found.guard_level)
         if lacks_fp8:
-            self._record.note("FP8 needs an RTX 40 or newer (compute capability 8.9), so int8 ran in its place.")
+            self._record.note(f"{NO_FP8}, so int8 ran in its place.")
         return host_call.to_host_output(result.out)
 
     def _with_plan(self, call: Call, entry: CallRecord, place: Hashable | None) -> Call:

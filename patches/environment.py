@@ -1,8 +1,9 @@
 """The oldest ComfyUI that the nodes support. This file imports nothing of the host that an old one could lack."""
 
-import importlib
 import logging
 import os
+import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -11,15 +12,27 @@ from ..kernels.device.diagnose import minor_version
 OLDEST = (0, 18)  # the oldest that the tests run on
 
 PACK = Path(os.path.abspath(__file__)).parents[1]  # links are not followed: the pack may be linked into custom_nodes
-COMMAND = (sys.executable, str(PACK / "scripts" / "winnow"))
+
+
+def command_line(*arguments: str | Path) -> str:
+    """A `winnow` command for the user to paste into this system's shell. It runs on ComfyUI's own Python."""
+    words = [sys.executable, str(PACK / "scripts" / "winnow"), *map(str, arguments)]
+    if sys.platform != "win32":
+        return shlex.join(words)
+    return " ".join(word if re.fullmatch(r"[\w.:\\/-]+", word) else f'"{word}"' for word in words)
+
+
+def comfyui_version() -> str | None:
+    try:
+        from comfyui_version import __version__  # type: ignore[import-not-found]
+    except ImportError:
+        return None
+    return __version__
 
 
 def why_too_old() -> str | None:
-    """None also for a host that gives no version, such as a fork: it gets its chance."""
-    try:
-        version = importlib.import_module("comfyui_version").__version__
-    except ImportError:
-        return None
+    """None also for a ComfyUI that gives no version, such as a fork: it gets its chance."""
+    version = comfyui_version() or ""
     numbers = minor_version(version)
     return _needs(f"this is {version}") if numbers and numbers < OLDEST else None
 

@@ -25,9 +25,15 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def no_remembered_failures():
+def nothing_remembered(monkeypatch):
+    """The first-use check is off but for its own tests: its launches would pass for those of the call under test."""
+    from winnow_attention.kernels.library import fallback
+    from winnow_attention.kernels.pipeline import first_use, retry
+
+    monkeypatch.setattr(first_use, "DEVICE_TYPES", ())
     yield
-    importlib.import_module("winnow_attention.kernels.pipeline.retry")._failed.clear()
+    for memory in (retry._failed, first_use.comparisons, fallback._warned):
+        memory.clear()
 
 
 def pytest_addoption(parser):

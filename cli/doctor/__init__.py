@@ -3,20 +3,21 @@
 import argparse
 import contextlib
 import json
-import runpy
+import os
+import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from ...kernels.device.machine import MISSING, describe_machine, readiness
 from ..find_comfyui import find_comfyui
 from ..progress import say
-from .checks import HEAD_DIM, SIZES, Check, Gpu, Machine, check_modes, describe_machine
+from .checks import HEAD_DIM, SIZES, Check, check_modes
 
-MISSING = "not found"
 CAVEATS = {
     "Triton's interpreter": "TRITON_INTERPRET is 1, so nothing was compiled, and float16 stood in for FP8.",
-    "the PyTorch reference": "PyTorch sees no GPU, so no kernel ran. The PyTorch reference stands in on the CPU.",
+    "the PyTorch reference": "No kernel ran. These results are from the PyTorch reference, on the CPU.",
 }
 
 
@@ -26,54 +27,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     text = sys.stderr if args.json else sys.stdout
-    # Triton prints a whole kernel when it cannot assemble it, and its interpreter warns of a softmax's infinities.
-    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
+    with _only_to_stderr():
         machine = describe_machine(_comfyui_version())
-        print(facts := _machine_text(machine), file=text, flush=True)  # at once, as a bad compile can abort Python
-        if machine.gpus:
-            say("The first run compiles each mode, which can take minutes")
+        state = readiness(machine)
+    opening = str(machine) if state.status == "ready" else f"{state}\n\n{machine}"
+    print(opening, file=text, flush=True)  # at once, as a bad compile can abort Python
+    if machine.gpus:
+        say("The first run compiles each mode, which can take minutes")
+    with _only_to_stderr(), warnings.catch_warnings():
+        # Triton's interpreter warns of a softmax's infinities.
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
         checks = check_modes(machine, say)
     print(results := _checks_text(checks), file=text, flush=True)
     if args.json:
         found = {"machine": asdict(machine), "checks": [asdict(check) for check in checks]}
-        print(json.dumps({**found, "text": f"{facts}\n{results}"}, indent=2))
+        print(json.dumps({**found, "text": f"{opening}\n{results}"}, indent=2))
+
+
+@contextlib.contextmanager
+def _only_to_stderr() -> Iterator[None]:
+    """Triton prints a kernel that it cannot assemble, and MSVC, which it starts, prints each file's name."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _comfyui_version() -> str | None:
     try:
         root = find_comfyui()
-    except ValueError as error:  # a finding like any other
+    except ValueError as error:
         return f"{MISSING}: {error}"
     if root is None:
         return None
     file = root / "comfyui_version.py"
-    return f"{runpy.run_path(str(file))['__version__'] if file.is_file() else 'unknown version'} ({root})"
-
-
-def _machine_text(machine: Machine) -> str:
-    installed = ", ".join(f"{name} {version}" for name, version in machine.triton.items())
-    facts = [
-        ("Winnow", machine.winnow),
-        ("Python", f"{machine.python} ({machine.executable})"),
-        ("System", machine.system),
-        ("PyTorch", f"{machine.torch} ({machine.torch_build})"),
-        ("Triton", ": ".join(filter(None, [installed, machine.triton_problem])) or "loads, but pip does not list it"),
-        ("C compiler", machine.c_compiler),
-        ("Python.h", machine.python_header),
-        ("Triton cache", machine.triton_cache),
-        ("ComfyUI", machine.comfyui),
-        *([(f"GPU {gpu.device}", _gpu_text(gpu)) for gpu in machine.gpus] or [("GPU", "none")]),
-    ]
-    return "\n".join(f"{name:<13} {value or MISSING}" for name, value in facts)
-
-
-def _gpu_text(gpu: Gpu) -> str:
-    parts = [gpu.name]
-    parts += [f"compute capability {gpu.capability}"] if gpu.capability else []
-    parts += [f"{gpu.memory / 2**30:.1f} GiB"] if gpu.memory else []
-    parts += [f"{gpu.shared_memory:,} bytes of shared memory"] if gpu.shared_memory else []
-    return ", ".join(parts)
+    found = re.search(r'__version__ = "(.*)"', file.read_text(encoding="utf-8")) if file.is_file() else None
+    return f"{found[1] if found else 'unknown version'} ({root})"
 
 
 def _checks_text(checks: Sequence[Check]) -> str:
@@ -95,4 +88,4 @@ def _check_text(check: Check) -> str:
     if check.config is not None:
         details += ["tile {tile_q}x{tile_k}, {warps} warps, {stages} stages".format_map(check.config)]
         details += [f"{check.config['registers']} registers"] if check.config["registers"] else []
-    return f"  {check.precision:<7}{check.method:<11}{check.status:<13}{', '.join(details)}".rstrip()
+    return f"  {check.precision:<10}{check.method:<11}{check.status:<13}{', '.join(details)}".rstrip()

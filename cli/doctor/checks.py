@@ -1,28 +1,22 @@
-"""What a bug report needs, as plain data: this machine, and whether each mode really runs on it and is right."""
+"""Compiles and runs each mode on each GPU, and compares its result with float64 attention."""
 
 import functools
-import os
-import platform
-import re
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import metadata
-from pathlib import Path
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from ...kernels.device import diagnose, support
+from ...kernels.device.machine import Machine
 from ...kernels.pipeline import attend
 from ...kernels.spec.call import Call
 from ...kernels.spec.sparsity import SparsityConfig
 
 Engine = Literal["Triton", "Triton's interpreter", "the PyTorch reference"]
 
-TRITONS = ("triton", "triton-windows", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
 HEAD_DIM = 128
 # (tokens, heads). No block divides the lengths, so the masked tiles run too.
 SIZES: dict[Engine, tuple[int, int]] = {
@@ -34,34 +28,6 @@ DENSE_LIMITS = {"16-bit": 0.005, "int8": 0.03, "fp8": 0.08}  # over 1.5 times wh
 SPARSITY = SparsityConfig("clustered", density=0.5, error_limit=0.1)
 SPARSE_LIMIT = 0.15  # the guard's, and room for the rows that its audit does not sample
 CLUSTERS = 4
-
-
-@dataclass(frozen=True)
-class Gpu:
-    device: str
-    name: str
-    capability: str | None = None
-    memory: int | None = None  # bytes
-    shared_memory: int | None = None  # bytes, for one block
-
-
-@dataclass(frozen=True)
-class Machine:
-    """None stands for what was not found."""
-
-    winnow: str
-    python: str
-    executable: str
-    system: str
-    torch: str
-    torch_build: str
-    triton: dict[str, str]  # by distribution: two at once overwrite each other's files
-    triton_problem: str | None
-    c_compiler: str | None
-    python_header: str | None
-    triton_cache: str
-    comfyui: str | None
-    gpus: list[Gpu]
 
 
 @dataclass
@@ -78,30 +44,10 @@ class Check:
     seconds: float | None = None  # with compiling
 
 
-def describe_machine(comfyui: str | None = None) -> Machine:
-    """`comfyui` is ComfyUI's version, which only the caller can know."""
-    cuda, hip, header = torch.version.cuda, torch.version.hip, diagnose.python_header()
-    return Machine(
-        winnow=_winnow_version(),
-        python=platform.python_version(),
-        executable=sys.executable,
-        system=platform.platform(),
-        torch=str(torch.__version__),
-        torch_build=f"ROCm {hip}" if hip else f"CUDA {cuda}" if cuda else "no CUDA",
-        triton={name: found.version for name in TRITONS for found in metadata.distributions(name=name)},
-        triton_problem=support.triton_problem(),
-        c_compiler=diagnose.c_compiler(),
-        python_header=None if header is None else str(header),
-        triton_cache=str(diagnose.cache_folder()),
-        comfyui=comfyui,
-        gpus=_gpus(),
-    )
-
-
 def check_modes(machine: Machine, say: Callable[[str], None] = lambda text: None) -> list[Check]:
-    """Each mode, dense and sparse, on each GPU; without one, on the CPU. `say` hears of each before it starts."""
+    """Each mode, dense and sparse, on each GPU; without one, on the CPU. `say` announces each."""
     places: list[tuple[str, Engine]] = [(gpu.device, "Triton") for gpu in machine.gpus]
-    if os.environ.get("TRITON_INTERPRET") == "1" and machine.triton_problem is None:
+    if support.is_interpreting():
         places = [("cpu", "Triton's interpreter")]
     checks = []
     for device, engine in places or [("cpu", "the PyTorch reference")]:
@@ -110,27 +56,11 @@ def check_modes(machine: Machine, say: Callable[[str], None] = lambda text: None
                 say(f"Checking {precision} {check.method} on {device}")
                 try:
                     _perform(check)
-                except Exception as error:  # it is the finding, and the other modes may still work
+                except Exception as error:  # report it, and go on to the other modes
                     check.problem = diagnose.explain(error)
                 checks.append(check)
     _example.cache_clear()
     return checks
-
-
-def _winnow_version() -> str:
-    project = Path(__file__).parents[2] / "pyproject.toml"  # a node pack has this, and pip's copy has metadata
-    if project.is_file():
-        return re.findall(r'^version = "(.*)"', project.read_text(encoding="utf-8"), re.MULTILINE)[0]
-    return metadata.version("winnow-attention")
-
-
-def _gpus() -> list[Gpu]:
-    gpus = [Gpu("mps", "Apple GPU")] if torch.backends.mps.is_available() else []
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        found = torch.cuda.get_device_properties(index)
-        shared = getattr(found, "shared_memory_per_block_optin", None)  # not every build of PyTorch has it
-        gpus.append(Gpu(f"cuda:{index}", found.name, f"{found.major}.{found.minor}", found.total_memory, shared))
-    return gpus
 
 
 @torch.inference_mode()
@@ -147,8 +77,8 @@ def _perform(check: Check) -> None:
         return
 
     start = time.perf_counter()
-    result = attend.run(call)  # nothing stands in for it here, so a failure cannot pass for success
-    out = result.out.cpu()  # waits for the GPU, whose faults come late
+    result = attend.run(call)  # with no fallback, which would hide a failure
+    out = result.out.cpu()  # waits for the GPU, which reports its errors late
     check.seconds = time.perf_counter() - start
     check.config = None if result.config is None else result.config._asdict()
     check.density = None if result.stats is None else float(result.stats.density.mean())

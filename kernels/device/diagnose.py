@@ -2,20 +2,24 @@
 
 import errno
 import json
-import os
 import re
 import shutil
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 WINDOWS = sys.platform == "win32"
 # Each PyTorch works with one series of Triton. Another can break torch.compile for every node pack.
-TRITON_FOR_TORCH = {(2, 10): "3.6", (2, 11): "3.6", (2, 12): "3.7", (2, 13): "3.7", (2, 14): "3.8"}
+TRITON_FOR_TORCH = {
+    (2, 8): "3.4", (2, 9): "3.5", (2, 10): "3.6", (2, 11): "3.6", (2, 12): "3.7", (2, 13): "3.7", (2, 14): "3.8",
+}  # fmt: skip
+OLDEST_TORCH = min(TRITON_FOR_TORCH)
+OLDEST_TRITON = TRITON_FOR_TORCH[OLDEST_TORCH]
+REINSTALL = "--force-reinstall --no-deps"
 HEADERS_PAGE = "https://github.com/woct0rdho/triton-windows/releases/v3.0.0-windows.post1/"
 TRITON_MODULES = re.compile(r"cuda_utils|__triton_launcher")  # the C modules that Triton builds into its cache
 
@@ -26,10 +30,12 @@ class KernelError(RuntimeError):
 
 def explain(error: BaseException) -> str:
     chain = list(_chain(error))
+    # Without Triton the PyTorch reference failed, and Triton's settings cannot be read.
+    toolchain = (_no_libcuda, _bad_cache, _bad_compiler, _bad_ptxas, _bad_driver) if _has_triton() else ()
     for link in chain:
         if isinstance(link, KernelError):
             return str(link)
-        for recognise in (_no_libcuda, _bad_cache, _bad_compiler, _bad_ptxas, _bad_driver, _bad_import):
+        for recognise in (*toolchain, _bad_import):
             if message := recognise(link):
                 return " ".join(message.split())
     # Triton wraps an error once for each kernel function that it passes through, in a quote of that function.
@@ -47,25 +53,38 @@ def explain_import(error: BaseException) -> str:
             "https://aka.ms/vs/17/release/vc_redist.x64.exe and copy msvcp140.dll, vcruntime140.dll and "
             "vcruntime140_1.dll from C:\\Windows\\System32 to Python's folder"
         )
-    return f"Triton does not load ({_quote(error)}); {_install_triton('--force-reinstall --no-deps')}"
+    return f"Triton does not load ({_quote(error)}); {_install_triton(REINSTALL)}"
 
 
-def explain_old_triton(version: str, oldest: tuple[int, int]) -> str:
-    return f"Triton {version} is older than {oldest[0]}.{oldest[1]}; {_install_triton()}"
+def explain_old_triton(version: str) -> str | None:
+    if minor_version(version) >= minor_version(OLDEST_TRITON):
+        return None
+    return f"Triton {version} is older than {OLDEST_TRITON}; {_install_triton()}"
 
 
-def explain_ptxas(said: str) -> str | None:
-    """None unless these words, of ptxas or of Triton, show that ptxas is missing or too old."""
-    if re.search(r"not defined for option 'gpu-name'|Unsupported \.version|Cannot find ptxas", said):
-        overrides = ["TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", *["CUDA_PATH", "CUDA_HOME"] * WINDOWS]
-        if named := [name for name in overrides if name in os.environ]:
-            fix = f"unset {' and '.join(named)}, so that Triton uses its own"
-        elif "Cannot find" in said:
-            fix = _install_triton("--force-reinstall --no-deps")
-        else:
-            fix = "update PyTorch and Triton with it"
-        return f"Triton's assembler, ptxas, is missing or too old for this GPU; {fix}"
-    return None
+def explain_old_ptxas(arch: int) -> str:
+    import triton
+
+    ptxas, fix = ptxas_for(arch), "update PyTorch, and Triton with it"
+    if not Path(ptxas.path).is_relative_to(Path(triton.__file__).parent):
+        # Each of Triton's settings knows its variable, which on Windows is TRITON_PTXAS.EXE_PATH.
+        settings = vars(type(triton.knobs.nvidia))
+        names = [settings[name].key for name in ("ptxas", "ptxas_blackwell") if name in settings]
+        names = [names[0], "CUDA_PATH", "CUDA_HOME"] if WINDOWS else [names[-1] if arch >= 100 else names[0]]
+        fix = f"unset {' and '.join(names)}, so that Triton uses its own and not {ptxas.path}"
+    return f"Triton's assembler, ptxas {ptxas.version}, is too old for this GPU; {fix}"
+
+
+def explain_missing_build_tool() -> str | None:
+    """Triton builds a small C module before its first launch."""
+    return _no_python_files() if c_compiler() else _no_compiler()
+
+
+def ptxas_for(arch: int) -> Any:
+    """The `path` and `version` of the assembler that Triton uses for this compute capability, such as 89."""
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    return get_ptxas(arch) if get_ptxas.__code__.co_argcount else get_ptxas()  # one for all GPUs before Triton 3.6
 
 
 def minor_version(version: str) -> tuple[int, ...]:
@@ -74,7 +93,7 @@ def minor_version(version: str) -> tuple[int, ...]:
 
 def c_compiler() -> str | None:
     """The one that Triton would build its launchers with. triton-windows brings its own, TinyCC."""
-    if (named := os.environ.get("CC")) is not None:
+    if (named := _named_compiler()) is not None:
         return shutil.which(named)
     bundled = str(Path(sysconfig.get_paths()["platlib"], "triton", "runtime", "tcc", "tcc.exe"))
     return next(filter(None, map(shutil.which, [bundled, "cl"] * WINDOWS + ["gcc", "clang"])), None)
@@ -87,8 +106,24 @@ def python_header() -> Path | None:
 
 
 def cache_folder() -> Path:
-    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
-    return Path(os.environ.get("TRITON_CACHE_DIR") or Path(home, ".triton", "cache"))
+    """Needs Triton."""
+    from triton import knobs
+
+    return Path(knobs.cache.dir)
+
+
+def _has_triton() -> bool:
+    try:
+        from triton import knobs  # noqa: F401
+    except Exception:  # a broken install can raise anything
+        return False
+    return True
+
+
+def _named_compiler() -> str | None:
+    from triton import knobs
+
+    return knobs.build.cc
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -106,9 +141,11 @@ def _quote(error: BaseException) -> str:
 
 def _install_triton(options: str = "-U") -> str:
     found = minor_version(torch.__version__)
-    if found < min(TRITON_FOR_TORCH):
+    if found < OLDEST_TORCH:
         then = "then install triton-windows" if WINDOWS else "which brings Triton"
-        return f"update PyTorch from {torch.__version__} to 2.10 or newer, {then}"
+        return f"update PyTorch from {torch.__version__} to {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or newer, {then}"
+    if torch.version.hip and not WINDOWS:  # its Triton is a build of its own, which PyPI does not have
+        return "reinstall PyTorch for ROCm, which brings its own Triton, and restart"
     package = "triton-windows" if WINDOWS else "triton"
     series = next((f"=={triton}.*" for known, triton in TRITON_FOR_TORCH.items() if known == found), "")
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable  # PowerShell runs no quoted path
@@ -139,7 +176,7 @@ def _bad_cache(error: BaseException) -> str | None:
             "TRITON_CACHE_DIR to a folder on another disk"
         )
     if isinstance(error, OSError) and isinstance(error.filename, str):
-        path = Path(error.filename)
+        path = Path(_without_long_prefix(error.filename))
         if path.is_relative_to(folder) or path in folder.parents:
             return (
                 f"Triton cannot write its cache, {folder} ({error.strerror}); set TRITON_CACHE_DIR to a short path "
@@ -154,27 +191,49 @@ def _bad_cache(error: BaseException) -> str | None:
     return None
 
 
+def _without_long_prefix(path: str) -> str:
+    r"""triton-windows starts paths with \\?\ to lift the limit of 260 characters."""
+    return path.replace("\\\\?\\UNC\\", "\\\\").removeprefix("\\\\?\\")
+
+
 def _bad_compiler(error: BaseException) -> str | None:
-    fix = _install_triton("--force-reinstall --no-deps") if WINDOWS else "install gcc (sudo apt install gcc)"
     if "Failed to find C compiler" in str(error):
-        return f"Triton needs a C compiler and finds none; {fix}, or set CC to one"
-    named = os.environ.get("CC")
+        return _no_compiler()
+    named = _named_compiler()
     # Windows does not say which program it could not start.
     if isinstance(error, OSError) and named is not None and error.filename in (named, None) and not c_compiler():
-        return f'Triton needs a C compiler, and CC names "{named}", which is none; unset CC, or set it to one'
-    if not (isinstance(error, subprocess.CalledProcessError) and any(str(word).endswith(".c") for word in error.cmd)):
+        return _no_compiler()
+    command = getattr(error, "cmd", [])  # of a program that failed
+    if not any(str(word).endswith(".c") for word in command):
         return None
-    # The compiler's own words went to the console, so the cause is looked for afresh.
+    # The compiler's message went to the console and is not in the exception, so check the usual causes.
+    unknown = f"the C compiler {command[0]} failed for Triton; see its errors in the console, or set CC to another"
+    return _no_python_files() or unknown
+
+
+def _no_compiler() -> str:
+    if (named := _named_compiler()) is not None:
+        return f'Triton needs a C compiler, and CC names "{named}", which is none; unset CC, or set it to one'
+    fix = _install_triton(REINSTALL) if WINDOWS else "install gcc (sudo apt install gcc)"
+    return f"Triton needs a C compiler and finds none; {fix}, or set CC to one"
+
+
+def _no_python_files() -> str | None:
     if python_header() is None:
         return f"Triton needs Python.h, which this Python lacks; {_get_headers()}"
     library = f"python{sysconfig.get_python_version().replace('.', '')}"
     if WINDOWS and not any(Path(sys.base_prefix, "libs").glob(f"{library}*.lib")):
         return f"Triton needs {library}.lib, which this Python lacks; {_get_headers()}"
-    return f"the C compiler {error.cmd[0]} failed for Triton; see its errors in the console, or set CC to another"
+    return None
 
 
 def _bad_ptxas(error: BaseException) -> str | None:
-    return explain_ptxas(str(error))
+    if "Cannot find ptxas" in str(error):
+        return f"Triton's assembler, ptxas, is missing; {_install_triton(REINSTALL)}"
+    if re.search(r"not defined for option 'gpu-name'|Unsupported \.version", str(error)):
+        named = re.search(r"sm_(\d+)", str(error))
+        return explain_old_ptxas(int(named[1]) if named else 0)
+    return None
 
 
 def _bad_driver(error: BaseException) -> str | None:
@@ -184,7 +243,7 @@ def _bad_driver(error: BaseException) -> str | None:
     if "no kernel image is available" in text:
         return "this PyTorch was not built for this GPU; install one built for a newer CUDA"
     if "0 active drivers" in text:
-        return "Triton finds no NVIDIA GPU; check that nvidia-smi lists one, and that PyTorch is a CUDA build"
+        return "Triton finds no GPU; check that nvidia-smi or rocm-smi lists one, and that PyTorch is built for it"
     return None
 
 

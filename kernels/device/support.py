@@ -1,10 +1,9 @@
 """What the kernels can take. It is decided before anything compiles, as a bad compile can abort Python."""
 
 import functools
-import importlib
 import math
-import os
-import subprocess
+import re
+from typing import Any
 
 import torch
 
@@ -12,20 +11,26 @@ from ..spec.call import Call
 from . import diagnose
 
 MAX_HEAD_DIM = 256
-OLDEST_TRITON = (3, 6)
 HALVES = (torch.float16, torch.bfloat16)
 NO_FIX = "use the usual attention on this device, without Winnow"
+NO_FP8 = "FP8 needs an RTX 40 or newer (compute capability 8.9), or a Radeon RX 9000"
+AMD_FAMILIES = {"RDNA 3": r"gfx11\d\d", "RDNA 4": r"gfx120\d", "CDNA 3": r"gfx942"}
+# The first release of ptxas that knows each compute capability, as Triton names it.
+FIRST_PTXAS = {
+    80: "11.0", 86: "11.1", 87: "11.4", 88: "13.0", 89: "11.8", 90: "12.0",
+    100: "12.8", 101: "12.8", 103: "12.9", 110: "13.0", 120: "12.8", 121: "12.9",
+}  # fmt: skip
 
 
 def unsupported_reason(call: Call) -> str | None:
-    """Why neither the kernels nor the PyTorch reference can run this call, or None. The latter also takes float32."""
+    """Why neither the kernels nor the PyTorch reference can run this call, or None. The reference takes float32 too."""
     q, k, v, mask = call.q, call.k, call.v, call.mask
     if reason := unsupported_device(q.device):
         return reason
     if v.dtype not in HALVES and not (v.is_cpu and v.dtype == torch.float32):
         return unsupported_dtype(v.dtype)
     if call.mode.needs_fp8 and not has_fp8(q.device):
-        return "FP8 needs an RTX 40 or newer (compute capability 8.9); use int8"
+        return f"{NO_FP8}; use int8"
     if call.wants_gradients:
         return "the kernels compute no gradients; use torch.no_grad()"
     if not (q.numel() and (k.numel() or (call.sink and call.sink.k.numel()))):
@@ -51,16 +56,25 @@ def unsupported_device(device: torch.device) -> str | None:
     kind = device_kind(device)
     if kind == "cpu":
         return None
+    if kind == "ROCm":
+        needed = "a Radeon RX 7000 or 9000 (RDNA 3 or 4), or an MI300"
+        if amd_family(gfx_name(device)) is None:
+            return f"on AMD the kernels need {needed}; this GPU is {gfx_name(device)}; {NO_FIX}"
+        return triton_problem()
     if kind != "cuda":
-        return f"the kernels need an NVIDIA GPU, not {kind}; {NO_FIX}"
-    if (found := capability(device)) < (8, 0):
-        needed = "an RTX 30 or newer (compute capability 8.0)"
-        return f"the kernels need {needed}; this GPU has {found[0]}.{found[1]}; {NO_FIX}"
-    return triton_problem() or _assembler_problem(found)
+        return f"the kernels need an NVIDIA or AMD GPU, not {kind}; {NO_FIX}"
+    major, minor = capability(device)
+    if major < 8:
+        return f"the kernels need an RTX 30 or newer (compute capability 8.0); this GPU has {major}.{minor}; {NO_FIX}"
+    return triton_problem() or _assembler_problem(10 * major + minor)
 
 
 def has_fp8(device: torch.device) -> bool:
-    return device_kind(device) != "cuda" or capability(device) >= (8, 9)
+    """Whether its matrix instructions take e4m3. CDNA 3's take another format, with a smaller range."""
+    kind = device_kind(device)
+    if kind == "ROCm":
+        return amd_family(gfx_name(device)) == "RDNA 4"
+    return kind != "cuda" or capability(device) >= (8, 9)
 
 
 def device_kind(device: torch.device) -> str:
@@ -68,37 +82,58 @@ def device_kind(device: torch.device) -> str:
     return "ROCm" if torch.version.hip and device.type == "cuda" else device.type
 
 
-def uses_triton(call: Call) -> bool:
-    """False where the PyTorch reference runs the call. Triton's interpreter misreads bfloat16, so that goes there."""
-    if call.q.is_cpu:
-        return os.environ.get("TRITON_INTERPRET") == "1" and call.v.dtype != torch.bfloat16 and not triton_problem()
-    return True
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """Of an NVIDIA GPU. ROCm gives such numbers too, but they mean something else."""
+    return torch.cuda.get_device_capability(device)
 
 
 @functools.cache
-def capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device)
+def gfx_name(device: torch.device) -> str:
+    """An AMD GPU's architecture, such as gfx1100."""
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.gcnArchName.partition(":")[0]
+
+
+def amd_family(gfx: str) -> str | None:
+    return next((family for family, pattern in AMD_FAMILIES.items() if re.fullmatch(pattern, gfx)), None)
+
+
+def uses_triton(call: Call) -> bool:
+    """False where the PyTorch reference runs the call. Triton's interpreter misreads bfloat16, so that is one case."""
+    return not call.q.is_cpu or (call.v.dtype != torch.bfloat16 and is_interpreting())
+
+
+def is_interpreting() -> bool:
+    """Whether Triton runs kernels on the CPU, as TRITON_INTERPRET=1 makes it."""
+    if triton_problem():
+        return False
+    from triton import knobs
+
+    return knobs.runtime.interpret
 
 
 @functools.cache
 def triton_problem() -> str | None:
     try:
-        version = importlib.import_module("triton").__version__
+        import triton
+
+        version = triton.__version__
     except Exception as error:  # a broken install can raise anything
         return diagnose.explain_import(error)
-    return (
-        diagnose.explain_old_triton(version, OLDEST_TRITON) if diagnose.minor_version(version) < OLDEST_TRITON else None
-    )
+    return diagnose.explain_old_triton(version)
 
 
 @functools.cache
-def _assembler_problem(found: tuple[int, int]) -> str | None:
+def _assembler_problem(arch: int) -> str | None:
     """Triton writes PTX of its assembler's version, and LLVM aborts Python if that version predates the GPU."""
     try:
-        tools = importlib.import_module("triton").knobs.nvidia
-        ptxas = tools.ptxas_blackwell if found >= (10, 0) else tools.ptxas
-        command = [ptxas.path, f"--gpu-name=sm_{found[0]}{found[1]}", "--version"]
-        said = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
+        ptxas = diagnose.ptxas_for(arch)
     except Exception:  # with no assembler nothing aborts: compiling raises, and that error is explained
         return None
-    return diagnose.explain_ptxas(said)
+    needed = FIRST_PTXAS.get(arch)
+    if needed is None and f"sm_{arch}" in torch.cuda.get_arch_list():  # the CUDA that built PyTorch knows this GPU
+        needed = torch.version.cuda
+    if needed is not None and diagnose.minor_version(ptxas.version) >= diagnose.minor_version(needed):
+        return None
+    return diagnose.explain_old_ptxas(arch)

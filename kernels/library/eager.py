@@ -1,6 +1,5 @@
 """Runs a library call outside torch.compile: on the kernels if they can take it, else in PyTorch."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar, cast
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from .. import reference
 from ..device.support import unsupported_dtype, unsupported_reason
-from ..pipeline import attend, planner
+from ..pipeline import attend, first_use, planner
 from ..pipeline.backend import KernelSet, backend_for, on_device
 from ..pipeline.retry import KernelFailure, Recovery, earlier_failure
 from ..spec.call import Call, Execution, Pattern, Result
@@ -18,7 +17,7 @@ from ..spec.constants import TINY
 from ..spec.operands import PackSpec, cdiv
 from ..spec.precision import FP8, LARGEST, Quantized
 from ..spec.sparsity import Plan, checked_block_size
-from .fallback import run_in_pytorch
+from .fallback import run_in_pytorch, warn_once
 
 INTEGERS = (torch.int32, torch.int64)
 GRANULARITIES = ("token", "head")
@@ -34,7 +33,11 @@ def run_eager(call: Call, strict: bool) -> Result:
     reason = why_unsupported(call)
     if reason is None:
         try:
-            return Recovery().run_with_retry(attend.run, call)
+            recovery = Recovery()
+            checked, note = first_use.checked(call, recovery)
+            if note is not None:
+                warn_once(f"Winnow: {note}")
+            return recovery.run_with_retry(attend.run, checked)
         except KernelFailure as failure:
             reason = str(failure)
         if not strict:
@@ -45,6 +48,8 @@ def run_eager(call: Call, strict: bool) -> Result:
 def fall_back(call: Call, reason: str, strict: bool) -> Result:
     if strict:
         raise ValueError(f"Winnow's kernels cannot run this call: {reason}. Without strict=True it runs in PyTorch.")
+    if call.block_size is not None:  # the caller expects it to be fast
+        _warn(reason)
     return run_in_pytorch(call)
 
 
@@ -85,7 +90,7 @@ def _if_kernels_can(work: Callable[[Call, Execution], T], call: Call) -> T | Non
 
 
 def _warn(reason: str) -> None:
-    warnings.warn(f"Winnow runs this call dense in PyTorch: {reason}", RuntimeWarning, stacklevel=1)
+    warn_once(f"Winnow runs this call dense in PyTorch: {reason}")
 
 
 def read_pattern(q: Tensor, k: Tensor, lut: Tensor, counts: Tensor | None, block_size: tuple[int, int]) -> Pattern:

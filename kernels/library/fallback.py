@@ -1,6 +1,7 @@
 """Exact attention in PyTorch, for the library calls that the kernels refuse. It keeps gradients."""
 
 import math
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,18 @@ from torch import Tensor
 from ..spec.call import Call, Result
 
 CHUNK_SCORES = 2**25  # logits held at once
+
+_warned: set[str] = set()  # Python's own record of warnings is cleared whenever any library changes a filter
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+# torch.compile then runs it while tracing. `assume_constant_result` sets this, but spends a second importing Dynamo.
+vars(warn_once)["_dynamo_marked_constant"] = True
 
 
 def run_in_pytorch(call: Call) -> Result:

@@ -2,22 +2,24 @@
 
 import enum
 import logging
+import math
+import time
 import traceback
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from ..device.diagnose import explain
+from ..device.diagnose import KernelError, explain
 from ..spec.call import Call, Execution
 from .backend import release_frames
 from .precompile import precompile_once
 
 WORKSPACE_FRACTIONS: tuple[float, ...] = (1.0, 0.25, 0.0)  # of the usual budget; the last is one head at a time
+RETRY_AFTER = 600  # seconds, for callers that have no next prompt
 
 T = TypeVar("T")
 logger = logging.getLogger("winnow")
-_failed: dict[Hashable, str] = {}  # for the life of the process: a compile can take many seconds to fail
 
 
 class Failure(enum.Enum):
@@ -33,19 +35,37 @@ class KernelFailure(Exception):
         self.cause = cause
 
 
+class _Remembered(NamedTuple):
+    device: torch.device
+    precision: str
+    message: str
+    until: float  # on time.monotonic's clock
+
+
+_failed: dict[Hashable, _Remembered] = {}  # by kind of call: a compile can take many seconds to fail
+
+
 class Recovery:
-    """Out of memory, runs fewer heads at a time, which changes no bit. Later calls start from the size that fitted."""
+    """Out of memory, runs fewer heads at a time, which changes no bit. Later calls start from the size that fitted.
+
+    Without `retry_out_of_memory`, PyTorch's error is raised as it came, for an allocator that cannot go on after one.
+    """
 
     def __init__(
-        self, make_room: Callable[[], None] = lambda: None, cancelled: Callable[[], bool] | None = None
+        self,
+        make_room: Callable[[], None] = lambda: None,
+        cancelled: Callable[[], bool] | None = None,
+        retry_out_of_memory: bool = True,
     ) -> None:
         self._fractions, self._make_room, self._cancelled = WORKSPACE_FRACTIONS, make_room, cancelled
+        self._retry_out_of_memory = retry_out_of_memory
 
     def run_with_retry(self, work: Callable[[Call, Execution], T], call: Call) -> T:
         """Returns `work(call, execution)`, or raises KernelFailure."""
-        kind = _kind(call)
-        precompile_once(work, call, Execution(self._fractions[0], self._cancelled), kind)
-        while kind not in _failed:
+        kind = kind_of(call)
+        if (message := earlier_failure(call)) is None:
+            precompile_once(work, call, Execution(self._fractions[0], self._cancelled), kind)
+        while message is None:
             fraction, *smaller = self._fractions
             try:
                 return work(call, Execution(fraction, self._cancelled))
@@ -53,22 +73,48 @@ class Recovery:
                 # As text: a log handler may keep its records, and one that held the exception would hold its tensors.
                 logger.debug("Winnow's kernels failed:\n%s", traceback.format_exc())
                 if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
-                    _failed[kind] = f"the kernels failed: {explain(error)}"
+                    message = f"the kernels failed: {explain(error)}"
+                    remember_failure(call, message, lasting=_would_recur(error))
+                elif not self._retry_out_of_memory:
+                    raise
                 release_frames(error)
-            if kind not in _failed:
+            if message is None:
                 self._make_room()
                 if not smaller:
                     raise KernelFailure("out of memory", Failure.OUT_OF_MEMORY)
                 self._fractions = tuple(smaller)
-        raise KernelFailure(_failed[kind])
+        raise KernelFailure(message)
 
 
 def earlier_failure(call: Call) -> str | None:
-    return _failed.get(_kind(call)) if _failed else None
+    failure = _failed.get(kind_of(call)) if _failed else None
+    return failure.message if failure is not None and time.monotonic() < failure.until else None
 
 
-def _kind(call: Call) -> Hashable:
-    """The properties of a call that decide which kernels it needs. Its lengths are not among them."""
+def failure_in(device: torch.device, precision: str) -> str | None:
+    """The message of any remembered failure of this precision on this device."""
+    failures = list(_failed.values())  # another thread may add one
+    return next((one.message for one in failures if (one.device, one.precision) == (device, precision)), None)
+
+
+def remember_failure(call: Call, message: str, *, lasting: bool) -> None:
+    until = math.inf if lasting else time.monotonic() + RETRY_AFTER
+    _failed[kind_of(call)] = _Remembered(call.q.device, call.mode.name, message, until)
+
+
+def forget_passing_failures() -> None:
+    """Call this at each new prompt: a full disk or a missing compiler may have been put right."""
+    for kind in [kind for kind, failure in _failed.items() if failure.until < math.inf]:
+        del _failed[kind]
+
+
+def _would_recur(error: Exception) -> bool:
+    """Whether the kernel itself is at fault: no tile fits the GPU, or Triton rejects its source."""
+    return isinstance(error, KernelError) or type(error).__name__ == "CompilationError"
+
+
+def kind_of(call: Call) -> Hashable:
+    """What decides which kernels a call needs. Its lengths do not."""
     q, method = call.q, call.sparsity and call.sparsity.method
     absent = call.mask is None, call.scales is None, call.sink is None
     return q.device, call.v.dtype, q.shape[3], call.mode, method, call.block_size, call.causal, absent

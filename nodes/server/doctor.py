@@ -1,33 +1,55 @@
-"""Runs `winnow doctor` for the sidebar. It gets a process of its own, as a bad compile can abort Python."""
+"""The sidebar's "Check my GPU": what this process knows already. It compiles nothing, as that can abort Python."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 from typing import Any
 
-import folder_paths  # type: ignore[import-not-found]
+import torch
 
-from ...patches.environment import COMMAND
+from ...kernels.device import support
+from ...kernels.device.machine import Machine, Readiness, as_sentence, describe_machine, readiness
+from ...kernels.pipeline import first_use, retry
+from ...kernels.spec.precision import MODES
+from ...patches.environment import comfyui_version, command_line
 
-PATIENCE_MINUTES = 20
-
-
-class DoctorFailed(Exception):
-    pass
+PRECISIONS = [name for name in MODES if name not in ("auto", "fp8-qk")]  # those that the node can run
 
 
 def examine() -> dict[str, Any]:
-    environment = {**os.environ, "COMFYUI_ROOT": str(Path(folder_paths.__file__).parent)}
-    command = [*COMMAND, "doctor", "--json"]
-    cure = f"To see all that it prints, run scripts/winnow doctor with {sys.executable}."
-    try:
-        done = subprocess.run(command, env=environment, capture_output=True, timeout=60 * PATIENCE_MINUTES)
-    except subprocess.TimeoutExpired:
-        raise DoctorFailed(f"The check did not end in {PATIENCE_MINUTES} minutes. {cure}") from None
-    try:
-        return json.loads(done.stdout)
-    except ValueError:
-        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise DoctorFailed(f"The check ended with status {done.returncode}, after: {last}. {cure}") from None
+    machine, command = describe_machine(comfyui_version()), command_line("doctor")
+    modes, state = _modes(machine), readiness(machine)
+    if state.status == "ready" and (bad := [mode for mode in modes if mode["result"] in ("wrong", "failed")]):
+        names = ", ".join(mode["name"] for mode in bad)
+        state = Readiness("limited", f"Winnow does not use what failed on this GPU: {names}.", bad[0]["detail"])
+    lines = [f"{mode['name']}: {mode['result']}. {mode['detail'] or ''}".rstrip() for mode in modes]
+    return {
+        **state._asdict(),
+        "facts": [{"name": name, "value": value} for name, value in machine.facts()],
+        "modes": modes,
+        "command": command,
+        "text": "\n\n".join(filter(None, [str(state), str(machine), "\n".join(lines)])),
+    }
+
+
+def _modes(machine: Machine) -> list[dict[str, Any]]:
+    devices = [torch.device(gpu.device) for gpu in machine.gpus]
+    devices = [device for device in devices if support.unsupported_device(device) is None]
+    return [
+        {"name": f"{precision} on {device}" if len(devices) > 1 else precision, **_first_use(device, precision)}
+        for device in devices
+        for precision in PRECISIONS
+    ]
+
+
+def _first_use(device: torch.device, precision: str) -> dict[str, str | None]:
+    if MODES[precision].needs_fp8 and not support.has_fp8(device):
+        return {"result": "unavailable", "detail": as_sentence(support.NO_FP8)}
+    made = [one for one in list(first_use.comparisons.values()) if (one.device, one.precision) == (device, precision)]
+    if not all(one.passed for one in made):
+        return {
+            "result": "wrong",
+            "detail": "Its results differ from PyTorch's. Please report this, with the full text.",
+        }
+    if failure := retry.failure_in(device, precision):
+        return {"result": "failed", "detail": as_sentence(failure)}
+    if made:
+        return {"result": "works", "detail": f"Within {max(one.error for one in made):.1%} of PyTorch."}
+    return {"result": "not used yet", "detail": None}

@@ -9,9 +9,7 @@ from aiohttp import web
 from ...migration import parse_aliases
 from ...migration.parsing import check_size, parse_json
 from ...patches.history import latest_report
-from . import doctor, migrate, static
-
-_examination: asyncio.Future[dict[str, Any]] | None = None
+from . import migrate, static
 
 
 def serve(server: Any) -> None:
@@ -35,14 +33,12 @@ async def _aliases(request: web.Request) -> web.Response:
 
 
 async def _doctor(request: web.Request) -> web.Response:
-    """A second request waits for the check that is running."""
-    global _examination
-    if _examination is None or _examination.done():
-        _examination = asyncio.ensure_future(asyncio.to_thread(doctor.examine))
-    try:
-        return web.json_response(await asyncio.shield(_examination))
-    except doctor.DoctorFailed as failure:
-        return web.json_response({"error": str(failure)}, status=500)
+    def examine() -> dict[str, Any]:
+        from . import doctor  # it loads Triton, which ComfyUI's start need not wait for
+
+        return doctor.examine()
+
+    return web.json_response(await asyncio.to_thread(examine))
 
 
 async def _report(request: web.Request) -> web.Response:

@@ -1,9 +1,6 @@
 """One WinnowCapture node through one sampling pass: it saves the calls that were named, then says how that went."""
 
 import logging
-import os
-import shlex
-import subprocess
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,7 +13,7 @@ from ...sampling.tokens import TokenLayout
 from ..call import ComfyCall
 from ..capture_file import Capture, write_capture
 from ..compat import unrecorded
-from ..environment import COMMAND
+from ..environment import command_line
 from ..families.layers import Layer
 from .request import MEGABYTE, CaptureRequest
 
@@ -66,7 +63,7 @@ class Recorder:
         size = _megabytes(sum(self._request.saved[path] for path in paths))
         saved = f"Winnow Capture saved {len(paths)} call{'s' * (len(paths) > 1)} ({size}) in {paths[0].parent}."
         which = f"the first {FILES_IN_COMMAND}" if len(paths) > FILES_IN_COMMAND else "what it saved"
-        bench = f"To bench {which}, run: {_bench_command(paths[:FILES_IN_COMMAND])}"
+        bench = f"To bench {which}, run: {command_line('bench', *paths[:FILES_IN_COMMAND])}"
         logger.log(logging.WARNING if problem else logging.INFO, "%s", " ".join(filter(None, (saved, problem, bench))))
 
     def _save(self, capture: Capture, step: int, layer: int) -> None:
@@ -108,11 +105,6 @@ class Recorder:
 
 def _megabytes(size: int) -> str:
     return f"{size / MEGABYTE:,.1f} MB"
-
-
-def _bench_command(paths: list[Path]) -> str:
-    words = [*COMMAND, "bench", *map(str, paths)]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def has_prompt(options: Mapping[str, Any]) -> bool:

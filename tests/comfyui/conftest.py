@@ -72,7 +72,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def replace_work(monkeypatch):
-    """Replaces `pipeline.run` or `planner.make_plan` for real calls. On a GPU precompiling comes first, with no data."""
+    """Replaces `attend.run` or `planner.make_plan` for real calls. On a GPU precompiling comes first, with no data."""
 
     def replace(module, name, replacement):
         work = getattr(module, name)

@@ -8,16 +8,17 @@ import subprocess
 import sys
 import sysconfig
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from numerics import GPU
+from numerics import DEVICE, GPU
 
 from winnow_attention import attention, unsupported_reason
 from winnow_attention.cli.find_comfyui import PACK
 from winnow_attention.kernels import reference
-from winnow_attention.kernels.device import ladder, support
-from winnow_attention.kernels.pipeline import precompile
+from winnow_attention.kernels.device import ladder, machine, support
+from winnow_attention.kernels.pipeline import attend, first_use, precompile
 
 
 @pytest.fixture
@@ -27,13 +28,14 @@ def pretend_gpu(monkeypatch):
     def pretend(kind="cuda", capability=(9, 0)):
         monkeypatch.setattr(support, "device_kind", lambda device: kind)
         monkeypatch.setattr(support, "capability", lambda device: capability)
+        monkeypatch.setattr(support, "gfx_name", lambda device: capability)
 
     return pretend
 
 
 @pytest.fixture
 def before_kernels(monkeypatch):
-    """Puts an action in place of every kernel and twin. Gives the list that counts how often it is taken."""
+    """Puts an action in place of every kernel and its reference. Gives the list that counts how often it is taken."""
 
     def replace(action):
         taken = []
@@ -47,12 +49,12 @@ def before_kernels(monkeypatch):
 
 @pytest.fixture
 def handed_on_job(toy, unpatched_clip, winnow_log):
-    """Samples, and checks that the clip is ComfyUI's own and that one log line gives the cause and the cure, once."""
+    """Samples, and checks that the clip is ComfyUI's own and that one log line gives the cause and the fix, once."""
 
-    def sample(cause, cure, **inputs):
+    def sample(cause, fix, **inputs):
         assert torch.equal(toy.sample(toy.patch(**inputs)), unpatched_clip)
         (line,) = winnow_log()
-        assert line.count(cause) == line.count(cure) == 1, line
+        assert line.count(cause) == line.count(fix) == 1, line
 
     return sample
 
@@ -60,7 +62,7 @@ def handed_on_job(toy, unpatched_clip, winnow_log):
 @pytest.mark.parametrize("precision", ["16-bit", "auto", "fp8"])
 @pytest.mark.parametrize(
     ("kind", "capability", "cause"),
-    [("cuda", (7, 5), "this GPU has 7.5"), ("ROCm", (11, 0), "not ROCm"), ("mps", None, "not mps")],
+    [("cuda", (7, 5), "this GPU has 7.5"), ("ROCm", "gfx1030", "this GPU is gfx1030"), ("mps", None, "not mps")],
 )
 def test_an_unsupported_gpu_is_handed_on_before_anything_compiles(
     handed_on_job, pretend_gpu, before_kernels, kind, capability, cause, precision
@@ -71,10 +73,25 @@ def test_an_unsupported_gpu_is_handed_on_before_anything_compiles(
     assert not taken
 
 
-def test_rocm_and_apple_are_told_from_nvidia_without_asking_the_device(monkeypatch):
-    monkeypatch.setattr(support, "capability", lambda device: pytest.fail("the device was asked"))
+@pytest.mark.parametrize(
+    ("name", "runs", "fp8"),
+    [
+        ("gfx1100", True, False),
+        ("gfx1151", True, False),
+        ("gfx1201", True, True),
+        ("gfx942:sramecc+:xnack-", True, False),
+        ("gfx1030", False, False),
+        ("gfx90a:sramecc+:xnack-", False, False),
+    ],
+)
+def test_an_amd_gpu_is_known_by_its_name_and_never_by_nvidias_numbers(monkeypatch, name, runs, fp8):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(support, "capability", lambda device: pytest.fail("it was taken for an NVIDIA GPU"))
+    monkeypatch.setattr(support, "gfx_name", support.gfx_name.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(gcnArchName=name))
     monkeypatch.setattr(torch.version, "hip", "7.1")
-    assert "not ROCm" in support.unsupported_device(torch.device("cuda"))
+    device = torch.device("cuda")
+    assert (support.unsupported_device(device) is None, support.has_fp8(device)) == (runs, fp8)
     assert "not mps" in support.unsupported_device(torch.device("mps"))
     assert support.unsupported_device(torch.device("cpu")) is None
 
@@ -85,7 +102,7 @@ def test_fp8_on_ampere_becomes_int8_in_the_node(toy, pretend_gpu, winnow_log, ca
     int8 = toy.sample(toy.patch(precision="int8"))
     pretend_gpu(capability=capability)
     assert torch.equal(toy.sample(toy.patch(precision="fp8")), int8)
-    assert winnow_log()[1].count("FP8 needs an RTX 40 or newer (compute capability 8.9), so int8 ran") == 1
+    assert winnow_log()[1].count(f"{support.NO_FP8}, so int8 ran") == 1
 
 
 @pytest.mark.parametrize(
@@ -126,7 +143,7 @@ assert comfy.sample.sample(model, noise, 1, 1.0, "euler", "simple", text, text, 
 """
 
 
-def test_on_a_cpu_without_triton_the_nodes_load_and_the_twins_finish_a_job():
+def test_on_a_cpu_without_triton_the_nodes_load_and_the_reference_finishes_a_job():
     command = [sys.executable, "-c", JOB_ON_THE_CPU_WITHOUT_TRITON, PACK / "__init__.py"]
     done = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -137,7 +154,7 @@ def test_on_a_cpu_without_triton_the_nodes_load_and_the_twins_finish_a_job():
     ("triton", "cause"),
     [
         (None, "Triton is not installed"),
-        (SimpleNamespace(__version__="3.2.0+git35c6c7c6"), "Triton 3.2.0+git35c6c7c6 is older than 3.6"),
+        (SimpleNamespace(__version__="3.2.0+git35c6c7c6"), "Triton 3.2.0+git35c6c7c6 is older than 3.4"),
         (SimpleNamespace(), "Triton does not load"),  # what a folder named triton, left by an uninstall, imports as
     ],
 )
@@ -158,7 +175,7 @@ def test_a_gpu_newer_than_ptxas_is_handed_on_before_compiling_aborts(handed_on_j
     pytest.importorskip("triton")
     pretend_gpu(capability=(99, 0))
     taken = before_kernels(lambda: None)
-    handed_on_job("ptxas, is missing or too old", "for this GPU; ")
+    handed_on_job("too old for this GPU", "update PyTorch")
     assert not taken
     pretend_gpu(capability=(12, 0))
     assert support.unsupported_device(torch.device("cuda")) is None
@@ -216,14 +233,15 @@ def no_libcuda(patch, folder):
 
 def ptxas_too_old(patch, folder):
     ptxas = importlib.import_module("triton").knobs.nvidia.ptxas.path
-    patch.setenv("TRITON_PTXAS_PATH", ptxas)
-    done = subprocess.run([ptxas, "--gpu-name=sm_990a", "kernel.ptx"], cwd=folder, capture_output=True, text=True)
+    (folder / "ptxas").symlink_to(ptxas)
+    patch.setenv("TRITON_PTXAS_PATH", str(folder / "ptxas"))
+    done = subprocess.run([ptxas, "--gpu-name=sm_99a", "kernel.ptx"], cwd=folder, capture_output=True, text=True)
     raise importlib.import_module("triton.runtime.errors").PTXASError(done.stderr)
 
 
-def no_rung_fits(patch, folder):
+def no_config_fits(patch, folder):
     shape = ladder.Shape((128, 64), 256, 2, 2, lookup=True)
-    ladder.climb(torch.device("cpu"), shape, "too large", lambda rung: 10**9, lambda rung: False)
+    ladder.launch_first_fit(torch.device("cpu"), shape, "too large", lambda config: 10**9, lambda config: False)
 
 
 @pytest.fixture
@@ -237,7 +255,7 @@ def fresh_toolchain(monkeypatch, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="breaks Linux's toolchain")
 @pytest.mark.parametrize(
-    ("fault", "cause", "cure"),
+    ("fault", "cause", "fix"),
     [
         (no_compiler, "needs a C compiler and finds none", "apt install gcc"),
         (cc_names_nothing, "CC names", "unset CC"),
@@ -249,15 +267,78 @@ def fresh_toolchain(monkeypatch, tmp_path):
         (disk_full, "the disk is full", "free some space"),
         (no_libcuda, "cannot find the NVIDIA driver's libcuda", "sudo ldconfig"),
         (ptxas_too_old, "too old for this GPU", "unset TRITON_PTXAS_PATH"),
-        (no_rung_fits, "bytes of shared memory", "try precision int8"),
+        (no_config_fits, "bytes of shared memory", "try precision int8"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_broken_toolchain_is_tried_once_and_handed_on_with_its_cure(
-    handed_on_job, before_kernels, fresh_toolchain, monkeypatch, tmp_path, fault, cause, cure
+def test_a_broken_toolchain_is_tried_once_and_handed_on_with_its_fix(
+    handed_on_job, before_kernels, fresh_toolchain, monkeypatch, tmp_path, fault, cause, fix
 ):
     monkeypatch.setattr(precompile, "_precompiled", set())  # as in a user's first job, whichever tests ran before
     taken = before_kernels(lambda: fault(monkeypatch, tmp_path))
-    handed_on_job(*(text.format(tmp_path / "cache") for text in (cause, cure)))
-    rehearsals = 1 if GPU else 0
-    assert len(taken) == rehearsals + 1
+    handed_on_job(*(text.format(tmp_path / "cache") for text in (cause, fix)))
+    precompiles = 1 if GPU else 0
+    assert len(taken) == precompiles + 1
+
+
+def test_after_a_full_disk_the_next_prompt_runs_the_kernels(toy, monkeypatch):
+    expected = toy.sample(toy.patch())
+    with monkeypatch.context() as patch:
+        patch.setattr(attend, "run", lambda *_: disk_full(None, None))
+        assert not torch.equal(toy.sample(toy.patch()), expected)
+    assert torch.equal(toy.sample(toy.patch()), expected)
+
+
+def test_a_wrong_precision_gives_the_safer_ones_clip_and_the_report_and_sidebar_say_so(toy, monkeypatch, replace_work):
+    from winnow_attention.nodes.server import doctor
+
+    expected, run = toy.sample(toy.patch(precision="int8"), steps=1), attend.run
+
+    def wrong_in_fp8(call):
+        result = run(call)
+        result.out.mul_(2 if call.precision == "fp8" else 1)
+        return result
+
+    replace_work(attend, "run", wrong_in_fp8)
+    monkeypatch.setattr(first_use, "DEVICE_TYPES", (DEVICE,))
+    patched = toy.patch(precision="fp8")
+    assert torch.equal(toy.sample(patched, steps=1), expected)
+    assert sum("fp8 gives wrong results on this GPU, so int8 ran" in note for note in toy.record(patched).notes) == 1
+
+    if not GPU:
+        monkeypatch.setattr(machine, "_gpus", lambda: [machine.Gpu("cpu", "a stand-in")])
+    answer = doctor.examine()
+    results = {mode["name"].split()[0]: mode["result"] for mode in reversed(answer["modes"])}
+    assert (results["fp8"], results["int8"], answer["status"]) == ("wrong", "works", "limited")
+    assert "fp8" in answer["verdict"] and "fp8: wrong" in answer["text"].replace(" on cuda:0", "")
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "compiler", "status", "said"),
+    [
+        ([], "cc", "unavailable", "PyTorch sees no GPU"),
+        ([(8, 6)], "cc", "ready", "Winnow can run on card 0."),
+        ([(8, 6)], "no such compiler", "unavailable", "unset CC"),
+        ([(7, 5)], "cc", "unavailable", "Winnow cannot run on card 0. The kernels need an RTX 30"),
+        ([(7, 5), (8, 6)], "cc", "limited", "Winnow runs on card 1, but not on card 0."),
+    ],
+)
+def test_the_sidebars_doctor_leads_with_a_verdict_and_compiles_nothing(
+    comfyui, before_kernels, monkeypatch, capabilities, compiler, status, said
+):
+    pytest.importorskip("triton")
+    from winnow_attention.nodes.server import doctor
+
+    taken = before_kernels(lambda: None)
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(support, "capability", lambda device: capabilities[device.index])
+    gpus = [machine.Gpu(f"cuda:{index}", f"card {index}") for index in range(len(capabilities))]
+    monkeypatch.setattr(machine, "_gpus", lambda: gpus)
+    answer = json.loads(json.dumps(doctor.examine()))
+    assert answer["status"] == status and said in answer["text"].splitlines()[0] and not taken
+    assert answer["text"].startswith(answer["verdict"]) and answer["command"].endswith(" doctor")
+    assert {"name": "PyTorch", "value": mock.ANY} in answer["facts"]
+    results = {mode["name"]: mode["result"] for mode in answer["modes"]}
+    assert (
+        results.items() >= {("int8", "not used yet"), ("fp8", "unavailable")} if (8, 6) in capabilities else not results
+    )

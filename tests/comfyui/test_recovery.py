@@ -36,7 +36,7 @@ def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, mo
     from winnow_attention.sampling.plan_cache import PlanCache
 
     patched = toy.patch(quality="custom", density=0.4, error_limit=0)
-    expected, run_group, heads, left = toy.sample(patched), attend._run_group, [], []
+    expected, run_group, heads, left = toy.sample(patched), attend._run_chunk, [], []
 
     def one_head_fits(backend, call, group, inputs, result):
         heads.append(inputs.q.shape[1])
@@ -45,7 +45,7 @@ def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, mo
         run_group(backend, call, group, inputs, result)
 
     clear = PlanCache.clear
-    monkeypatch.setattr(attend, "_run_group", one_head_fits)
+    monkeypatch.setattr(attend, "_run_chunk", one_head_fits)
     monkeypatch.setattr(
         PlanCache, "clear", lambda self: left.append((self.device_bytes, self.total_bytes)) or clear(self)
     )

@@ -2,10 +2,12 @@
 
 import importlib
 import json
+import os
 import re
 import subprocess
 import sys
 import sysconfig
+from pathlib import PureWindowsPath
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +17,7 @@ from numerics import GPU
 from winnow_attention.cli.doctor import checks
 from winnow_attention.cli.main import main
 from winnow_attention.kernels import reference
-from winnow_attention.kernels.device import diagnose, ladder, support
+from winnow_attention.kernels.device import diagnose, ladder, machine, support
 from winnow_attention.kernels.pipeline import attend
 
 MODES = [(precision, method) for precision in ("16-bit", "int8", "fp8") for method in ("dense", "clustered")]
@@ -37,7 +39,7 @@ def doctor(monkeypatch, capsys):
 
 @pytest.fixture
 def no_gpu(monkeypatch):
-    monkeypatch.setattr(checks, "_gpus", list)
+    monkeypatch.setattr(machine, "_gpus", list)
 
 
 @pytest.mark.gpu
@@ -64,7 +66,7 @@ def test_without_a_gpu_it_says_so_and_checks_the_reference(no_gpu, monkeypatch, 
     facts = dict(re.findall(r"^(\S+(?: \w+)?)  +(.+)$", out, re.MULTILINE))
     assert facts.keys() >= {"System", "Triton", "C compiler", "Python.h", "Triton cache"}
     assert all(re.match(r"\d+\.\d+", facts[name]) for name in ("Winnow", "Python", "PyTorch", "ComfyUI"))
-    assert facts["GPU"] == "none" and "the PyTorch reference stands in" in out
+    assert facts["GPU"] == "none" and out.startswith("PyTorch sees no GPU") and "No kernel ran" in out
     assert re.findall(r"^  (\S+) +(\w+) +works +error 0\.0", out, re.MULTILINE) == MODES
     assert out.count("density 0.") == 3 and "tile" not in out
     assert err.count("Checking") == len(MODES) and "Checking" not in out
@@ -98,7 +100,7 @@ def test_a_mode_that_raises_or_is_wrong_fails_alone(doctor, no_gpu, monkeypatch)
     monkeypatch.setattr(attend, "run", sabotaged)
     found, text = doctor()
     assert [check["status"] for check in found["checks"]] == ["failed", "works"] * 3
-    assert "16-bit dense: no tile fits; try precision int8" in text
+    assert "16-bit dense: no tile fits" in text
     assert "int8 dense: its result is wrong" in text and "fp8 dense: its result is not finite" in text
 
     def select_the_first_blocks(*args):
@@ -120,7 +122,8 @@ def test_each_gpu_is_listed_and_an_old_one_is_refused_once_before_anything_runs(
         (device, "unavailable") for device in ("cuda:0", "cuda:1") for _ in MODES
     ]
     assert "GPU cuda:1    RTX 2080, compute capability 7.5, 8.0 GiB, 65,536 bytes of shared memory" in text
-    assert text.count("Every mode: the kernels need an RTX 30") == text.count("this GPU has 7.5") == 2
+    assert found["text"].startswith("Winnow cannot run on RTX 2080. The kernels need an RTX 30")
+    assert text.count("Every mode: the kernels need an RTX 30") == 2
 
 
 def test_the_doctor_works_with_a_broken_triton_and_a_wrong_comfyui(doctor, no_gpu, monkeypatch, tmp_path):
@@ -143,7 +146,8 @@ def test_the_doctor_works_with_a_broken_triton_and_a_wrong_comfyui(doctor, no_gp
         (False, "/my venv/python", "2.11.0", 'run "/my venv/python" -m pip install -U "triton==3.6.*"'),
         (True, PORTABLE, "2.12.0+cu130", f'run {PORTABLE} -m pip install -U "triton-windows==3.7.*"'),
         (True, "python.exe", "9.0.0a0+git1234", 'install -U "triton-windows" and restart'),
-        (True, PORTABLE, "2.9.1", "update PyTorch from 2.9.1 to 2.10 or newer, then install triton-windows"),
+        (True, PORTABLE, "2.8.0+cu129", 'install -U "triton-windows==3.4.*"'),
+        (True, PORTABLE, "2.7.1", "update PyTorch from 2.7.1 to 2.8 or newer, then install triton-windows"),
     ],
 )
 def test_the_install_command_fits_this_python_system_and_pytorch(monkeypatch, windows, python, version, said):
@@ -187,6 +191,7 @@ def test_on_windows_a_failed_build_names_the_missing_header_then_the_missing_lib
     ],
 )
 def test_a_cause_is_found_behind_other_exceptions(error, said):
+    pytest.importorskip("triton")
     middle, outer = KeyError("middle"), RuntimeError("outer")
     outer.__cause__, middle.__context__, error.__context__ = middle, error, outer
     assert said in diagnose.explain(outer)
@@ -205,3 +210,62 @@ def test_a_compile_error_gives_its_cause_and_not_the_kernels_source():
     outer = error("def kernel():\n" + "    pass\n" * 99, SimpleNamespace(lineno=90, col_offset=0))
     outer.__cause__ = error("def helper(): ...", SimpleNamespace(lineno=1, col_offset=0), "type not supported")
     assert diagnose.explain(outer) == "CompilationError: type not supported"
+
+
+def test_what_a_c_compiler_prints_stays_out_of_the_json(no_gpu, monkeypatch, capfd):
+    """MSVC prints each file's name, from a process of its own."""
+    monkeypatch.setattr(checks, "_perform", lambda check: os.write(1, b"cuda_utils.c\n"))
+    assert main(["doctor", "--json"]) == 0
+    out, err = capfd.readouterr()
+    assert json.loads(out)["checks"] and "cuda_utils.c" in err
+
+
+@pytest.mark.parametrize(
+    ("folder", "file"),
+    [
+        (r"C:\Users\a\.triton\cache", r"\\?\C:\Users\a\.triton\cache\KEY\kernel.ptx"),
+        (r"\\server\share\cache", r"\\?\UNC\server\share\cache\KEY"),
+    ],
+)
+def test_on_windows_an_unwritable_cache_is_known_by_its_long_path(monkeypatch, folder, file):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(diagnose, "Path", PureWindowsPath)
+    monkeypatch.setenv("TRITON_CACHE_DIR", folder)
+    assert f"cannot write its cache, {folder}" in diagnose.explain(PermissionError(13, "Access is denied", file))
+
+
+@pytest.fixture
+def assembler_problem(monkeypatch):
+    """What `support` says of a GPU when Triton's compiler chooses this ptxas."""
+    compiler = pytest.importorskip("triton.backends.nvidia.compiler")
+
+    def problem(arch, version, path=compiler.__file__):
+        monkeypatch.setattr(compiler, "get_ptxas", lambda arch: SimpleNamespace(path=path, version=version))
+        return support._assembler_problem.__wrapped__(arch)
+
+    return problem
+
+
+@pytest.mark.parametrize("arch", support.FIRST_PTXAS)
+def test_a_gpu_is_accepted_only_if_tritons_real_assembler_knows_it(arch):
+    pytest.importorskip("triton")
+    ptxas = diagnose.ptxas_for(arch)
+    known = f"'sm_{arch}'" in subprocess.check_output([ptxas.path, "--help"], text=True)
+    dropped = arch == 101 and ptxas.version.startswith("13")  # CUDA 13 calls it 110
+    assert (support._assembler_problem.__wrapped__(arch) is None) == (known or dropped)
+
+
+def test_a_future_gpu_needs_an_assembler_as_new_as_a_pytorch_that_is_built_for_it(assembler_problem, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "14.2")
+    assert "update PyTorch" in assembler_problem(150, "14.2")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_150"])
+    assert assembler_problem(150, "14.2") is None and "update PyTorch" in assembler_problem(150, "14.1")
+
+
+def test_an_old_assembler_from_elsewhere_is_named_with_the_variable_that_chose_it(assembler_problem, monkeypatch):
+    assert "unset TRITON_PTXAS_PATH, so" in assembler_problem(89, "11.7", "/usr/bin/ptxas")
+    settings = vars(type(importlib.import_module("triton").knobs.nvidia))
+    monkeypatch.setattr(settings["ptxas"], "key", "TRITON_PTXAS.EXE_PATH")  # as triton-windows has it
+    monkeypatch.setattr(diagnose, "WINDOWS", True)
+    said = assembler_problem(120, "12.4", "/CUDA/v12.4/bin/ptxas.exe")
+    assert "unset TRITON_PTXAS.EXE_PATH and CUDA_PATH and CUDA_HOME" in said and "v12.4" in said
