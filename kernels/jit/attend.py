@@ -14,7 +14,7 @@ from ..spec.constants import CORRECTION_GROUP
 from ..spec.kernel_config import KernelConfig
 from ..spec.operands import AttendAux, Operands, cdiv
 from .addressing import head_start, load_channels, load_rows, strides_of
-from .kv import column_bias, is_transposed, kv_arguments, kv_offsets, load_tile, score_tile, tile_logits
+from .kv import KVSource, column_bias, is_transposed, kv_arguments, kv_offsets, load_tile, score_tile, tile_logits
 from .launch import Launch, launch_on_ladder
 from .softmax import UNSET, Softmax, add_tile, add_tile_with_fixed_shift, empty_state, finish, no_overflow
 
@@ -61,7 +61,7 @@ def _stages_without_table(config: KernelConfig) -> int:
 )
 def _attend(
     Q, q_strides, QScale, scale,
-    kv, bias_heads, kv_len, extra_kv, extra_heads, extra_len,
+    K, V, kv, bias_heads, kv_len, ExtraK, ExtraV, extra_kv, extra_heads, extra_len,
     Lut, Counts, TileOrder, lut_width,
     VScale, Correction, QOrder, Out, out_strides, Lse, RowSum,
     heads, kv_heads, q_len,
@@ -70,6 +70,11 @@ def _attend(
     FIXED_SHIFT: tl.constexpr, ZERO_SHIFT: tl.constexpr, OUT_MAX: tl.constexpr,
     EXTRA_STAGES: tl.constexpr,
 ):  # fmt: skip
+    kv = KVSource(K, V, kv[2], kv[3], kv[4], kv[5], kv[6], kv[7])
+    if ExtraK is not None:
+        extra_kv = KVSource(
+            ExtraK, ExtraV, extra_kv[2], extra_kv[3], extra_kv[4], extra_kv[5], extra_kv[6], extra_kv[7]
+        )
     # A head's programs run together, so its keys stay in L2. With CAUSAL or TileOrder, the longest start first.
     job, tiles = tl.program_id(0), tl.cdiv(q_len, TILE_Q)
     if TileOrder is not None:

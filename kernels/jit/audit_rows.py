@@ -15,7 +15,7 @@ from ..spec.kernel_config import KernelConfig
 from ..spec.operands import Operands, Ranking, cdiv, index_mask
 from .addressing import head_start, load_channels, load_rows, strides_of
 from .audit_reduce import needs_more
-from .kv import is_transposed, kv_arguments, kv_offsets, load_tile, score_tile, tile_logits
+from .kv import KVSource, is_transposed, kv_arguments, kv_offsets, load_tile, score_tile, tile_logits
 from .launch import Launch, launch_on_ladder, launcher
 from .select import count_at, load_sort_keys, topk_threshold
 from .softmax import add_tile, empty_state, finish
@@ -112,12 +112,15 @@ def _thresholds(
 )  # fmt: skip
 def _attend_sample(
     Q, q_strides, QScale, scale, QOrder,
-    kv, bias_heads, kv_len, tail_kv, tail_heads, tail_len,
+    K, V, kv, bias_heads, kv_len, TailK, TailV, tail_kv, tail_heads, tail_len,
     Scores, row_stride, key_blocks, index_mask, Thresholds, VScale, Outs, Lses, Norms, limit, first, passes, all_passes,
     per_block, heads, kv_heads, q_len,
     Q_DIM: tl.constexpr, V_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     TILE_Q: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr,
 ):  # fmt: skip
+    kv = KVSource(K, V, kv[2], kv[3], kv[4], kv[5], kv[6], kv[7])
+    if TailK is not None:
+        tail_kv = KVSource(TailK, TailV, tail_kv[2], tail_kv[3], tail_kv[4], tail_kv[5], tail_kv[6], tail_kv[7])
     q_blocks = tl.cdiv(q_len, BLOCK_Q)
     rows = q_blocks * per_block
     tiles, parts = tl.cdiv(rows, TILE_Q), PARTS - (tail_kv is None)

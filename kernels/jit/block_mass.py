@@ -9,7 +9,7 @@ from ..spec.constants import MASS_ROWS
 from ..spec.kernel_config import KernelConfig
 from ..spec.operands import Operands, cdiv
 from .addressing import head_start, load_rows, strides_of
-from .kv import column_bias, dot_rows, kv_arguments, kv_offsets, load_block_scale, load_tile, tile_logits
+from .kv import KVSource, column_bias, dot_rows, kv_arguments, kv_offsets, load_block_scale, load_tile, tile_logits
 from .launch import Launch, launch_on_ladder
 from .softmax import UNSET
 
@@ -33,9 +33,10 @@ def block_mass(operands: Operands) -> Tensor:
 
 @triton.jit(do_not_specialize=["bias_heads", "kv_len", "heads", "kv_heads", "q_len"])
 def _block_mass(
-    Q, q_strides, QScale, scale, kv, bias_heads, kv_len, Out, heads, kv_heads, q_len,
+    Q, q_strides, QScale, scale, K, V, kv, bias_heads, kv_len, Out, heads, kv_heads, q_len,
     WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, ROWS: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
+    kv = KVSource(K, V, kv[2], kv[3], kv[4], kv[5], kv[6], kv[7])
     q_blocks, padded = tl.cdiv(q_len, BLOCK_Q), tl.cdiv(kv_len, BLOCK_K) * BLOCK_K
     batch_head, q_block = tl.program_id(0) // q_blocks, tl.program_id(0) % q_blocks
     rows = q_block * BLOCK_Q + tl.arange(0, ROWS) * (BLOCK_Q // ROWS)

@@ -33,15 +33,18 @@ class KVOffsets(NamedTuple):
     bias_start: Any
 
 
-def kv_arguments(keys: Keys | None, tile_k: int, tma: bool) -> tuple[KVSource | None, int | None, int | None]:
-    """The source, its bias's heads, and its length. Triton would compile anew for each value of an int in a tuple."""
+def kv_arguments(keys: Keys | None, tile_k: int, tma: bool) -> tuple:
+    """K, V, the rest of the source, its bias's heads, and its length.
+
+    Triton 3.6 cannot launch with a descriptor in a tuple, and would compile anew for each value of an int in one.
+    """
     if keys is None:
-        return None, None, None
+        return (None,) * 5
     k, v = (x and (_descriptor(x, tile_k) if tma else x.values) for x in (keys.k, keys.v))
     strides = (None if tma or x is None else strides_of(x.values) for x in (keys.k, keys.v))
     scales = (None, keys.k.scale) if keys.k.scaled_by_row else (keys.k.scale, None)
     bias_strides, bias_heads = (None, None) if keys.bias is None else (strides_of(keys.bias), keys.bias.shape[1])
-    return KVSource(k, v, *strides, *scales, keys.bias, bias_strides), bias_heads, keys.k.length
+    return k, v, KVSource(None, None, *strides, *scales, keys.bias, bias_strides), bias_heads, keys.k.length
 
 
 def is_transposed(v: Packed) -> bool:
