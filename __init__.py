@@ -71,7 +71,7 @@ def __dir__() -> list[str]:
 
 
 def comfy_entrypoint() -> "WinnowExtension":
-    """ComfyUI's way in. The nodes import the host, so they load here and the library works without it."""
+    """ComfyUI calls this. The nodes import ComfyUI, so they load only here, and the library works without it."""
     from .patches.environment import why_too_old
 
     if reason := why_too_old():
@@ -82,7 +82,9 @@ def comfy_entrypoint() -> "WinnowExtension":
 
 
 if hasattr(sys.modules.get("nodes"), "load_custom_node"):  # ComfyUI is loading the pack
-    importlib.import_module(".patches.environment", __name__).warn_if_entrypoint_is_unknown()
+    from .patches.environment import warn_if_entrypoint_is_unknown
+
+    warn_if_entrypoint_is_unknown()
 elif importlib.util.find_spec("torch"):
     with contextlib.suppress(ImportError, OSError):  # a damaged PyTorch raises again where it is needed
-        importlib.import_module(".kernels.library.ops", __name__)  # a graph from torch.export names these operators
+        from .kernels.library import ops  # noqa: F401  (a graph from torch.export names these operators)

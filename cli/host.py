@@ -12,12 +12,14 @@ def start_comfyui() -> Path:
     """Make `comfy` importable and return its root. It uses the GPU if there is one, and PyTorch's attention."""
     root = find_comfyui()
     if root is None:
-        raise ValueError("ComfyUI was not found. Set COMFYUI_ROOT to its folder, or run scripts/demo to download it.")
+        raise ValueError(
+            "ComfyUI was not found. Set COMFYUI_ROOT to its folder. In a clone, scripts/demo downloads it."
+        )
     sys.path.insert(0, str(root))
     try:
         from comfy.cli_args import args
 
-        # The host's other modules read these as they are imported.
+        # ComfyUI's other modules read these as they are imported.
         args.cpu = not torch.cuda.is_available()
         args.use_pytorch_cross_attention = True
         import comfy.sd  # noqa: F401

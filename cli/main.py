@@ -28,8 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command = importlib.import_module(f".{name}", __package__)
     except (ImportError, OSError) as error:  # a damaged PyTorch raises either
-        cure = "Use ComfyUI's own Python, or run this in Winnow's clone: pip install \".[torch]\""
-        return _refuse(name, f"This Python cannot load what it needs ({error}). {cure}")
+        fix = "Use ComfyUI's own Python, or run this in Winnow's clone: pip install \".[torch]\""
+        return _refuse(name, f"This Python cannot load what it needs ({error}). {fix}")
     command.add_arguments(parsers[name])
     args = parser.parse_args(words)
     try:

@@ -2,13 +2,13 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 
 import torch
 
+from ...kernels.device.support import is_interpreting
 from . import tables
 from .advice import recommend
 from .arguments import Arguments, add_arguments
@@ -20,7 +20,7 @@ __all__ = ["add_arguments", "run"]
 
 def run(namespace: argparse.Namespace) -> None:
     arguments = Arguments.parse(namespace)
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    if is_interpreting():
         raise ValueError("TRITON_INTERPRET is 1, so Triton's interpreter would be timed. Unset it.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     machine = tables.describe_machine(device)

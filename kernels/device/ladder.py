@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ..spec.kernel_config import KernelConfig
+from .amd import AMD_SHARED, amd_configs
 from .diagnose import KernelError
-from .support import capability
+from .support import amd_family, capability, device_kind, gfx_name
 
 GEFORCE_SHARED = 101_376  # bytes of shared memory for a block on sm_86, 89 and 120
 
@@ -20,6 +21,7 @@ class Hardware(NamedTuple):
     warpgroups: bool  # Hopper's asynchronous products; GeForce cards multiply one warp at a time
     tma: bool
     shared: int  # bytes
+    amd: str | None = None  # the family of an AMD GPU, which takes no PTX and none of NVIDIA's options
 
 
 GEFORCE = Hardware(warpgroups=False, tma=False, shared=GEFORCE_SHARED)
@@ -62,6 +64,8 @@ _override: Hardware | None = None
 
 def configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
     best = _hopper_configs(shape) if hardware.warpgroups else _geforce_configs(shape)
+    if hardware.amd:
+        best = amd_configs(hardware.amd, shape.width)
     block_q, block_k = shape.block_size
     if shape.work == "sample":  # its rows come from many blocks, so its tiles need not fit one
         block_q = min(block_q, 64) if hardware.warpgroups else 128
@@ -144,6 +148,8 @@ def hardware_of(device: torch.device) -> Hardware:
 def _detect(device: torch.device) -> Hardware:
     if device.type != "cuda":  # the interpreter
         return GEFORCE
+    if device_kind(device) == "ROCm":
+        return Hardware(warpgroups=False, tma=False, shared=AMD_SHARED, amd=amd_family(gfx_name(device)))
     major = capability(device)[0]
     properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack this field
     return Hardware(major in (9, 10), major >= 9, properties.shared_memory_per_block_optin)

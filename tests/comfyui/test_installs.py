@@ -60,7 +60,8 @@ def test_in_custom_nodes_it_loads_quietly_and_runs_the_demo_workflow_and_the_doc
     pack, python = tmp_path / "custom_nodes" / name, new_python(tmp_path / "python", without)
     if name == "winnow-attention":  # as the Manager names it
         request.getfixturevalue("archive").extractall(pack)
-        assert not (pack / "tests").exists()
+        assert not (pack / "tests").exists() and not (pack / "benchmarks").exists()
+        assert [file.name for file in (pack / "scripts").iterdir()] == ["winnow"]
     else:
         run("git", "clone", PACK, pack, folder=tmp_path)
     with running_server(tmp_path, python) as server:

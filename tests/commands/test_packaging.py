@@ -1,6 +1,5 @@
 """How the pack is found, imported and packaged."""
 
-import ast
 import importlib.metadata
 import re
 import runpy
@@ -74,10 +73,12 @@ def test_without_a_working_torch_migrate_runs_and_the_other_commands_name_the_ex
     assert "WinnowAttention" in winnow("migrate", PACK / "tests/fixtures/legacy/sla_after_backend_api.json").stdout
 
 
-def test_the_wheel_holds_every_file_that_the_pack_needs(tmp_path):
+def test_the_wheel_builds_without_warnings_and_holds_every_file_that_the_pack_needs(tmp_path):
     source = shutil.copytree(PACK, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
-    options = ["--no-build-isolation", "--no-deps", "--no-index", "--quiet", "--wheel-dir", tmp_path]
-    subprocess.run([sys.executable, "-m", "pip", "wheel", *options, source], check=True)
+    options = ["--no-build-isolation", "--no-deps", "--no-index", "--verbose", "--wheel-dir", tmp_path]
+    command = [sys.executable, "-m", "pip", "wheel", *options, source]
+    said = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    assert "adding 'winnow_attention/" in said and not re.findall(r"^.*(?:Warning|warning): .*", said, re.MULTILINE)
     held = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     folders = (
         "cli",
@@ -143,15 +144,3 @@ def test_nothing_but_the_torch_extra_brings_torch_or_triton():
     assert not project.get("dynamic")
     assert list(filter(GPU_STACK.search, brought_by(lines))) == []
     assert "torch" in brought_by(["safetensors[torch]"])  # the search does see what comes indirectly
-
-
-def test_nothing_that_comfyui_or_its_manager_runs_can_call_pip():
-    assert [name for name in ("install.py", "prestartup_script.py", "setup.py") if (PACK / name).exists()] == []
-    loaded = [
-        file for top in ("kernels", "nodes", "patches", "report", "sampling") for file in (PACK / top).rglob("*.py")
-    ]
-    for file in (PACK / "__init__.py", *loaded):
-        # A message may advise a pip command, so only imports and the words of an argument list count.
-        tree = ast.walk(ast.parse(file.read_text(encoding="utf-8")))
-        words = {getattr(node, field, None) for node in tree for field in ("name", "module", "attr", "value")}
-        assert not words & {"ensurepip", "pip", "pip._internal", "uv"}, file

@@ -2,6 +2,8 @@
 
     offline.py ARCH CASES
 
+ARCH is a compute capability such as 86, or an AMD GPU such as gfx1100.
+
 CASES is a JSON list of {"precision", "dim", "dtype", "sparsity", "tokens", "masked", "causal", "quantized", "window"}.
 "quantized" is a granularity, and "window" the `window_length` of a call with a prefix. It prints, as JSON, each case's
 compiled kernels.
@@ -13,6 +15,7 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -25,7 +28,7 @@ importlib.import_module("package")
 
 from winnow_attention import Sparsity  # noqa: E402
 from winnow_attention.kernels import jit  # noqa: E402
-from winnow_attention.kernels.device import ladder  # noqa: E402
+from winnow_attention.kernels.device import amd, ladder, support  # noqa: E402
 from winnow_attention.kernels.library import eager  # noqa: E402
 from winnow_attention.kernels.pipeline import attend  # noqa: E402
 from winnow_attention.kernels.spec.call import Sink, make_call  # noqa: E402
@@ -38,6 +41,8 @@ class AbsentGpu:
         self.arch = arch
 
     def get_current_target(self):
+        if isinstance(self.arch, str):
+            return GPUTarget("hip", self.arch, 64 if self.arch.startswith("gfx9") else 32)
         return GPUTarget("cuda", self.arch, 32)
 
     def get_current_device(self):
@@ -64,6 +69,8 @@ def compile_instead_of_launching(arch):
 
 
 def hardware(arch):
+    if isinstance(arch, str):
+        return ladder.Hardware(warpgroups=False, tma=False, shared=amd.AMD_SHARED, amd=support.amd_family(arch))
     return ladder.Hardware(warpgroups=arch == 90, tma=arch >= 90, shared=ladder.GEFORCE_SHARED)
 
 
@@ -91,9 +98,14 @@ def run_case(
 
 @functools.cache
 def usage(kernel):
-    """Registers, and bytes spilled, for each thread."""
-    cubin = kernel.metadata_group[f"{kernel.name}.cubin"]
-    said = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    """Registers and bytes spilled, for each thread, and the matrix instructions."""
+    if assembly := kernel.asm.get("amdgcn"):
+        registers, spilled = (re.search(rf"; {name}: (\d+)", assembly)[1] for name in ("NumVgprs", "ScratchSize"))
+        products = sorted(set(re.findall(r"v_(?:wmma|mfma)_\w+", assembly)))
+        return {"registers": int(registers), "spilled": int(spilled), "products": products}
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
+        said = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", said).groups()
     return {"registers": int(registers), "spilled": int(spilled)}
 
@@ -109,4 +121,4 @@ def main(arch, cases):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), json.loads(sys.argv[2]))
+    main(int(sys.argv[1]) if sys.argv[1].isdigit() else sys.argv[1], json.loads(sys.argv[2]))
