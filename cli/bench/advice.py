@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...report.closeness import GRADES, grade_of_error
 from ...sampling.settings import NodeInputs
 from .candidates import PYTORCH, QUALITIES
 from .captures import CaptureTable
 
-# Mean detail errors, and what a clip with that error looks like beside the one without Winnow.
-VERY_CLOSE, CLOSE = 0.05, 0.15
+NEARLY_IDENTICAL, VERY_CLOSE, CLOSE = (grade.max_error for grade in GRADES[:3])  # mean detail errors
 WORTHWHILE = 1.1  # A smaller speed-up than this is not worth any loss.
 MOST_EXACT = "16-bit"
 
@@ -77,9 +77,9 @@ def _summarise(tables: Sequence[CaptureTable]) -> dict[str, Summary]:
 
 
 def _choose_quality(found: dict[str, Summary], faster: list[str]) -> str | None:
-    """draft only where it is very close. Otherwise the fastest of the others that is close, or else the closest."""
+    """draft only where it is nearly identical. Otherwise the fastest that is very close, or else the closest."""
     for name in faster:
-        if found[name].error <= (VERY_CLOSE if name == "draft" else CLOSE):
+        if found[name].error <= (NEARLY_IDENTICAL if name == "draft" else VERY_CLOSE):
             return name
     return faster[-1] if faster else None
 
@@ -87,10 +87,10 @@ def _choose_quality(found: dict[str, Summary], faster: list[str]) -> str | None:
 def _choose_precision(found: dict[str, Summary], timed_on_gpu: bool, may_quantize: bool) -> tuple[str, str]:
     if not may_quantize:
         return "auto", "This model asks for full precision, and auto respects that."
-    if found["auto"].error > VERY_CLOSE:
-        exact = "int8" if "int8" in found and found["int8"].error <= VERY_CLOSE else MOST_EXACT
+    if found["auto"].error > NEARLY_IDENTICAL:
+        exact = "int8" if "int8" in found and found["int8"].error <= NEARLY_IDENTICAL else MOST_EXACT
         return exact, f"The rounding of precision auto could show on this model, so {exact} is the safer choice."
-    if timed_on_gpu and "fp8" in found and found["fp8"].error <= VERY_CLOSE:
+    if timed_on_gpu and "fp8" in found and found["fp8"].error <= NEARLY_IDENTICAL:
         speed = found["auto"].milliseconds / found["fp8"].milliseconds
         if speed >= WORTHWHILE:
             return "fp8", f"Precision fp8 is {speed:.1f}x as fast as auto on this GPU, and its rounding is slight."
@@ -99,11 +99,6 @@ def _choose_precision(found: dict[str, Summary], timed_on_gpu: bool, may_quantiz
 
 def _describe(quality: str, found: dict[str, Summary], timed_on_gpu: bool) -> str:
     milliseconds, error = found[quality]
-    if error <= VERY_CLOSE:
-        look = "should be hard to tell from the one without Winnow"
-    elif error <= CLOSE:
-        look = "should be the same shot, with small changes in fine detail"
-    else:
-        look = "may differ visibly"
+    grade = grade_of_error(error)
     speed = f"attention is {found[PYTORCH].milliseconds / milliseconds:.1f}x as fast as PyTorch's, and "
-    return f"With {quality}, {speed * timed_on_gpu}the clip {look}."
+    return f"With {quality}, {speed * timed_on_gpu}the clip should be {grade.words.lower()}. {grade.meaning}"

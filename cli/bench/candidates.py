@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import Plan, Sparsity, attention
-from ...kernels.spec.sparsity import PRESETS
+from ...kernels.library.api import Sparsity, attention
+from ...kernels.spec.sparsity import PRESETS, Plan
 from . import baselines
 from .call_options import Attend, CallOptions, Unavailable, heads_first
 

@@ -48,7 +48,7 @@ def imported_by(file):
 
 
 def test_every_folder_of_source_has_a_rule():
-    assert set(MAY_IMPORT) == {file.parent.name for file in PACK.glob("*/__init__.py")}
+    assert set(MAY_IMPORT) == {file.parent.name for file in PACK.glob("*/__init__.py")} - {"benchmarks"}
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)

@@ -100,7 +100,7 @@ def test_the_wheel_builds_without_warnings_and_holds_every_file_that_the_pack_ne
 def test_pyproject_lists_every_package():
     listed = re.findall(r'^ +"winnow_attention\.([\w.]+)",$', (PACK / "pyproject.toml").read_text(), re.MULTILINE)
     found = (file.parent.relative_to(PACK) for top in PACK.glob("*/__init__.py") for file in top.parent.rglob("*.py"))
-    assert set(listed) == {".".join(folder.parts) for folder in found}
+    assert set(listed) == {".".join(folder.parts) for folder in found if folder.parts[0] != "benchmarks"}
 
 
 def test_comfyui_is_the_named_one_else_the_surrounding_one_else_the_downloaded_one(tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""Clip quality: PSNR against the dense clip, on the toy model and the photo model."""

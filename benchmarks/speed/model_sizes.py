@@ -1,0 +1,37 @@
+"""The real models' sizes, and the clip that `step` samples with each."""
+
+import math
+from typing import Any, NamedTuple
+
+from ..clips.jobs import CPU_GRID, GRID, Grid
+
+
+class ModelSize(NamedTuple):
+    supported: str  # its class in comfy.supported_models
+    config: dict[str, Any]
+    layers: int
+    grid: Grid
+    text: tuple[int, int]  # tokens, width
+    audio_frames: int = 0  # MiniMax-H3 attends to text, stereo audio and video as one sequence.
+
+    @property
+    def protected_tokens(self) -> int:
+        return self.text[0] + 2 * self.audio_frames if self.audio_frames else 0
+
+    @property
+    def tokens(self) -> int:
+        return self.protected_tokens + math.prod(self.grid)
+
+    def tiny(self) -> "ModelSize":
+        config = {key: TINY[key] for key in self.config}
+        return ModelSize(self.supported, config, 2, CPU_GRID, (8, self.text[1]), min(self.audio_frames, 4))
+
+
+H3 = {"hidden_size": 5376, "num_attention_heads": 56, "ffn_hidden_size": 14336}
+H3 |= {"time_embed_hidden_size": 5376, "time_embed_dim": 2688}
+TINY = dict.fromkeys(("dim", "ffn_dim", *H3), 128) | {"num_heads": 1, "num_attention_heads": 1}
+MODELS = {
+    "wan1.3b": ModelSize("WAN21_T2V", {"dim": 1536, "ffn_dim": 8960, "num_heads": 12}, 30, GRID, (512, 4096)),
+    "wan14b": ModelSize("WAN21_T2V", {"dim": 5120, "ffn_dim": 13824, "num_heads": 40}, 40, GRID, (512, 4096)),
+    "h3": ModelSize("MiniMaxH3", H3, 50, (37, 15, 27), (128, 5120), audio_frames=207),  # five seconds at 864x480
+}

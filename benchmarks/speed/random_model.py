@@ -1,0 +1,130 @@
+"""One of ComfyUI's own models with random weights, and the time and memory of sampling it."""
+
+import gc
+import logging
+import statistics
+from typing import Any
+
+import comfy.model_management
+import comfy.sample
+import comfy.supported_models
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.nested_tensor import NestedTensor
+from torch import Tensor
+
+from ...cli.bench.call_options import CallOptions
+from ...cli.bench.candidates import CANDIDATES
+from ...cli.bench.measure import now, require_finite
+from ...nodes import WinnowAttention
+from ...patches.install import last_record
+from ..session import Row
+from .model_sizes import ModelSize
+from .overhead import OVERRIDE
+
+STEPS = 5  # The first is not timed. At the node's defaults one of the others plans again.
+# Random weights give attention no structure, so a usual limit would make every head dense. None reaches this one.
+FIXED_TENTH = {"quality": "custom", "density": 0.1, "error_limit": 100.0, "min_tokens": 0}
+NODE_INPUTS: dict[str, dict[str, Any]] = {
+    "winnow": FIXED_TENTH,
+    "winnow-sla": FIXED_TENTH | {"method": "sla", "error_limit": 0.0},
+    "winnow-dense": {"sparsity": False},
+}
+
+
+class RandomModel:
+    """It stays on the device, as under --highvram."""
+
+    def __init__(self, size: ModelSize, layers: int, device: torch.device) -> None:
+        logging.getLogger("winnow").setLevel(logging.ERROR)
+        self._size, self._layers, self._device = size, layers, device
+        config = size.config | {"num_layers": layers}
+        supported = getattr(comfy.supported_models, size.supported)(config)
+        supported.unet_config |= config
+        supported.set_inference_dtype(torch.bfloat16 if device.type == "cuda" else torch.float32, None)
+        model, generator = supported.get_model({}, device=device), torch.Generator(device).manual_seed(0)
+        for name, weight in model.diffusion_model.state_dict().items():
+            if weight.ndim == 1:
+                weight.fill_(0 if name.endswith("bias") else 1)
+            else:  # Each layer keeps its input's variance, so the activations stay finite at any depth.
+                weight.normal_(0, weight[0].numel() ** -0.5, generator=generator)
+        self._patcher, self._blocks = ModelPatcher(model, device, device), model.diffusion_model.blocks
+
+    def measure(self, name: str) -> Row:
+        """A row gets figures only if every self-attention call took its path."""
+        due = self._layers * STEPS
+        if name == "unpatched":
+            return self._sample(self._patcher)
+        if name in CANDIDATES:
+            rival, patched = _Rival(name, self._size), self._patcher.clone()
+            patched.model_options.setdefault("transformer_options", {})[OVERRIDE] = rival
+            figures = self._sample(patched)
+            if rival.calls != due:
+                raise RuntimeError(f"It served {rival.calls} of {due} self-attention calls.")
+            return figures
+        patched = WinnowAttention.execute(self._patcher, **NODE_INPUTS[name])[0]
+        self._sample(patched)  # This compiles the kernels, those of a later step's plan included.
+        figures, record = self._sample(patched), last_record(patched)
+        assert record is not None
+        calls = [call for call in record.entries if call.tokens == self._size.tokens and call.precision]
+        densities = [call.density for call in calls if call.density is not None]
+        if (served := len(calls if name == "winnow-dense" else densities)) != due:
+            raise RuntimeError(f"It served {served} of {due} self-attention calls. {' '.join(record.notes)}")
+        figures["plans"] = sum(call.planned for call in calls if call.step) // self._layers
+        return figures | {"density": statistics.fmean(densities or [1.0])}
+
+    def unload(self) -> None:
+        comfy.model_management.unload_all_models()
+        del self._patcher, self._blocks
+        gc.collect()
+
+    def _sample(self, patcher: ModelPatcher) -> Row:
+        size, device, on_gpu = self._size, self._device, self._device.type == "cuda"
+        step_ends, block_times = list[float](), list[float]()  # the latter holds each step's start and end
+
+        def read_clock(*_: Any) -> None:
+            block_times.append(now(device))
+
+        frames, rows, columns = size.grid
+        empty: Any = torch.zeros(1, 24 if size.audio_frames else 16, frames, 2 * rows, 2 * columns)
+        if size.audio_frames:
+            empty = NestedTensor((empty, torch.zeros(1, 32, 2, size.audio_frames)))
+        text = [[torch.randn(1, *size.text, generator=torch.Generator().manual_seed(0)), {}]]
+        options = {"callback": lambda *_: step_ends.append(now(device)), "disable_pbar": True, "seed": 0}
+        gc.collect()
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        with self._blocks[0].register_forward_pre_hook(read_clock), self._blocks[-1].register_forward_hook(read_clock):
+            noise = comfy.sample.prepare_noise(empty, 0)
+            out = comfy.sample.sample(patcher, noise, STEPS, 1.0, "euler", "simple", text, text, empty, **options)
+        require_finite(out.unbind()[0])
+
+        left_out = size.layers / self._layers - 1
+        measured = (step_ends[-1] - step_ends[0]) / (STEPS - 1)
+        in_blocks = (sum(block_times[3::2]) - sum(block_times[2::2])) / (STEPS - 1)
+        row = {"tokens": size.tokens, "layers": f"{self._layers} of {size.layers}", "measured": measured}
+        row["seconds"] = measured + left_out * in_blocks
+        if on_gpu:
+            peak, weights = torch.cuda.max_memory_allocated(), _bytes_of(patcher.model)
+            row |= {"vram": (peak + left_out * _bytes_of(self._blocks)) / 1e9, "beyond_weights": (peak - weights) / 1e9}
+        return row
+
+
+class _Rival:
+    """An attention override that gives the main self-attention to a rival."""
+
+    def __init__(self, name: str, size: ModelSize) -> None:
+        self._attend = CANDIDATES[name].start(CallOptions(protected=((0, size.protected_tokens),)))
+        self._tokens, self.calls = size.tokens, 0
+
+    def __call__(self, backend: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
+        if k.shape[-2] != self._tokens:
+            return backend(q, k, v, heads, **options)
+        self.calls += 1
+        if options.get("skip_reshape"):
+            return self._attend(*(x.transpose(1, 2) for x in (q, k, v))).flatten(2)
+        return self._attend(*(x.unflatten(2, (heads, -1)) for x in (q, k, v))).flatten(2)
+
+
+def _bytes_of(module: torch.nn.Module) -> int:
+    return sum(weight.nbytes for weight in module.parameters())
