@@ -116,7 +116,7 @@ def _attend(
         state = _inner_unmasked(
             state, q, q_scale, kv, at, Lut, whole, BLOCK_K, TILE_K, FP8_PV, FIXED_SHIFT, STAGES=None
         )
-    if extra_kv is not None:
+    if ExtraK is not None:
         extra_at = kv_offsets(
             extra_kv.bias_strides, extra_heads, extra_len, batch_head, q_block, heads, kv_heads, BLOCK_K
         )
@@ -135,7 +135,7 @@ def _attend(
     state = Softmax(tl.where(ok, state.acc, 0.0), tl.where(ok, state.row_sum, 0.0), tl.where(ok, state.row_max, UNSET))
     first = tl.where(ok, whole, 0)
     state = _inner_masked(state, q, q_scale, kv, at, Lut, first, total, rows, BLOCK_K, TILE_K, FP8_PV, CAUSAL)
-    if extra_kv is not None:
+    if ExtraK is not None:
         first, total = tl.where(ok, extra_whole, 0), tl.cdiv(extra_len, TILE_K)
         state = _inner_masked(
             state, q, q_scale, extra_kv, extra_at, None, first, total, rows, BLOCK_K, TILE_K, FP8_PV, CAUSAL=False

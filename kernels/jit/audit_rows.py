@@ -123,7 +123,7 @@ def _attend_sample(
         tail_kv = KVSource(TailK, TailV, tail_kv[2], tail_kv[3], tail_kv[4], tail_kv[5], tail_kv[6], tail_kv[7])
     q_blocks = tl.cdiv(q_len, BLOCK_Q)
     rows = q_blocks * per_block
-    tiles, parts = tl.cdiv(rows, TILE_Q), PARTS - (tail_kv is None)
+    tiles, parts = tl.cdiv(rows, TILE_Q), PARTS - (TailK is None)
     tile, part, job = tl.program_id(0) % tiles, tl.program_id(0) // tiles % parts, tl.program_id(0) // tiles // parts
     batch_head, this_pass = job // passes, first + job % passes
     if not needs_more(Norms, batch_head.to(tl.int64), this_pass, all_passes, rows, limit):
@@ -158,7 +158,7 @@ def _attend_sample(
             state = _add_kept(
                 state, q, q_scale, kv, at, selection, whole * TILE_K, BLOCK_K, TILE_K, FP8_PV, MASKED=True
             )
-    elif tail_kv is not None:
+    elif TailK is not None:
         tail_at = kv_offsets(None, None, tail_len, batch_head, 0, heads, kv_heads, BLOCK_K)
         Biases = head_start(tail_kv.Bias, tail_kv.bias_strides, batch_head // heads, batch_head % heads)
         Biases += q_block.to(tl.int64) * tail_kv.bias_strides[2]
