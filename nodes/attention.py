@@ -13,8 +13,15 @@ from ..sampling.settings import (
     PRECISIONS,
     PROTECTED_KINDS,
     QUALITIES,
+    VIDEO_MIN_TOKENS,
     NodeInputs,
     Settings,
+)
+
+# "winnow" is an exact match, which puts this node first among the pack's.
+SEARCH_ALIASES = (
+    "winnow, sparse, sparse attention, sage, sage attention, sageattention, fp8, int8, 8-bit attention, sla, "
+    "radial attention, speed up, faster, accelerate"
 )
 
 
@@ -33,20 +40,20 @@ def _widgets() -> list[io.Input]:
         _basic(
             io.Boolean,
             "sparsity",
-            "Skip the blocks of attention that matter least: up to 90% of them at balanced. Most of the gain is here.",
+            "Skip the parts of attention that matter least: up to 90% of it at balanced. Most of the speed is here.",
         ),
         _basic(
             io.Combo,
             "precision",
-            "For sparse and dense calls alike. auto is int8, but leaves short dense calls, and those of a backend "
-            "that you chose, as they are. fp8 needs an RTX 40 or newer. 16-bit never quantises.",
+            "auto picks the fastest 8-bit mode for your GPU, where that gains. int8 can be a little more exact. "
+            "fp8 needs an RTX 40 or newer. 16-bit is the most exact, and the slowest.",
             options=list(PRECISIONS),
         ),
         _basic(
             io.Combo,
             "quality",
-            "The share of blocks kept, and the error at which a head gets more: draft 6% and 0.3, balanced 10% and "
-            "0.2, high 20% and 0.08. custom reads density and error_limit.",
+            "draft is the fastest, and high the closest to the clip without Winnow. They compute at least 6%, 10% "
+            "(balanced) and 20% of attention, and more where it is needed. custom reads density and error_limit.",
             options=list(QUALITIES),
         ),
         _advanced(
@@ -93,7 +100,8 @@ def _widgets() -> list[io.Input]:
         _advanced(
             io.Int,
             "min_tokens",
-            "A call with fewer tokens stays dense. 81 frames of Wan at 480p are 32,760; a 1 MP Flux image is 4,608.",
+            f"Nothing is skipped in a clip or picture with fewer tokens. For video, use {VIDEO_MIN_TOKENS}. 81 frames "
+            "of Wan at 480p are 32,760 tokens; a 1 MP Flux image is 4,608.",
             min=0,
             max=2**24,
         ),
@@ -121,7 +129,9 @@ class WinnowAttention(io.ComfyNode):
             node_id="WinnowAttention",
             display_name="Winnow Attention",
             category="Winnow",
-            description="Makes the model's attention sparse and 8-bit. Place it between the loader and the sampler.",
+            description="Speeds up video models with sparse, 8-bit attention. Place it between the loader and the "
+            "sampler.",
+            search_aliases=SEARCH_ALIASES.split(", "),
             inputs=[io.Model.Input("model", tooltip="The model to speed up. It is left unchanged."), *_widgets()],
             outputs=[io.Model.Output(tooltip="A clone of the model that uses Winnow's attention.")],
         )

@@ -20,20 +20,23 @@ class WinnowCapture(io.ComfyNode):
             display_name="Winnow Capture",
             category="Winnow",
             description="Saves a few of the model's attention calls, so that winnow bench can measure every preset on "
-            "them, or for a bug report. The render stays the same. The log says where the files went.",
+            "them, or for a bug report. The render stays the same. After a run, the node says what it saved.",
+            search_aliases=["save attention", "benchmark"],
             inputs=[
                 io.Model.Input("model", tooltip="The model to capture from. It is left unchanged."),
-                io.String.Input("layers", default=LAYERS, tooltip=f"Layers to save, {how}"),
-                io.String.Input("steps", default=STEPS, tooltip=f"Steps of this sampler to save them at, {how}"),
+                io.String.Input("layers", default=LAYERS, optional=True, tooltip=f"Layers to save, {how}"),
+                io.String.Input("steps", default=STEPS, optional=True, tooltip=f"Steps to save them at, {how}"),
                 io.String.Input(
                     "filename_prefix",
                     default=DEFAULT_PREFIX,
+                    optional=True,
                     tooltip="Folders and the start of the files' names, inside ComfyUI's output folder. Nothing is "
                     "overwritten.",
                 ),
                 io.Int.Input(
                     "max_megabytes",
                     default=MEGABYTES,
+                    optional=True,
                     min=1,
                     max=MOST_MEGABYTES,
                     tooltip="The size limit: saving stops before this node's files pass it, over all runs until an "

@@ -1,5 +1,6 @@
 """What the user chose on Winnow's nodes, checked and resolved."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ QUALITIES = (*PRESETS, "custom")
 BLOCK_SIZE_NAMES = {f"{q}x{k}": (q, k) for q, k in BLOCK_SIZES}
 # Learned padding tokens are few, and may act as sinks.
 PROTECTED_KINDS = {"all": ("text", "audio", "reference", "padding"), "text and audio": ("text", "audio"), "off": ()}
+VIDEO_MIN_TOKENS = 6144  # from here a video gains by sparsity: the templates set it, and the report suggests it
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,13 @@ IGNORED_WHEN = {
 }
 
 
+def ignored_inputs(values: Mapping[str, Any]) -> list[str]:
+    """The inputs that these values leave without effect, and that the browser greys out."""
+    return [
+        name for name, rule in IGNORED_WHEN.items() if any(values.get(other) in idle for other, idle in rule.items())
+    ]
+
+
 @dataclass(frozen=True)
 class Settings:
     sparsity: SparsityConfig | None
@@ -55,10 +64,12 @@ class Settings:
     for_speed: bool = True  # whether a pass that gains nothing is worth a warning
     overrules_sparsity: bool = False  # of an earlier node
     captures: tuple[Any, ...] = ()
+    inputs: NodeInputs | None = None  # of the WinnowAttention node that decides sparsity, for the report
 
     @classmethod
-    def from_inputs(cls, inputs: NodeInputs) -> "Settings":
+    def from_inputs(cls, given: NodeInputs) -> "Settings":
         """Raises ValueError, naming the input. The host checks typed values, but not those that come over a link."""
+        inputs = replace(given, **{name: getattr(NodeInputs, name) for name in ignored_inputs(vars(given))})
         _check_choice("precision", inputs.precision, PRECISIONS)
         _check_choice("quality", inputs.quality, QUALITIES)
         _check_choice("block_size", inputs.block_size, tuple(BLOCK_SIZE_NAMES))
@@ -78,11 +89,13 @@ class Settings:
             min_tokens=inputs.min_tokens,
             protect=PROTECTED_KINDS[inputs.protect],
             emphasis=Emphasis(),
+            inputs=given,
         )
 
     @classmethod
     def from_emphasis(cls, emphasis: Emphasis) -> "Settings":
-        return replace(cls.from_inputs(NodeInputs(sparsity=False)), precisions=(), emphasis=emphasis, for_speed=False)
+        dense = cls.from_inputs(NodeInputs(sparsity=False))
+        return replace(dense, precisions=(), emphasis=emphasis, for_speed=False, inputs=None)
 
     @classmethod
     def from_capture(cls, request: Any) -> "Settings":

@@ -7,6 +7,7 @@ import { greyIgnoredInputs } from "./nodes/ignored_inputs.js";
 import { applyPreferences } from "./nodes/new_nodes.js";
 import { SETTINGS } from "./settings.js";
 import { sidebarTab } from "./sidebar/tab.js";
+import { sortTemplates } from "./templates.js";
 
 const CONVERT = "Winnow.ConvertAttentionNodes";
 
@@ -17,6 +18,8 @@ app.registerExtension({
     { id: CONVERT, label: "Convert Attention Nodes to Winnow", icon: "pi pi-sync", function: convertEverything },
   ],
   menuCommands: [{ path: ["Edit"], commands: [CONVERT] }],
+
+  init: sortTemplates,
 
   setup() {
     watchOpenings();

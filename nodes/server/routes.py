@@ -9,7 +9,7 @@ from aiohttp import web
 from ...migration import parse_aliases
 from ...migration.parsing import check_size, parse_json
 from ...patches.history import latest_report
-from . import migrate, static
+from . import migrate, static, validation
 
 
 def serve(server: Any) -> None:
@@ -19,6 +19,7 @@ def serve(server: Any) -> None:
     server.routes.post("/winnow/doctor")(_doctor)
     server.routes.get("/winnow/report")(_report)
     server.add_on_prompt_handler(migrate.on_prompt)
+    server.add_on_prompt_handler(validation.on_prompt)
     static.serve_if_needed(server.routes)
 
 

@@ -64,7 +64,8 @@ def places(output):
 
 
 def test_saved_workflows_keep_their_order(node):
-    assert list(node.INPUT_TYPES()["required"]) == ["model", "layers", "steps", "filename_prefix", "max_megabytes"]
+    names = [name for part in ("required", "optional") for name in node.INPUT_TYPES()[part]]
+    assert names == ["model", "layers", "steps", "filename_prefix", "max_megabytes"]
 
 
 def test_the_defaults_save_four_calls_change_no_bit_and_say_how_to_bench(node, toy, output, said):

@@ -58,11 +58,36 @@ def test_the_report_has_this_prompts_passes_in_order_cached_ones_too(server, wor
 
 
 @pytest.mark.parametrize(
-    ("inputs", "said"), [({"dense_layers": "3-x"}, "dense_layers: '3-x'"), ({"density": 2}, "bigger than max")]
+    ("node", "inputs", "said"),
+    [
+        ("winnow", {"dense_layers": "3-x", "dense_steps": "0"}, "'3-x' is not a whole number"),
+        ("winnow", {"dense_steps": "5-2", "dense_layers": ""}, "'5-2' runs backwards"),
+        ("winnow", {"density": 2, "quality": "custom"}, "bigger than max"),
+        ("capture", {"steps": "x", "layers": "0", "filename_prefix": "a"}, "'x' is not a whole number"),
+        ("capture", {"filename_prefix": "../a", "layers": "0", "steps": "0"}, "cannot have '..'"),
+    ],
 )
-def test_a_bad_widget_is_refused_when_the_prompt_is_queued(server, workflow, inputs, said):
-    workflow["winnow"]["inputs"].update(inputs)
+def test_one_bad_widget_gives_one_error_on_that_input_when_the_prompt_is_queued(server, workflow, node, inputs, said):
+    workflow["capture"] = {"class_type": "WinnowCapture", "inputs": {"model": ["winnow", 0]}}
+    workflow["sampler"]["inputs"].update(model=["capture", 0])
+    workflow[node]["inputs"].update(inputs)
     with pytest.raises(HTTPError) as refusal:
         server.request("/prompt", {"prompt": workflow})
-    assert refusal.value.code == 400
-    assert said in refusal.value.read().decode()
+    (error,) = (error for one in json.load(refusal.value)["node_errors"].values() for error in one["errors"])
+    assert error["extra_info"]["input_name"] == next(iter(inputs))
+    assert said in f"{error['message']} {error['details']}"
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"sparsity": False, "quality": "best", "dense_layers": "3-x", "start_percent": 0.9, "end_percent": 0.1},
+        {"sparsity": False, "min_tokens": -1, "block_size": None, "density": "a lot"},
+        {"quality": "high", "density": 2, "error_limit": None, "min_tokens": 9999},
+    ],
+)
+def test_an_input_that_is_greyed_out_never_blocks_a_run(server, workflow, inputs):
+    workflow["model"]["inputs"].update(width=16, height=16, frames=1)
+    workflow["sampler"]["inputs"].update(steps=1)
+    workflow["winnow"]["inputs"].update(inputs)
+    assert server.run(workflow)["save"]["images"]

@@ -7,17 +7,24 @@ import pytest
 from live_server import FOLDER, NEEDS_SERVER
 
 from winnow_attention.cli.find_comfyui import PACK
+from winnow_attention.sampling.settings import VIDEO_MIN_TOKENS
 
 pytestmark = NEEDS_SERVER
 
 EXAMPLES = {file.stem: json.loads(file.read_text(encoding="utf-8")) for file in PACK.glob("example_workflows/*.json")}
-SPARSE = {"sparsity": True, "precision": "auto", "quality": "balanced", "min_tokens": 12288}
+SPARSE = {"sparsity": True, "precision": "auto", "quality": "balanced", "min_tokens": VIDEO_MIN_TOKENS}
 WITH_MODEL_FILES = {  # the inputs due in each of its Winnow Attention nodes
     "winnow_wan_2_2_four_steps": [SPARSE, SPARSE],
+    "winnow_wan_2_2_image_to_video": [SPARSE, SPARSE],
+    "winnow_ltx_2_with_audio": [SPARSE | {"protect": "all"}],
     "winnow_minimax_h3_with_audio": [SPARSE | {"protect": "all"}],
     "winnow_flux_fp8": [{"sparsity": False, "precision": "fp8"}],
 }
-WITH_THE_TOY = {"winnow_demo": 0, "winnow_capture_and_report": 4}  # the captures that each saves
+WITH_THE_TOY = {
+    "winnow_demo": 0,
+    "winnow_demo_compare": 0,
+    "winnow_demo_with_capture": 4,
+}  # the captures that each saves
 
 
 def opened(ui, name):
@@ -31,21 +38,25 @@ def opened(ui, name):
     return prompt
 
 
-def test_the_template_browser_shows_each_with_its_picture_and_opens_one(ui):
+def test_the_template_browser_shows_the_demo_first_and_each_template_with_its_picture(ui):
     assert set(EXAMPLES) == {*WITH_MODEL_FILES, *WITH_THE_TOY}
     ui.command("Comfy.BrowseTemplates")
     browser = ui.page.get_by_role("dialog")
     browser.get_by_text(FOLDER, exact=True).first.click()
     for name in EXAMPLES:
+        browser.get_by_test_id(f"template-workflow-{name}").scroll_into_view_if_needed()  # pictures load lazily
         ui.until(f"document.querySelector('[data-testid=template-workflow-{name}] img')?.naturalWidth > 0")
-    browser.get_by_test_id("template-workflow-winnow_demo").click()
+    cards = browser.locator("[data-testid^=template-workflow-winnow]")
+    names = cards.evaluate_all("cards => cards.map(card => card.dataset.testid.split('-').pop())")
+    assert names == sorted(EXAMPLES) and names[0] == "winnow_demo"
+    cards.first.click()
     ui.wait_for_type("WinnowDemoModel")
     browser.wait_for(state="detached")
     assert not ui.page.evaluate("app.canvas.low_quality")  # it is zoomed to fit, and a wide graph would show no text
 
 
 @pytest.mark.parametrize("name", WITH_MODEL_FILES)
-def test_the_host_misses_nothing_but_the_model_files_that_the_example_links_to(ui, server, name):
+def test_a_model_template_lacks_only_the_files_that_its_note_links_to(ui, server, name):
     prompt = opened(ui, name)
     for inputs, due in zip(ui.winnow_inputs(), WITH_MODEL_FILES[name], strict=True):
         assert due.items() <= inputs.items()
@@ -60,9 +71,12 @@ def test_the_host_misses_nothing_but_the_model_files_that_the_example_links_to(u
     with pytest.raises(HTTPError) as refusal:
         server.request("/prompt", {"prompt": prompt})
     errors = [error for node in json.load(refusal.value)["node_errors"].values() for error in node["errors"]]
-    linked = [model["name"] for node in EXAMPLES[name]["nodes"] for model in node["properties"].get("models", ())]
+    errors = [error for error in errors if error["extra_info"]["input_name"] != "image"]  # the user's own start image
+    linked = [model for node in EXAMPLES[name]["nodes"] for model in node["properties"].get("models", ())]
     assert {error["type"] for error in errors} == {"value_not_in_list"}
-    assert sorted(error["extra_info"]["received_value"] for error in errors) == sorted(linked)
+    assert sorted(error["extra_info"]["received_value"] for error in errors) == sorted(one["name"] for one in linked)
+    (note,) = (node["widgets_values"][0] for node in EXAMPLES[name]["nodes"] if node["type"] == "MarkdownNote")
+    assert all(f"**{one['directory']}**" in note and f"[{one['name']}]({one['url']})" in note for one in linked)
 
 
 @pytest.mark.parametrize(("name", "captures"), WITH_THE_TOY.items())
@@ -70,7 +84,9 @@ def test_an_example_on_the_toy_model_runs_sparse(ui, server, name, captures):
     prompt = opened(ui, name)
     numbers = {node["class_type"]: number for number, node in prompt.items()}
     prompt[numbers["WinnowDemoModel"]]["inputs"].update(width=48, height=32, frames=2)
-    prompt[numbers["KSampler"]]["inputs"].update(steps=3)
+    for node in prompt.values():
+        if node["class_type"] == "KSampler":
+            node["inputs"].update(steps=3)
     outputs = server.run(prompt)
     assert "24 sparse (int8" in outputs[numbers["WinnowReport"]]["text"][0]
     assert (server.base / "output" / "video" / outputs[numbers["SaveVideo"]]["images"][0]["filename"]).is_file()

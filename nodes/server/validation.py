@@ -1,0 +1,54 @@
+"""Prepares a prompt for ComfyUI's validation, which has two habits that would mislead the user.
+
+It checks inputs that are greyed out, so an unusable value there is replaced by the default. And it repeats the message
+of `validate_inputs` on every input that the method takes, so a node with a bad text keeps only that one of its texts.
+Such a node is refused, and never runs.
+"""
+
+import inspect
+from typing import Any
+
+from comfy_execution.graph_utils import is_link  # type: ignore[import-not-found]
+
+from ...sampling.errors import log_and_ignore
+from ...sampling.settings import NodeInputs, ignored_inputs
+from ..attention import WinnowAttention
+from ..capture import WinnowCapture
+
+NODES: dict[str, Any] = {node.__name__: node for node in (WinnowAttention, WinnowCapture)}
+
+
+def on_prompt(body: dict[str, Any]) -> dict[str, Any]:
+    with log_and_ignore("check a prompt's inputs"):  # ComfyUI says what is wrong with a malformed prompt
+        for node in body["prompt"].values():
+            if (kind := NODES.get(node.get("class_type"))) is None:
+                continue
+            if kind is WinnowAttention:
+                _reset_unusable_ignored_inputs(node["inputs"])
+            _keep_first_bad_text(kind, node["inputs"])
+    return body
+
+
+def _reset_unusable_ignored_inputs(inputs: dict[str, Any]) -> None:
+    schema = WinnowAttention.INPUT_TYPES()
+    widgets = schema["required"] | schema["optional"]
+    for name in ignored_inputs(inputs):
+        if name in inputs and not is_link(inputs[name]) and not _is_usable(name, inputs[name], widgets[name][1]):
+            inputs[name] = getattr(NodeInputs, name)
+
+
+def _is_usable(name: str, value: Any, options: dict[str, Any]) -> bool:
+    if "options" in options:
+        return value in options["options"]
+    if "min" in options:
+        return isinstance(value, int | float) and options["min"] <= value <= options["max"]
+    return isinstance(value, str) and WinnowAttention.validate_inputs(**{name: value}) is True
+
+
+def _keep_first_bad_text(kind: Any, inputs: dict[str, Any]) -> None:
+    names = [name for name in inspect.signature(kind.validate_inputs).parameters if name in inputs]
+    for name in names:
+        if not isinstance(inputs[name], list | dict) and kind.validate_inputs(**{name: str(inputs[name])}) is not True:
+            for other in set(names) - {name}:
+                del inputs[other]
+            return
