@@ -24,12 +24,14 @@ if TYPE_CHECKING:
     from .kernels.spec.sparsity import Plan
     from .migration import Migration, migrate_workflow
     from .nodes import WinnowExtension
+    from .sampling.api import SamplingRun
 
 __all__ = [
     "FusedSelfAttention",
     "Migration",
     "Plan",
     "Quantized",
+    "SamplingRun",
     "Sparsity",
     "attention",
     "block_sparse_attention",
@@ -54,6 +56,7 @@ _HOMES = {
     ".kernels.spec.precision": ("Quantized",),
     ".kernels.spec.sparsity": ("Plan",),
     ".migration": ("Migration", "migrate_workflow"),
+    ".sampling.api": ("SamplingRun",),
 }
 
 WEB_DIRECTORY = "web"

@@ -1,1 +1,1 @@
-"""From a ComfyUI attention call to a kernel call: layouts, the schedule, routing, installing, the record."""
+"""ComfyUI's adapter for `sampling`: installing the override, reading its calls, and each family's token layout."""

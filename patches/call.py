@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.spec.call import Call
-from ..kernels.spec.sparsity import SparsityConfig
+from ..sampling.call import AttentionCall
 
-AttentionFn = Callable[..., Tensor]  # one of the host's attention functions
+AttentionFn = Callable[..., Tensor]  # one of ComfyUI's attention backends
 Override = Callable[..., Tensor]  # takes a backend, then the backend's arguments
+
+SLOT = "optimized_attention_override"  # the option that holds the override
 
 # Any other keyword that is set may change what attention means, as a causal flag, a window or a soft cap would.
 KNOWN_KEYWORDS = frozenset(
@@ -19,8 +20,8 @@ KNOWN_KEYWORDS = frozenset(
 )
 
 
-class ComfyCall:
-    """One call to the host's attention, bound as its backends bind it. Binding reads shapes only, so it is cheap.
+class ComfyCall(AttentionCall):
+    """One call to ComfyUI's attention, bound as its backends bind it. Binding reads shapes only, so it is cheap.
 
     q, k and v are (batch, tokens, heads * head_dim), or (batch, heads, tokens, head_dim) with `skip_reshape`.
     """
@@ -39,13 +40,12 @@ class ComfyCall:
     ) -> None:
         self.q, self.k, self.v, self.heads, self.mask = q, k, v, heads, mask
         self.skip_reshape, self.skip_output_reshape = skip_reshape, skip_output_reshape
-        self.attn_precision, self.keywords = attn_precision, kwargs
-        self.scale: float | None = kwargs.get("scale")
-        self.unknown: list[str] = []
+        self.attn_precision, self.keywords, self.scale = attn_precision, kwargs, kwargs.get("scale")
         if not kwargs.keys() <= KNOWN_KEYWORDS:
             others = sorted(kwargs.keys() - KNOWN_KEYWORDS)
-            self.unknown = [name for name in others if kwargs[name] is not None and kwargs[name] is not False]
-        self.needs_float32 = attn_precision == torch.float32
+            given = (name for name in others if kwargs[name] is not None and kwargs[name] is not False)
+            self.unknown_keyword = next(given, None)
+        self.needs_float32 = attn_precision is torch.float32
         self.may_quantize = kwargs.get("low_precision_attention", True) is not False
         shape, token_axis = q.shape, 2 if skip_reshape else 1
         self.q_len, self.kv_len = shape[token_axis], k.shape[token_axis]
@@ -56,12 +56,6 @@ class ComfyCall:
         """The keywords that say how the inputs and the output are laid out."""
         return {"skip_reshape": self.skip_reshape, "skip_output_reshape": self.skip_output_reshape}
 
-    def signature(self) -> tuple[object, ...]:
-        """What calls have in common when the kernels would accept or refuse them alike."""
-        q, k, v, mask = self.q, self.k, self.v, self.mask
-        mask_kind = None if mask is None else (mask.shape, mask.dtype)
-        return q.shape, k.shape, v.shape, self.heads, q.dtype, k.dtype, v.dtype, q.device, q.requires_grad, mask_kind
-
     def biased(self, key_bias: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments of this call with `key_bias`, (kv_len,), added to its logits."""
         mask, bias = self._full_mask(), key_bias.to(self.q.dtype)[None, None, None]
@@ -70,22 +64,24 @@ class ComfyCall:
         keywords = self.keywords | self.layout | {"mask": bias, "attn_precision": self.attn_precision}
         return (self.q, self.k, self.v, self.heads), keywords
 
-    def to_kernel_call(self, precision: str, sparsity: SparsityConfig | None) -> Call:
+    def from_kernel_output(self, out: Tensor) -> Tensor:
+        """The kernels write token-major memory, so merging the heads copies nothing."""
+        return out if self.skip_output_reshape else out.transpose(1, 2).flatten(2)
+
+    def _heads_first(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         q, k, v = self.q, self.k, self.v
         if not self.skip_reshape:
             # Splitting by head_dim lets k and v have fewer heads; flattening first takes SD3's 4-D v.
             q, k, v = (x.flatten(2).unflatten(2, (-1, self.head_dim)).transpose(1, 2) for x in (q, k, v))
-        return Call(q, k, v, self._full_mask(), False, self.scale, precision, sparsity, audit=True)
+        return q, k, v, self._full_mask()
 
     def _full_mask(self) -> Tensor | None:
-        """With axes that broadcast to (batch, heads, q_len, kv_len). The host's 3-D masks lack the heads."""
+        """With axes that broadcast to (batch, heads, q_len, kv_len). ComfyUI's 3-D masks lack the heads."""
         return self.mask[:, None] if self.mask is not None and self.mask.ndim == 3 else self.mask
 
-    def to_host_output(self, out: Tensor) -> Tensor:
-        """From (batch, heads, tokens, head_dim) over token-major memory, so merging the heads copies nothing."""
-        return out if self.skip_output_reshape else out.transpose(1, 2).flatten(2)
 
-
-def hand_on(previous: Override | None, backend: AttentionFn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def pass_through(
+    previous: Override | None, backend: AttentionFn, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor:
     """Run the call exactly as it would have run without Winnow."""
     return backend(*args, **kwargs) if previous is None else previous(backend, *args, **kwargs)

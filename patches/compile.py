@@ -1,7 +1,7 @@
 """Attention inside a model that torch.compile has traced: one op, which routes the call each time that it runs.
 
-The host's compile node drops its guards on the options, and graphs outlive runs. So a graph holds nothing of a run, a
-step or a layer: the op finds the forward that is running on its thread.
+ComfyUI's compile node drops its guards on the options, and graphs outlive runs. So a graph holds nothing of a run
+or a step: the op finds the forward that is running on its thread.
 """
 
 import contextlib
@@ -14,20 +14,22 @@ from torch import Tensor
 
 from ..kernels.library.ops import NAMESPACE
 from ..kernels.spec.call import wants_gradients
+from ..sampling.layers import TRACED_BLOCK, layer_of
 from .block_patches import IN_PATCH_KEY
 from .call import AttentionFn, Override
 
-COMPILE_KEY = "torch_compile_kwargs"  # where the host's compile node notes its arguments
+COMPILE_KEY = "torch_compile_kwargs"  # where ComfyUI's compile node notes its arguments
+TRACED_LAYER_KEY = "winnow_traced_layer"  # in a graph of many blocks, no hook runs between them
 CONSTANTS = (bool, str, torch.dtype, type(None))
 
 
-class _Serving(NamedTuple):
+class ActiveOverride(NamedTuple):
     attention: Override
     options: dict[str, Any]
 
 
 _thread = threading.local()
-_manners: list[tuple[AttentionFn, tuple[tuple[str, Any], ...]]] = []  # what graphs refer to by number
+_call_signatures: list[tuple[AttentionFn, tuple[tuple[str, Any], ...]]] = []  # what graphs refer to by number
 
 
 def must_break_graphs(model_options: Mapping[str, Any], previous: Override | None) -> bool:
@@ -60,13 +62,13 @@ def with_own_graphs(breaks_graphs: bool, executor: Callable[..., Tensor], *args:
 
 
 @contextlib.contextmanager
-def serving(attention: Override, options: dict[str, Any]) -> Iterator[None]:
-    before = getattr(_thread, "serving", None)
-    _thread.serving = _Serving(attention, options)
+def active_override(attention: Override, options: dict[str, Any]) -> Iterator[None]:
+    before = getattr(_thread, "active", None)
+    _thread.active = ActiveOverride(attention, options)
     try:
         yield
     finally:
-        _thread.serving = before
+        _thread.active = before
 
 
 def _traced(
@@ -77,34 +79,36 @@ def _traced(
     """None for a call that the op cannot carry, at which the graph breaks."""
     if wants_gradients(q, k, v, mask) or not all(isinstance(value, CONSTANTS) for value in keywords.values()):
         return None
-    manner = _number_of(backend, attn_precision=attn_precision, **keywords)
+    call_signature = _number_of(backend, attn_precision=attn_precision, **keywords)
     in_patch = transformer_options.get(IN_PATCH_KEY, False)
-    return _attention(q, k, v, heads, mask, scale, skip_reshape, skip_output_reshape, in_patch, manner)
+    layout = skip_reshape, skip_output_reshape
+    return _attention(q, k, v, heads, mask, scale, *layout, in_patch, TRACED_BLOCK.marker, call_signature)
 
 
 @torch.compiler.assume_constant_result
 def _number_of(backend: AttentionFn, **keywords: Any) -> int:
-    manner = backend, tuple(keywords.items())
-    if manner not in _manners:
-        _manners.append(manner)
-    return _manners.index(manner)
+    call_signature = backend, tuple(keywords.items())
+    if call_signature not in _call_signatures:
+        _call_signatures.append(call_signature)
+    return _call_signatures.index(call_signature)
 
 
 @torch.library.custom_op(f"{NAMESPACE}::host_attention", mutates_args=())
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None, scale: float | None,
-    skip_reshape: bool, skip_output_reshape: bool, in_patch: bool, manner: int,
+    skip_reshape: bool, skip_output_reshape: bool, in_patch: bool, block_marker: Tensor, call_signature: int,
 ) -> Tensor:  # fmt: skip
-    backend, constants = _manners[manner]
+    backend, constants = _call_signatures[call_signature]
     keywords = dict(constants, mask=mask, skip_reshape=skip_reshape, skip_output_reshape=skip_output_reshape)
     keywords |= {} if scale is None else {"scale": scale}
-    now: _Serving | None = getattr(_thread, "serving", None)
+    now: ActiveOverride | None = getattr(_thread, "active", None)
     if now is None:  # a sampler without Winnow has inherited the graph
         out = backend(q, k, v, heads, **keywords)
     else:
-        out = now.attention(
-            backend, q, k, v, heads, transformer_options=now.options | {IN_PATCH_KEY: in_patch}, **keywords
-        )
+        options = now.options | {IN_PATCH_KEY: in_patch}
+        if (layer := layer_of(block_marker)) is not None:
+            options[TRACED_LAYER_KEY] = layer
+        out = now.attention(backend, q, k, v, heads, transformer_options=options, **keywords)
     out = out.to(q.dtype)
     return out.transpose(1, 2).contiguous().transpose(1, 2) if skip_output_reshape else out.contiguous()
 

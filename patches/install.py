@@ -1,6 +1,6 @@
 """Puts Winnow on a clone of a model, and on top of the attention overrides of each of its sampling passes.
 
-The host has one slot for an override, and a later node may overwrite it. So the override that does the work goes in
+ComfyUI has one slot for an override, and a later node may overwrite it. So the override that does the work goes in
 when a pass starts, on that pass's own copy of the options; no state outlives the pass but its record, and the
 list of files that count against a capture's limit.
 """
@@ -18,19 +18,16 @@ from ..report.passes import PassReport
 from ..report.text import summarize, warnings
 from ..sampling.emphasis import Emphasis
 from ..sampling.errors import log_and_ignore
-from ..sampling.record import RunRecord
+from ..sampling.record import Route, RunRecord
 from ..sampling.schedule import Schedule
 from ..sampling.settings import Settings
-from .call import AttentionFn, Override, hand_on
+from .call import SLOT, AttentionFn, Override, pass_through
 from .capture.request import CaptureRequest
 from .compile import COMPILE_KEY, forbids_breaks, must_break_graphs, override_for, with_own_graphs
 from .history import file_pass
-from .run import Run
+from .run import ComfyRun
 
 KEY = "winnow"
-SLOT = "optimized_attention_override"
-
-
 RUNNING_KEY = "winnow_running"  # in the options of a pass
 
 logger = logging.getLogger("winnow")
@@ -45,7 +42,7 @@ def patch_model(model: ModelPatcher, settings: Settings) -> ModelPatcher:
     clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, SamplingWrapper(settings))
     options = clone.model_options.setdefault("transformer_options", {})
-    options[SLOT] = PassthroughOverride(without_standby(options.get(SLOT)))
+    options[SLOT] = PassthroughOverride(without_passthrough(options.get(SLOT)))
     return clone
 
 
@@ -64,7 +61,7 @@ def last_record(model: ModelPatcher) -> RunRecord | None:
 
 
 class SamplingWrapper:
-    """The host's OUTER_SAMPLE wrapper: one `Run` for each pass, and one log line at its end, cancelled or not."""
+    """ComfyUI's OUTER_SAMPLE wrapper: one `ComfyRun` for each pass, and one log line at its end, cancelled or not."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -83,11 +80,11 @@ class SamplingWrapper:
         guider = executor.class_obj
         patcher, original = guider.model_patcher, guider.model_options
         options = copy_nested_dicts(original.get("transformer_options", {}))
-        previous = without_standby(options.get(SLOT))
-        settings, notes = settle(self.settings, patcher)
+        previous = without_passthrough(options.get(SLOT))
+        settings, notes = resolve_conflicts(self.settings, patcher)
         # Asked for now, not when the node ran: a shift node may come after ours.
         schedule = Schedule(settings, sigmas.tolist(), patcher.get_model_object("model_sampling").percent_to_sigma)
-        run = Run(settings, schedule, patcher.model.diffusion_model, previous)
+        run = ComfyRun(settings, schedule, patcher.model.diffusion_model, previous)
         run.record.notes += notes
         _install(run, options, original, previous)
         guider.model_options = original | {"transformer_options": options}
@@ -99,12 +96,14 @@ class SamplingWrapper:
         finally:
             guider.model_options = original
             self.last_record = record = run.finish()
+            if previous is not None and len(record.on(Route.PASSED_THROUGH)) < len(record.entries):
+                record.override = getattr(previous, "__qualname__", type(previous).__qualname__)
             with log_and_ignore("report a pass"):
                 logger.log(logging.WARNING if warnings(record) else logging.INFO, "%s", summarize(record))
                 file_pass(PassReport.of(record, type(patcher.model).__name__))
 
 
-def _install(run: Run, options: dict[str, Any], model_options: dict[str, Any], previous: Override | None) -> None:
+def _install(run: ComfyRun, options: dict[str, Any], model_options: dict[str, Any], previous: Override | None) -> None:
     options[RUNNING_KEY] = True
     breaks_graphs = must_break_graphs(model_options, previous)
     if breaks_graphs and forbids_breaks(model_options):
@@ -122,10 +121,10 @@ def _no_override(backend: AttentionFn, *args: Any, **kwargs: Any) -> Tensor:
 
 
 class PassthroughOverride:
-    """Holds the slot between passes, and hands every call on.
+    """Holds the slot between passes, and passes every call through.
 
     During a pass it is reached only if a later node chained to it, by calls that the pass has already declined.
-    At any other time the model is being run by a sampler that skips the host's wrappers, and the user is told.
+    At any other time the model is being run by a sampler that skips ComfyUI's wrappers, and the user is told.
     """
 
     def __init__(self, previous: Override | None) -> None:
@@ -139,19 +138,19 @@ class PassthroughOverride:
                 "Winnow is idle: this sampler runs the model without ComfyUI's sampling wrappers. "
                 "Use KSampler or SamplerCustomAdvanced."
             )
-        return hand_on(self.previous, backend, args, kwargs)
+        return pass_through(self.previous, backend, args, kwargs)
 
 
-def without_standby(override: Override | None) -> Override | None:
+def without_passthrough(override: Override | None) -> Override | None:
     return override.previous if isinstance(override, PassthroughOverride) else override
 
 
 def _has_host_sparsity(patcher: ModelPatcher) -> bool:
-    """The host's own sparse node puts itself above ours at every step, and hands down only what must stay dense."""
+    """ComfyUI's own sparse node puts itself above ours at every step, and hands down only what must stay dense."""
     return bool(patcher.get_callbacks(CallbacksMP.ON_PREPARE_STATE, HOST_SPARSE_KEY))
 
 
-def settle(settings: Settings, patcher: ModelPatcher) -> tuple[Settings, list[str]]:
+def resolve_conflicts(settings: Settings, patcher: ModelPatcher) -> tuple[Settings, list[str]]:
     """The settings for this pass, and what to tell the user."""
     notes = []
     if settings.overrules_sparsity:
@@ -163,6 +162,6 @@ def settle(settings: Settings, patcher: ModelPatcher) -> tuple[Settings, list[st
     if any(type(module).__name__ == "ComfyAttention" and getattr(module, "function", None) for module in modules):
         notes.append(
             "This checkpoint chooses its own attention, which ComfyUI drops under any attention node: calls that were "
-            "handed on ran on the usual backend."
+            "passed through ran on the usual backend."
         )
     return settings, notes

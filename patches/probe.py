@@ -1,11 +1,14 @@
 """Measures the host's attention on a slice of a call's queries. Its time is proportional to their number."""
 
+import re
 from typing import NamedTuple
 
 from ..sampling.stopwatch import Stopwatch
-from .call import AttentionFn, ComfyCall
+from .call import AttentionFn, ComfyCall, Override
 
 HOST_MODULE = "comfy.ldm.modules.attention"
+# Overrides that only swap the backend: KJNodes' Sage and Flash patches, and ComfyUI's Model Attention Backend.
+PLAIN_BACKENDS = re.compile(r"attention_override_(sage|flash|pytorch|xformers)$|\.set_model_optimized_attention\.")
 MIN_ROWS = 65536  # over all heads and the batch: four waves of 128-row tiles on the largest GPUs
 SHARE = 16  # or one query in this many, if that is more
 TRIES = 2  # the first may compile
@@ -23,6 +26,10 @@ class Probe(NamedTuple):
 def can_probe(backend: AttentionFn) -> bool:
     """The host's own backends keep no state. Another pack's function may count its calls."""
     return getattr(backend, "__module__", None) == HOST_MODULE
+
+
+def is_plain_backend(override: Override | None) -> bool:
+    return bool(PLAIN_BACKENDS.search(getattr(override, "__qualname__", "")))
 
 
 def probe(backend: AttentionFn, call: ComfyCall) -> Probe:

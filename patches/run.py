@@ -1,46 +1,65 @@
-"""One sampling pass under Winnow: it follows the model's forwards and serves their attention calls."""
+"""ComfyUI's side of one sampling pass: it follows the forwards, and offers their attention calls to the core."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
+import comfy.model_management
+from comfy.patcher_extension import WrapperExecutor
 from torch import Tensor, nn
 
+from ..sampling.call import CallSite, Forward
+from ..sampling.causes import Cause, Reason
+from ..sampling.dispatch import PipelineHooks
 from ..sampling.errors import log_and_ignore
-from ..sampling.plan_cache import PlanCache
+from ..sampling.layers import RunningBlock, uncompiled
 from ..sampling.record import CallRecord, Route, RunRecord
+from ..sampling.run import Run
 from ..sampling.schedule import Schedule
 from ..sampling.settings import Settings
-from ..sampling.tokens import ForwardInputs, TokenLayout
+from ..sampling.stopwatch import Stopwatch
+from ..sampling.tokens import TokenLayout
 from .block_patches import IN_PATCH_KEY, marking_patches
-from .call import AttentionFn, ComfyCall, Override, hand_on
+from .call import AttentionFn, ComfyCall, Override, pass_through
 from .capture.recorder import Recorder
-from .compile import serving
-from .dispatch import Dispatcher
-from .families import class_of, family_of
-from .families.layers import Layer, Layers
-from .forward import FORWARD_KEY, Forward, reader_for
-from .gains import architecture
-from .protection import sparsity_for
-from .routing import route, why_dense
-from .timing import TIMED_TOKENS, Timing
+from .compat import pause_malloc_graph, survives_out_of_memory
+from .compile import TRACED_LAYER_KEY, active_override
+from .families import family_of, layers_of, resolver_for
+from .families.layout import ForwardInputs, LayoutResolver
+from .timing import Timing
 
+FORWARD_KEY = "winnow_forward"
 DEFAULT_BACKENDS = frozenset({"attention_pytorch", "attention_xformers"})  # what ComfyUI picks on a GPU, unasked
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-class Run:
+
+class ComfyForward(NamedTuple):
+    """It travels in that forward's options, as several GPUs may run forwards at once."""
+
+    forward: Forward
+    resolve: LayoutResolver
+    block: RunningBlock
+
+
+class ComfyRun:
     def __init__(self, settings: Settings, schedule: Schedule, model: nn.Module, previous: Override | None) -> None:
-        self._settings, self._schedule, self._model, self._previous = settings, schedule, model, previous
-        self._family, self._layers = family_of(model), Layers(model)
-        self.record = RunRecord(schedule.steps, family=self._family.name, for_speed=settings.for_speed)
-        self.plans = PlanCache()
-        self._dispatcher = Dispatcher(self.record, self.plans)
-        self._timing = Timing(self.record, has_override=previous is not None)
-        labels = schedule.steps, self._family.name, class_of(model).__name__
-        self._capturings = [Recorder(request, *labels) for request in settings.captures]
+        self._model, self._previous, self._family = model, previous, family_of(model)
+        # Found now, as some block caches swap the model's list of blocks during each forward.
+        self._block_of = functools.cache(lambda module: RunningBlock(layers_of(module)))
+        layers = len(self._block_of(uncompiled(model)).layers)
+        hooks = PipelineHooks(comfy.model_management.processing_interrupted, pause_malloc_graph, survives_out_of_memory)
+        self._run = Run(settings, schedule, layers, hooks)
+        self.record = self._run.record
+        self.record.family = self._family.name
+        self._emphasis = settings.emphasis if any(settings.emphasis) else None
+        self._timing = Timing(self.record, previous)
+        labels = self._family.name, type(uncompiled(model)).__name__
+        self._recorders = [Recorder(request, schedule, layers, *labels) for request in settings.captures]
 
     def apply_model(
         self,
-        executor: Callable[..., Tensor],
+        executor: WrapperExecutor,
         x: Tensor,
         t: Tensor,
         c_concat: Tensor | None = None,
@@ -49,113 +68,95 @@ class Run:
         transformer_options: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """The host's APPLY_MODEL wrapper. Reading sigma waits for the GPU, so it is done here, once a forward."""
+        """ComfyUI's APPLY_MODEL wrapper. Reading sigma waits for the GPU, so it is done here, once a forward."""
         options = transformer_options or {}
-        sigma = float(options.get("sigmas", t).max())
-        step, cause = self._schedule.step_at(sigma), self._schedule.why_dense(sigma)
+        forward = self._run.begin_forward(float(options.get("sigmas", t).max()), x, _window_of(options))
+        model = uncompiled(executor.class_obj.diffusion_model)  # each GPU has a copy of its own
         context = c_crossattn if isinstance(c_crossattn, Tensor) else None
-        reader = reader_for(self._family, ForwardInputs(self._model, x, context, kwargs, options))
-        forward = Forward(step, cause, None if cause else self.plans.identify(options, sigma, step), reader)
-        marks = marking_patches(options) if self._settings.sparsity or self._capturings else {}
-        options = options | {FORWARD_KEY: forward} | marks
-        with serving(self.attention, options):
-            out = executor(x, t, c_concat, c_crossattn, control, options, **kwargs)
-        self._layers.learn_depths(forward.counted)
-        return out
+        resolve = resolver_for(self._family, ForwardInputs(model, x, context, kwargs, options))
+        block = self._block_of(model)
+        marks = marking_patches(options) if self._run.settings.sparsity or self._recorders else {}
+        options = options | {FORWARD_KEY: ComfyForward(forward, resolve, block)} | marks
+        with block.following(), active_override(self.attention, options):
+            return executor(x, t, c_concat, c_crossattn, control, options, **kwargs)
 
     def attention(self, backend: AttentionFn, *args: Any, **kwargs: Any) -> Tensor:
-        """The host's attention override. Up to handing a call on, it must cost only microseconds."""
-        options = kwargs.get("transformer_options") or {}
-        forward: Forward | None = options.get(FORWARD_KEY)
-        call = self._read(forward, args, kwargs)
-        if forward is None or call is None:
-            return hand_on(self._previous, backend, args, kwargs)
-
-        entry, layer = self._enter(call, forward, options)
-        if entry.emphasised:
-            args, kwargs = call.biased(self._settings.emphasis.key_bias(entry.emphasised, call.kv_len, call.q.device))
-            call = ComfyCall(*args, **kwargs)
-        if entry.known is not None:
-            for capturing in self._capturings:
-                capturing.see(call, entry.known, forward.step, layer, options)
-        other_backend = self._previous is not None or getattr(backend, "__name__", None) not in DEFAULT_BACKENDS
-        path, precision, entry.reason = route(self._settings, call, entry, architecture(call.q.device), other_backend)
-        if precision is not None:
-            out = self._on_kernels(backend, call, precision, forward if path is Route.SPARSE else None, entry)
-            if out is not None:
-                return out
-        if min(call.q_len, call.kv_len) < TIMED_TOKENS or self._timing.count_untimed(call, entry):
-            return hand_on(self._previous, backend, args, kwargs)
-        watch = self._timing.start(call)
-        out = hand_on(self._previous, backend, args, kwargs)
-        self._timing.stop(watch, call, entry, backend)
+        """ComfyUI's attention override. A call that is passed through must cost only microseconds."""
+        out, (args, kwargs), watch = self._offer(backend, args, kwargs)
+        if out is None:
+            out = pass_through(self._previous, backend, args, kwargs)
+            if watch is not None:
+                watch.stop()
         return out
 
     def finish(self) -> RunRecord:
-        self.plans.clear()
-        record = self.record
-        _note_idle_inputs(record, self._settings)
-        if self._previous is not None and any(entry.path is not Route.HANDED_ON for entry in record.entries):
-            record.override = getattr(self._previous, "__qualname__", type(self._previous).__qualname__)
-        with log_and_ignore("read the audits"):
-            record.close()
+        record = self._run.finish()
         with log_and_ignore("read the times"):
             self._timing.close()
-        for capturing in self._capturings:
+        for recorder in self._recorders:
             with log_and_ignore("report a capture"):
-                capturing.finish(record.stopped)
+                recorder.finish(record.stopped)
         return record
 
-    def _read(self, forward: Forward | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ComfyCall | None:
-        """None for a call that is not Winnow's to route, which goes on record with the reason."""
-        if forward is None:
-            entry = CallRecord(None, None, Route.HANDED_ON, "outside the model", "only the sampled model is patched")
-        else:
-            try:
-                return ComfyCall(*args, **kwargs)
-            except (AttributeError, IndexError, TypeError, ZeroDivisionError):
-                reason = "Winnow cannot read these arguments"
-                entry = CallRecord(forward.step, None, Route.HANDED_ON, "of an unknown kind", reason)
-        self.record.entries.append(entry)
-        return None
+    def _offer(
+        self, backend: AttentionFn, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Tensor | None, Arguments, Stopwatch | None]:
+        """The kernels' output. If it is None, the arguments to pass through, and perhaps a stopwatch to stop after."""
+        options = kwargs.get("transformer_options") or {}
+        current: ComfyForward | None = options.get(FORWARD_KEY)
+        if current is None:
+            self.record.entries.append(CallRecord(None, None, why_dense=Cause.OUTSIDE_MODEL, reason=Reason.NOT_SAMPLED))
+            return None, (args, kwargs), None
+        try:
+            call = ComfyCall(*args, **kwargs)
+        except (AttributeError, IndexError, TypeError, ZeroDivisionError):
+            step = current.forward.step
+            self.record.entries.append(CallRecord(step, None, why_dense=Cause.UNKNOWN_KIND, reason=Reason.UNREADABLE))
+            return None, (args, kwargs), None
 
-    def _enter(self, call: ComfyCall, forward: Forward, options: dict[str, Any]) -> tuple[CallRecord, Layer]:
-        """Put the call on record, with what it is and whether it may be sparse."""
-        tokens = forward.reader(call.q_len, call.kv_len)
-        found = "inside another node's block patch" if options.get(IN_PATCH_KEY) else tokens
-        layer = self._layers.locate(options, forward.counted, call.q_len, isinstance(found, TokenLayout))
-        cause = why_dense(self._settings, call, found, layer, forward.why_dense)
-        entry = CallRecord(forward.step, layer.number, Route.HANDED_ON, cause, None, call.q_len)
-        if isinstance(found, TokenLayout):
-            entry.known = found
-        if isinstance(tokens, TokenLayout) and any(self._settings.emphasis):  # a patch may run the model's own block
-            entry.emphasised = self._settings.emphasis.spans_in(tokens)
-        self.record.entries.append(entry)
-        return entry, layer
+        site = self._locate(call, current, options, backend)
+        if site.emphasised and self._emphasis:
+            args, kwargs = call.biased(self._emphasis.key_bias(site.emphasised, call.kv_len, call.q.device))
+            call = ComfyCall(*args, **kwargs)
+        for recorder in self._recorders:
+            recorder.see(call, site, options)
 
-    def _on_kernels(
-        self, backend: AttentionFn, call: ComfyCall, precision: str, sparse_in: Forward | None, entry: CallRecord
-    ) -> Tensor | None:
-        sparsity = place = None
-        if sparse_in is not None:
-            sparsity, place = sparsity_for(self._settings, call, entry, self.record), sparse_in.next_place(entry)
-        watch = self._timing.start(call)
-        out = self._dispatcher.attend(call, precision, sparsity, entry, place)
+        decision = self._run.route(call, site)
+        watch = None if decision.path is Route.PASSED_THROUGH else self._timing.start(call)
+        out, entry = self._run.attend(call, site, decision)
         if out is not None:
             self._timing.stop(watch, call, entry, backend)
-        return out
+            return out, (args, kwargs), None
+        if decision.path is not Route.PASSED_THROUGH:
+            comfy.model_management.throw_exception_if_processing_interrupted()
+        return None, (args, kwargs), self._timing.start_passed_through(call, entry)
+
+    def _locate(
+        self, call: ComfyCall, current: ComfyForward, options: Mapping[str, Any], backend: AttentionFn
+    ) -> CallSite:
+        tokens = current.resolve(call.q_len, call.kv_len)
+        is_main, in_patch = isinstance(tokens, TokenLayout), options.get(IN_PATCH_KEY)
+        layer = options.get(TRACED_LAYER_KEY, current.block.layer)
+        if layer is None and is_main and not in_patch:
+            layer = self._announced_layer(options)
+        # A patch may run the model's own block, so its calls are emphasised too.
+        emphasised = self._emphasis.spans_in(tokens) if self._emphasis and isinstance(tokens, TokenLayout) else ()
+        other_backend = self._previous is not None or getattr(backend, "__name__", None) not in DEFAULT_BACKENDS
+        return CallSite(current.forward, layer, Cause.IN_BLOCK_PATCH if in_patch else tokens, emphasised, other_backend)
+
+    def _announced_layer(self, options: Mapping[str, Any]) -> int | None:
+        """ComfyUI's index, for a model that calls its blocks' methods directly, which no hook sees."""
+        if "block_index" not in options or "total_blocks" not in options:
+            return None
+        # Flux and its relatives number their double and their single blocks apart. Users see one stack.
+        before = len(getattr(self._model, "double_blocks", ())) if options.get("block_type") == "single" else 0
+        return before + int(options["block_index"])
 
 
-def _note_idle_inputs(record: RunRecord, settings: Settings) -> None:
-    """Those that name steps, layers or kinds of token which the pass did not have."""
-    if settings.dense_steps.misses(record.steps):
-        record.note(f"dense_steps names none of this sampler's steps, which are 0 to {record.steps - 1}.")
-    depth = 1 + max((entry.layer for entry in record.entries if entry.layer is not None), default=-1)
-    if depth and settings.dense_layers.misses(depth):
-        record.note(f"dense_layers names none of this model's layers, which are 0 to {depth - 1}.")
-    found = {span.kind for entry in record.entries for span in entry.emphasised}
-    if record.entries and (missing := [kind for kind in settings.emphasis.kinds if kind not in found]):
-        record.note(
-            f"Winnow Emphasis changed nothing for {' and '.join(missing)}: Winnow found no such tokens in this "
-            "model's self-attention."
-        )
+def _window_of(options: Mapping[str, Any]) -> Hashable:
+    """The frames of a context window. Other packs write to these options too, so they may be anything."""
+    try:
+        frames = tuple(map(int, options["context_window"].index_list))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        frames = None
+    return frames, str(options.get("uuids"))

@@ -1,38 +1,48 @@
 """A run's attention time, and what the same calls take without Winnow. Nothing is read until the run ends."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable
 from statistics import median
 
 from ..sampling.errors import log_and_ignore
-from ..sampling.record import CallRecord, Route, RunRecord
+from ..sampling.record import CallRecord, RunRecord
 from ..sampling.stopwatch import Stopwatch, can_time
-from .call import AttentionFn, ComfyCall
-from .compat import unrecorded
-from .probe import Probe, can_probe, probe
+from .call import AttentionFn, ComfyCall, Override
+from .compat import pause_malloc_graph
+from .probe import Probe, can_probe, is_plain_backend, probe
 
-TIMED_TOKENS = 4096  # a handed-on call with fewer queries or keys is not worth two events
+TIMED_TOKENS = 4096  # a passed-through call with fewer queries or keys is not worth two events
 STALL = 20  # a call that takes this many times its kind's median was compiling; the guard costs at most 1 / density
-ENOUGH_CALLS = 2  # handed-on calls of a shape that make a probe needless: the first may compile
-MOST_CALLS = 8  # handed-on calls of a shape that are timed, as events cost microseconds; the rest count as their median
+ENOUGH_CALLS = 2  # passed-through calls of a shape that make a probe needless: the first may compile
+MOST_CALLS = (
+    8  # passed-through calls of a shape that are timed, as events cost microseconds; the rest count as their median
+)
 
 Timed = list[tuple[CallRecord, Stopwatch]]
 
 
 class Timing:
-    def __init__(self, record: RunRecord, has_override: bool) -> None:
-        self._record, self._has_override = record, has_override
+    def __init__(self, record: RunRecord, previous: Override | None) -> None:
+        self._record = record
+        self._probed_override = previous if is_plain_backend(previous) else None
+        self._skips_override = previous is not self._probed_override
         self._served: dict[Hashable, Timed] = defaultdict(list)  # by the call's signature, as are the next three
-        self._handed_on: dict[Hashable, Timed] = defaultdict(list)
+        self._passed_through: dict[Hashable, Timed] = defaultdict(list)
         self._untimed: dict[Hashable, list[CallRecord]] = defaultdict(list)
         self._probes: dict[Hashable, Probe | None] = {}
 
-    def count_untimed(self, call: ComfyCall, entry: CallRecord) -> bool:
-        """True if enough calls like this handed-on one have been timed."""
+    def start_passed_through(self, call: ComfyCall, entry: CallRecord) -> Stopwatch | None:
+        """The caller stops it. None if the call is short, or if enough like it have been timed."""
+        if min(call.q_len, call.kv_len) < TIMED_TOKENS:
+            return None
         signature = call.signature()
-        if enough := len(self._handed_on[signature]) >= MOST_CALLS:
+        if len(self._passed_through[signature]) >= MOST_CALLS:
             self._untimed[signature].append(entry)
-        return enough
+            return None
+        if (watch := self.start(call)) is not None:
+            self._passed_through[signature].append((entry, watch))
+        return watch
 
     def start(self, call: ComfyCall) -> Stopwatch | None:
         with log_and_ignore("time a call"):
@@ -45,18 +55,21 @@ class Timing:
         with log_and_ignore("time a call"):
             watch.stop()
             signature = call.signature()
-            if entry.path is Route.HANDED_ON:
-                self._handed_on[signature].append((entry, watch))
-                return
             self._served[signature].append((entry, watch))
-            if signature not in self._probes and len(self._handed_on[signature]) < ENOUGH_CALLS and can_probe(backend):
+            if (
+                signature not in self._probes
+                and len(self._passed_through[signature]) < ENOUGH_CALLS
+                and can_probe(backend)
+            ):
                 self._probes[signature] = None  # one that fails is not tried again
-                with unrecorded():
+                if self._probed_override is not None:
+                    backend = functools.partial(self._probed_override, backend)
+                with pause_malloc_graph():
                     self._probes[signature] = probe(backend, call)
 
     def close(self) -> None:
         """Write the times into the record's entries."""
-        for timed in self._handed_on.values():
+        for timed in self._passed_through.values():
             for entry, watch in timed:
                 entry.seconds = entry.dense_seconds = watch.seconds()
         for signature, entries in self._untimed.items():
@@ -73,12 +86,12 @@ class Timing:
                 self._settle(kind)
 
     def _dense_seconds(self, signature: Hashable) -> float | None:
-        """Whole calls that were handed on are the best measure: they ran through any other pack's override too."""
-        if len(handed_on := self._handed_on[signature]) >= ENOUGH_CALLS:
-            return median(watch.seconds() for _, watch in handed_on[1:])
+        """Whole calls that were passed through are the best measure: they ran through any other pack's override too."""
+        if len(passed_through := self._passed_through[signature]) >= ENOUGH_CALLS:
+            return median(watch.seconds() for _, watch in passed_through[1:])
         if (probed := self._probes.get(signature)) is None:
             return None
-        self._record.estimate_skips_override = self._has_override
+        self._record.estimate_skips_override = self._skips_override
         return probed.seconds()
 
     def _settle(self, kind: Timed) -> None:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ..kernels.spec.spans import total
-from ..sampling import causes
+from ..sampling.causes import Cause
 from ..sampling.record import CallRecord, Route, RunRecord
 
 NOTABLE_WARM_UP = 0.5  # seconds
@@ -18,13 +18,13 @@ UNSEEN = (
 )
 # For a pass without a kernel call. The first of these that kept a call dense is the one to change.
 CURES = {
-    None: "The calls that were due to be sparse were handed on: see the reason that is given for them.",
-    causes.IN_DENSE_LAYERS: "Name fewer layers in dense_layers.",
-    causes.COUNTING_LAYERS: "Write dense_layers without negative numbers.",
-    causes.IN_DENSE_STEPS: "Name fewer steps in dense_steps.",
-    causes.BEFORE_START: "Lower start_percent: this pass ends before it.",
-    causes.AFTER_END: "Raise end_percent: this pass starts after it.",
-    causes.SPARSITY_OFF: "Turn sparsity on.",
+    None: "The calls that were due to be sparse were passed through: see the reason that is given for them.",
+    Cause.IN_DENSE_LAYERS: "Name fewer layers in dense_layers.",
+    Cause.UNKNOWN_LAYER: "Clear dense_layers: Winnow cannot tell this model's layers apart.",
+    Cause.IN_DENSE_STEPS: "Name fewer steps in dense_steps.",
+    Cause.BEFORE_START: "Lower start_percent: this pass ends before it.",
+    Cause.AFTER_END: "Raise end_percent: this pass starts after it.",
+    Cause.SPARSITY_OFF: "Turn sparsity on.",
 }
 
 
@@ -72,7 +72,10 @@ def _emphasis(record: RunRecord) -> str | None:
 
 
 def _override(record: RunRecord) -> str | None:
-    return record.override and f"Another attention override, {record.override}, got only the calls that were handed on."
+    return (
+        record.override
+        and f"Another attention override, {record.override}, got only the calls that were passed through."
+    )
 
 
 def _audit(record: RunRecord) -> str | None:
@@ -90,7 +93,7 @@ def _audit(record: RunRecord) -> str | None:
 
 def _time(record: RunRecord) -> str | None:
     timed = [entry for entry in record.entries if entry.seconds is not None]
-    if all(entry.path is Route.HANDED_ON for entry in timed):
+    if all(entry.path is Route.PASSED_THROUGH for entry in timed):
         return None
     text = f"Attention took {_seconds(sum(entry.seconds or 0 for entry in timed))}"
     if any(entry.dense_seconds is None for entry in timed):
@@ -114,10 +117,10 @@ def _modes(entries: list[CallRecord]) -> str:
 
 
 def _reasons(entries: list[CallRecord]) -> str:
-    """Counts by why a call was dense, gathered under why it was handed on so that each reason is said once."""
+    """Counts by why a call was dense, gathered under why it was passed through so that each reason is said once."""
     groups: dict[str | None, Counter[str]] = {}
     for entry in entries:
-        groups.setdefault(entry.reason, Counter())[entry.why_dense or "due to be sparse"] += 1
+        groups.setdefault(entry.detail or entry.reason, Counter())[entry.why_dense or "due to be sparse"] += 1
     parts = []
     for reason, kinds in groups.items():
         counts = ", ".join(f"{count} x {kind}" for kind, count in kinds.most_common())
@@ -144,6 +147,8 @@ def speedup_warning(record: RunRecord) -> str | None:
     """None if the pass gained, or at least lost nothing."""
     if record.stopped:
         return None
+    if record.winner is not None:  # its note says what to do
+        return None
     if not record.entries:
         return UNSEEN
     if not record.for_speed:
@@ -161,7 +166,7 @@ def _cure_for_idling(entries: list[CallRecord]) -> str:
     for cause, cure in CURES.items():
         if cause in found:
             return cure
-    if short := [entry.tokens for entry in entries if (entry.why_dense or "").endswith(causes.UNDER_MIN_TOKENS)]:
+    if short := [entry.tokens for entry in entries if entry.why_dense is Cause.UNDER_MIN_TOKENS]:
         return f"Set min_tokens to {max(short)} or less, or remove the node: short sequences gain little."
     return "It saw no self-attention that it can take: remove the node."
 

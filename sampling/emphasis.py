@@ -17,7 +17,7 @@ class Emphasis(NamedTuple):
     reference: float = 0.0
 
     def checked(self) -> "Emphasis":
-        """The host checks typed values, but not those that come over a link."""
+        """ComfyUI checks typed values, but not those that come over a link."""
         for name, value in self._asdict().items():
             if not (isinstance(value, int | float) and math.fabs(value) <= LIMIT):
                 raise ValueError(f"{name} is {value!r}. Give a number from -{LIMIT:g} to {LIMIT:g}; 0 changes nothing.")

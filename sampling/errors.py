@@ -14,7 +14,7 @@ def log_and_ignore(task: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if type(error).__name__ == "InterruptProcessingException":  # an Exception in older hosts
+        if type(error).__name__ == "InterruptProcessingException":  # an Exception in ComfyUI 0.18
             raise
         # As text: a log handler may keep its records, and one that held the exception would hold its tensors.
         logger.debug("Winnow could not %s:\n%s", task, traceback.format_exc())

@@ -1,11 +1,16 @@
-"""Keeps a run's token orders from step to step. Another input's order is worse than none, so keys are strict."""
+"""Keeps a run's token orders from step to step, and says which forwards may share them.
+
+Another latent's order is worse than none. The conditions of one latent gain from one order: under guidance their errors
+then cancel, instead of being multiplied by the scale.
+"""
 
 import threading
-from collections import Counter
-from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..kernels.spec.sparsity import Plan
 
@@ -13,12 +18,28 @@ PLAN_LIFETIME = 4  # sparse steps that a plan serves, its first included
 DEVICE_BUDGET = 256 * 2**20  # bytes of plans that stay in VRAM; the others wait in host memory
 # Context windows multiply the plans. Past this many bytes in all, calls plan afresh: a constant, so a seed repeats.
 TOTAL_BUDGET = 4 * 2**30
+SAMPLED_VALUES = 251  # of each latent, to tell it from the others
+
+
+def plan_expires(age: int, made_at: int, steps: int) -> bool:
+    """Whether a plan from step `made_at`, of a pass of `steps`, is made again once it has served `age` sparse steps."""
+    return age >= PLAN_LIFETIME
+
+
+class Latents(NamedTuple):
+    """The batch of one forward."""
+
+    key: Hashable  # the same at every step, and for every condition
+    distinct: int  # its first items; the others repeat them in turn, once for each further condition
+    batch: int
 
 
 class Kept(NamedTuple):
     plan: Plan
-    born: int  # sparse steps before the one that made it
+    made_at: int  # the step
+    age: int  # sparse steps since
     on_device: bool
+    expired: bool = False
 
 
 class PlanCache:
@@ -28,37 +49,43 @@ class PlanCache:
         self.device_bytes = self.total_bytes = 0
         self._kept: dict[Hashable, Kept] = {}
         self._lock = threading.Lock()
-        self._sparse_steps, self._step = -1, -1  # how many sparse steps came before this one, and its number
+        self._step = -1
         self._sigma: float | None = None
-        self._seen: Counter[Hashable] = Counter()
-        self._device_is_full = False
+        self._seen: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)  # this sigma's latents, numbered in turn
+        self._device_is_full = self._has_pinned = False
 
-    def identify(self, options: Mapping[str, Any], sigma: float, step: int) -> Hashable | None:
-        """Begin a forward that may be sparse. Returns what its like at other steps shares with it, if that is known."""
+    def begin_forward(self, step: int, steps: int, sigma: float, latent: Tensor, window: Hashable) -> Latents:
+        """For a forward that may be sparse. Reading the latent waits for the GPU, as reading sigma just did.
+
+        Latents are told apart by their values, since tiling and area conditions leave no other trace. Tiles come in
+        the same order at every step.
+        """
+        values = latent.flatten(1)
+        items = [tuple(item) for item in values[:, :: max(1, values.shape[1] // SAMPLED_VALUES) | 1].tolist()]
+        batch = len(items)
+        distinct = next(count for count in range(1, batch + 1) if items == items[:count] * (batch // count))
         with self._lock:
             if step != self._step:
-                self._sparse_steps, self._step = self._sparse_steps + 1, step
-                for key in [key for key, kept in self._kept.items() if self._sparse_steps - kept.born >= PLAN_LIFETIME]:
-                    self._drop(key)
+                self._step = step
+                self._age(steps)
             if sigma != self._sigma:
-                self._sigma, self._seen = sigma, Counter()
-            subject = _subject(options)
-            if subject is None:
-                return None
-            # Tiles and perturbed guidance evaluate one condition several times at a sigma, in a fixed order.
-            self._seen[subject] += 1
-            return subject, self._seen[subject]
+                self._sigma = sigma
+                self._seen.clear()
+            seen = self._seen[window, latent.device]
+            numbers = tuple(seen.setdefault(item, len(seen)) for item in items[:distinct])
+        return Latents((window, latent.device, numbers), distinct, batch)
 
-    def get(self, key: Hashable) -> Plan | None:
-        kept = self._kept.get(key)
-        return None if kept is None else kept.plan
+    def get(self, key: Hashable) -> Kept | None:
+        return self._kept.get(key)
 
     def keep(self, key: Hashable, plan: Plan) -> None:
         with self._lock:
+            if key in self._kept:
+                self._drop(key)
             if self.total_bytes + plan.nbytes > TOTAL_BUDGET:
                 return
             on_device = not self._device_is_full and self.device_bytes + plan.nbytes <= DEVICE_BUDGET
-            self._kept[key] = Kept(plan if on_device else plan.to(torch.device("cpu")), self._sparse_steps, on_device)
+            self._kept[key] = Kept(plan if on_device else self._to_host(plan), self._step, 0, on_device)
             self._count(self._kept[key], +1)
 
     def leave_device(self) -> None:
@@ -66,12 +93,28 @@ class PlanCache:
         with self._lock:
             self._device_is_full, self.device_bytes = True, 0
             for key, kept in self._kept.items():
-                self._kept[key] = Kept(kept.plan.to(torch.device("cpu")), kept.born, on_device=False)
+                self._kept[key] = kept._replace(plan=self._to_host(kept.plan), on_device=False)
 
     def clear(self) -> None:
         with self._lock:
             for key in list(self._kept):
                 self._drop(key)
+        if self._has_pinned:  # PyTorch would keep the pinned memory for the life of the process
+            torch.cuda.synchronize()
+            torch._C._host_emptyCache()
+
+    def _age(self, steps: int) -> None:
+        """An expired plan stays for one more step, as the start of its successor."""
+        for key, kept in list(self._kept.items()):
+            if kept.expired:
+                self._drop(key)
+            else:
+                age = kept.age + 1
+                self._kept[key] = kept._replace(age=age, expired=plan_expires(age, kept.made_at, steps))
+
+    def _to_host(self, plan: Plan) -> Plan:
+        self._has_pinned |= plan.q_order is not None and plan.q_order.is_cuda
+        return plan.to(torch.device("cpu"))
 
     def _drop(self, key: Hashable) -> None:
         self._count(self._kept.pop(key), -1)
@@ -79,14 +122,3 @@ class PlanCache:
     def _count(self, kept: Kept, sign: int) -> None:
         self.total_bytes += sign * kept.plan.nbytes
         self.device_bytes += sign * kept.plan.nbytes * kept.on_device
-
-
-def _subject(options: Mapping[str, Any]) -> Hashable | None:
-    """The forward's conditions and context window. Other packs write to these options too, so they may be anything."""
-    try:
-        window = options.get("context_window")
-        frames = None if window is None else tuple(map(int, window.index_list))
-        conditions = tuple(map(str, options["uuids"]))
-        return (conditions, tuple(map(int, options["cond_or_uncond"])), frames) if conditions else None
-    except (AttributeError, KeyError, TypeError, ValueError):
-        return None

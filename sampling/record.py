@@ -1,4 +1,4 @@
-"""What happened to each attention call of one sampling pass."""
+"""What happened to each attention call of one sampling pass. Only reports read it: no decision does."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -7,31 +7,35 @@ import torch
 from torch import Tensor
 
 from ..kernels.spec.spans import Spans
+from .causes import Cause, Reason
+from .settings import NodeInputs
 from .tokens import Span, TokenLayout
 
 
 class Route(Enum):
     SPARSE = "sparse"
     DENSE = "dense"
-    HANDED_ON = "handed on"
+    PASSED_THROUGH = "passed through"
 
 
 @dataclass(slots=True)
 class CallRecord:
-    """One attention call. `step` and `layer` are None for a call from outside the model, such as a ControlNet's."""
+    """One attention call. A layer that another node splits by heads makes several."""
 
-    step: int | None
-    layer: int | None
-    path: Route = Route.HANDED_ON
-    why_dense: str | None = None  # why it was not meant to be sparse
-    reason: str | None = None  # why it was handed on
+    step: int | None  # None outside the model, as in a ControlNet
+    layer: int | None  # None outside the model's blocks, as in a refiner
+    path: Route = Route.PASSED_THROUGH
+    why_dense: Cause | None = None
+    reason: Reason | None = None  # why it was passed through
+    detail: str | None = None  # a fuller message than `reason`, where there is one
     tokens: int = 0  # queries
-    precision: str | None = None  # None when handed on
-    triton: bool = False  # on a kernel path, False means that the torch twins ran it
-    planned: bool = False  # it made new token orders
-    known: TokenLayout | None = None  # for a call of the main attention
-    protected: Spans = ()  # of a sparse call
+    device: torch.device | None = None
+    token_layout: TokenLayout | None = None  # of a call of the main attention
     emphasised: tuple[Span, ...] = ()
+    precision: str | None = None  # None when passed through
+    triton: bool = False  # on a kernel path, False means that the PyTorch reference ran it
+    planned: bool = False  # it made new token orders
+    protected: Spans = ()  # the keys that a sparse call always kept
 
     # The rest is filled in when the run ends. A head is counted once for each item of the batch.
     density: float | None = None  # of a sparse call: the mean over heads
@@ -48,12 +52,15 @@ class RunRecord:
     steps: int = 0
     entries: list[CallRecord] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the user should know or change, each said once
+    layers: int = 0
     family: str | None = None
-    stopped: bool = False  # by an error or by the user
+    inputs: NodeInputs | None = None  # as in the settings
     for_speed: bool = True  # as in the settings
-    override: str | None = None  # another node's, if Winnow kept calls from it
+    stopped: bool = False  # by an error or by the user
+    override: str | None = None  # the name of another node's override, if Winnow kept calls from it
+    winner: str | None = None  # the name of a patch that kept self-attention from Winnow; a note says what to do
     warm_up_seconds: float = 0.0  # what the first calls of the kernels took beyond the later ones
-    estimate_skips_override: bool = False  # a dense estimate is of the host's backend, under another pack's override
+    estimate_skips_override: bool = False  # a dense estimate is of the backend alone, without another pack's override
     _unread: list[tuple[CallRecord, Tensor]] = field(default_factory=list, repr=False)
 
     def on(self, path: Route) -> list[CallRecord]:
@@ -63,19 +70,19 @@ class RunRecord:
         if text not in self.notes:
             self.notes.append(text)
 
-    def defer_findings(self, entry: CallRecord, density: Tensor, error: Tensor, raised: Tensor) -> None:
+    def defer_stats(self, entry: CallRecord, density: Tensor, error: Tensor, guard_level: Tensor) -> None:
         """Keep a copy of these (batch, heads) tensors for `close`: reading now would wait for the GPU on every call."""
-        self._unread.append((entry, torch.stack((density, error, raised)).flatten(1)))
+        self._unread.append((entry, torch.stack((density, error, guard_level)).flatten(1)))
 
     def close(self) -> None:
-        """Read the findings, in one transfer from each device."""
+        """Read the deferred stats, in one transfer from each device."""
         unread, self._unread = self._unread, []
-        for device in {findings.device for _, findings in unread}:
-            here = [(entry, findings) for entry, findings in unread if findings.device == device]
-            table = torch.cat([findings for _, findings in here], dim=1).cpu()
-            parts = table.split([findings.shape[1] for _, findings in here], dim=1)
+        for device in {stats.device for _, stats in unread}:
+            here = [(entry, stats) for entry, stats in unread if stats.device == device]
+            table = torch.cat([stats for _, stats in here], dim=1).cpu()
+            parts = table.split([stats.shape[1] for _, stats in here], dim=1)
             for (entry, _), part in zip(here, parts, strict=True):
-                density, error, raised = part.tolist()
-                entry.heads, entry.raised_heads = len(raised), sum(times > 0 for times in raised)
+                density, error, guard_levels = part.tolist()
+                entry.heads, entry.raised_heads = len(guard_levels), sum(level > 0 for level in guard_levels)
                 entry.density, entry.error = sum(density) / entry.heads, sum(error) / entry.heads
                 entry.worst_error = float(part[1].max())  # which, unlike max(), keeps a NaN

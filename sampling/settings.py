@@ -68,7 +68,7 @@ class Settings:
 
     @classmethod
     def from_inputs(cls, given: NodeInputs) -> "Settings":
-        """Raises ValueError, naming the input. The host checks typed values, but not those that come over a link."""
+        """Raises ValueError, naming the input. ComfyUI checks typed values, but not those that come over a link."""
         inputs = replace(given, **{name: getattr(NodeInputs, name) for name in ignored_inputs(vars(given))})
         _check_choice("precision", inputs.precision, PRECISIONS)
         _check_choice("quality", inputs.quality, QUALITIES)
@@ -104,7 +104,7 @@ class Settings:
     def after(self, earlier: "Settings") -> "Settings":
         """Two nodes as one. Emphases add up, and every capture is kept.
 
-        The later WinnowAttention decides sparsity, and what it would hand on gets the earlier one's precision.
+        The later WinnowAttention decides sparsity, and what it would pass through gets the earlier one's precision.
         """
         precisions, emphasis = self.precisions + earlier.precisions, self.emphasis.plus(earlier.emphasis)
         captures = earlier.captures + self.captures

@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ...sampling.call import CallSite
+from ...sampling.schedule import Schedule
 from ...sampling.tokens import TokenLayout
 from ..call import ComfyCall
 from ..capture_file import Capture, write_capture
-from ..compat import unrecorded
+from ..compat import pause_malloc_graph
 from ..environment import command_line
-from ..families.layers import Layer
 from .request import MEGABYTE, CaptureRequest
 
 FILES_IN_COMMAND = 8
@@ -25,31 +26,37 @@ PROMPT = 0  # the host's number for the positive condition
 
 
 class Recorder:
-    def __init__(self, request: CaptureRequest, steps: int, family: str | None, model: str) -> None:
-        self._request, self._steps, self._labels = request, steps, {"family": family, "model": model}
+    def __init__(
+        self, request: CaptureRequest, schedule: Schedule, layers: int, family: str | None, model: str
+    ) -> None:
+        self._request, self._schedule, self._layers = request, schedule, layers
+        self._labels = {"family": family, "model": model}
         self._files: dict[tuple[int, int], Path] = {}  # by step and layer
         self._number: int | None = None  # in the names of this pass's files
-        self._depth = 0  # as far as calls have shown it
+        self._saw_main_attention = False
         self._why_stopped: str | None = None
         self._lock = threading.Lock()  # several GPUs may evaluate at once
 
-    def see(self, call: ComfyCall, tokens: TokenLayout, step: int, layer: Layer, options: Mapping[str, Any]) -> None:
-        """Takes every call of the main attention. It only reads the tensors, and no failure leaves it."""
-        if call.unknown or call.needs_float32:  # Winnow hands these on, and a file could not say what they mean
+    def see(self, call: ComfyCall, site: CallSite, options: Mapping[str, Any]) -> None:
+        """Takes every call. It only reads the tensors, and no failure leaves it."""
+        step, steps, layer, tokens = site.forward.step, self._schedule.steps, site.layer, site.tokens
+        if layer is None or not isinstance(tokens, TokenLayout):
             return
-        self._depth = max(self._depth, layer.number + 1)
+        if call.unknown_keyword or call.needs_float32:  # a file could not say what these mean
+            return
+        self._saw_main_attention = True
         request = self._request
-        if not (request.steps.includes(step, self._steps) and request.layers.includes(layer.number, layer.depth or 0)):
+        if not (request.steps.includes(step, steps) and request.layers.includes(layer, self._layers)):
             return
-        with self._lock, unrecorded():
+        with self._lock, pause_malloc_graph():
             try:
-                if self._why_stopped is None and (step, layer.number) not in self._files and has_prompt(options):
-                    place = {"step": step, "steps": self._steps, "layer": layer.number, "layers": layer.depth or None}
-                    self._save(prompts_item(call, tokens, options, **place, **self._labels), step, layer.number)
+                if self._why_stopped is None and (step, layer) not in self._files and has_prompt(options):
+                    place = {"step": step, "steps": steps, "layer": layer, "layers": self._layers or None}
+                    self._save(prompts_item(call, tokens, options, **place, **self._labels), step, layer)
             except Exception as error:
                 cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
                 self._why_stopped = (
-                    f"It could not save step {step}, layer {layer.number}, and stopped: {cause}. Check that the output "
+                    f"It could not save step {step}, layer {layer}, and stopped: {cause}. Check that the output "
                     "folder is writable and has room, or lower max_megabytes. The render is not affected."
                 )
 
@@ -94,12 +101,12 @@ class Recorder:
         self._files[step, layer] = path
 
     def _why_idle(self) -> str:
-        if self._request.steps.misses(self._steps):
-            return f"steps names none of this sampler's steps, which are 0 to {self._steps - 1}."
-        if not self._depth:
+        if self._request.steps.misses(self._schedule.steps):
+            return f"steps names none of this sampler's steps, which are 0 to {self._schedule.steps - 1}."
+        if not self._saw_main_attention:
             return "It saw no self-attention that Winnow could take: Winnow's own line says why."
-        if self._request.layers.misses(self._depth):
-            return f"layers names none of this model's layers, which are 0 to {self._depth - 1}."
+        if self._request.layers.misses(self._layers):
+            return f"layers names none of this model's layers, which are 0 to {self._layers - 1}."
         return "Those layers did not reach it at those steps, as when a cache skips them. Name others."
 
 
@@ -120,7 +127,8 @@ def prompts_item(call: ComfyCall, tokens: TokenLayout, options: Mapping[str, Any
     q, k, v = (x[item : item + 1] for x in (whole.q, whole.k, whole.v))
     mask = None if whole.mask is None else _compact(whole.mask, batch, item)
     scale = None if call.scale is None else float(call.scale)
-    return Capture(q, k, v, mask, scale, *tokens, call.may_quantize, source_batch=batch, source_heads=heads, **labels)
+    labels |= {"source_batch": batch, "source_heads": heads}
+    return Capture(q, k, v, mask, scale, tokens.spans, tokens.grid, call.may_quantize, **labels)
 
 
 def heads_within(capture: Capture, size: float) -> Capture | None:

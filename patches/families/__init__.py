@@ -1,51 +1,85 @@
 """Which of a model's attention calls may be sparse, and where their text, audio and references lie."""
 
+import functools
+
 from torch import nn
 
-from ...sampling.tokens import Family
-from . import cosmos, flux, hunyuan, ltx, lumina, minimax, sd3, unet, unknown, wan
-from .layout import stack_of
+from ...sampling.causes import Cause
+from ...sampling.errors import log_and_ignore
+from ...sampling.layers import Layers, find_layers, uncompiled
+from ...sampling.tokens import TokenLayout
+from . import cosmos, flux, hunyuan, ltx, lumina, minimax, qwen_image21, sd3, unet, unknown, wan
+from .layout import Family, ForwardInputs, LayoutResolver, stack_of
 
 UNKNOWN = Family(None, unknown.read)
 
 _DOUBLE_THEN_SINGLE = stack_of("double_blocks", "single_blocks")
+_BLOCKS, _TRANSFORMER_BLOCKS = stack_of("blocks"), stack_of("transformer_blocks")
 _LUMINA = Family("Lumina or Z-Image", lumina.read, stack_of("layers"))
-_WAN = Family("Wan", wan.read, wan.stack)
+_WAN = Family("Wan", wan.read, wan.layers)
+_SCAIL = Family("Wan SCAIL", wan.read_scail, _BLOCKS)
 
-# By name under comfy.ldm, as no one version of the host has every class to import.
+# By name under comfy.ldm, as no one version of ComfyUI has every class to import.
 FAMILIES = {
-    "modules.diffusionmodules.openaimodel.UNetModel": Family("UNet", unet.read, unet.stack),
-    "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": Family("SD3", sd3.read, sd3.stack),
+    "modules.diffusionmodules.openaimodel.UNetModel": Family("UNet", unet.read, unet.layers),
+    "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": Family("SD3", sd3.read, stack_of("joint_blocks")),
     "flux.model.Flux": Family("Flux", flux.read, _DOUBLE_THEN_SINGLE),
     "chroma.model.Chroma": Family("Chroma", flux.read_chroma, _DOUBLE_THEN_SINGLE),
-    "qwen_image.model.QwenImageTransformer2DModel": Family("Qwen-Image", flux.read, stack_of("transformer_blocks")),
+    "qwen_image.model.QwenImageTransformer2DModel": Family("Qwen-Image", flux.read, _TRANSFORMER_BLOCKS),
+    "qwen_image21.model.QwenImage21Transformer2DModel": Family(
+        "Qwen-Image 2.1", qwen_image21.read, _TRANSFORMER_BLOCKS
+    ),
     "lumina.model.NextDiT": _LUMINA,
     "lumina.model.NextDiTPixelSpace": _LUMINA,
     "wan.model.WanModel": _WAN,
     "wan.model.VaceWanModel": _WAN,
     "wan.model.CameraWanModel": _WAN,
     "wan.ar_model.CausalWanModel": _WAN,
+    "wan.model.WanModel_S2V": Family("Wan S2V", wan.read_s2v, _BLOCKS),
+    "wan.model.HumoWanModel": Family("Wan HuMo", wan.read_humo, _BLOCKS),
+    "wan.model.SCAILWanModel": _SCAIL,
+    "wan.model.SCAIL2WanModel": _SCAIL,
+    "wan.model_animate.AnimateWanModel": Family("Wan Animate", wan.read_animate, _BLOCKS),
+    "wan.model_animate2.WanAnimate2Model": Family("Wan Animate 2", wan.read_animate2, _BLOCKS),
     "hunyuan_video.model.HunyuanVideo": Family("HunyuanVideo", hunyuan.read, _DOUBLE_THEN_SINGLE),
-    "lightricks.model.LTXVModel": Family("LTX-Video", ltx.read, stack_of("transformer_blocks")),
-    "lightricks.av_model.LTXAVModel": Family("LTX-2", ltx.read, stack_of("transformer_blocks")),
-    "cosmos.predict2.MiniTrainDIT": Family("Cosmos Predict2", cosmos.read, stack_of("blocks")),
-    "anima.model.Anima": Family("Anima", cosmos.read, stack_of("blocks")),
-    "minimax.model.MiniMaxH3Model": Family("MiniMax-H3", minimax.read, stack_of("blocks")),
+    "lightricks.model.LTXVModel": Family("LTX-Video", ltx.read, _TRANSFORMER_BLOCKS),
+    "lightricks.av_model.LTXAVModel": Family("LTX-2", ltx.read, _TRANSFORMER_BLOCKS),
+    "cosmos.predict2.MiniTrainDIT": Family("Cosmos Predict2", cosmos.read, _BLOCKS),
+    "anima.model.Anima": Family("Anima", cosmos.read, _BLOCKS),
+    "minimax.model.MiniMaxH3Model": Family("MiniMax-H3", minimax.read, _BLOCKS),
 }
 
 
-def class_of(model: nn.Module) -> type:
-    """The model's own, also inside torch.compile's wrapper."""
-    return type(getattr(model, "_orig_mod", model))
-
-
 def family_of(model: nn.Module) -> Family:
-    """The nearest of the host's own classes decides.
+    """The nearest of ComfyUI's own classes decides.
 
-    The host subclasses a model to lay its tokens out anew (Wan's S2V, HuMo, SCAIL), so such a class inherits no
-    family. Node packs subclass one to patch it, and theirs do.
+    ComfyUI subclasses a model to lay its tokens out anew, so such a class inherits no family. Node packs subclass one
+    to patch it, and theirs do.
     """
-    for cls in class_of(model).__mro__:
+    for cls in type(uncompiled(model)).__mro__:
         if cls.__module__.startswith("comfy.ldm."):
             return FAMILIES.get(f"{cls.__module__.removeprefix('comfy.ldm.')}.{cls.__name__}", UNKNOWN)
     return UNKNOWN
+
+
+def layers_of(model: nn.Module) -> Layers:
+    """A model whose parts have been renamed is searched as an unknown one is."""
+    with log_and_ignore("find the model's blocks"):
+        if layers := family_of(model).layers(uncompiled(model)):
+            return layers
+    return find_layers(model)
+
+
+def resolver_for(family: Family, inputs: ForwardInputs) -> LayoutResolver:
+    """It remembers its answers. Other packs change a model's inputs, so a family that fails counts as unknown."""
+    known = fallback = UNKNOWN.read(inputs)
+    with log_and_ignore("read the model's inputs"):
+        known = family.read(inputs)
+
+    @functools.cache
+    def resolve(q_len: int, kv_len: int) -> TokenLayout | Cause:
+        with log_and_ignore("find a call's tokens"):
+            return known(q_len, kv_len)
+        return fallback(q_len, kv_len)
+
+    return resolve

@@ -1,17 +1,43 @@
-"""The arithmetic that families share: from the shapes of a forward's inputs to spans, a grid and a reader."""
+"""What a family is, and what families share: from the shapes of a forward's inputs to spans and a grid."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ...sampling.tokens import CROSS_ATTENTION, ForwardInputs, Grid, Kind, LayoutResolver, Span, Stack, TokenLayout
+from ...sampling.causes import Cause
+from ...sampling.layers import Layers, find_layers
+from ...sampling.tokens import Grid, Kind, Span, TokenLayout
 
 Part = tuple[Kind, int]  # so many tokens of one kind
+# From a call's numbers of queries and keys: its tokens if it is the main attention, or else what it is.
+LayoutResolver = Callable[[int, int], TokenLayout | Cause]
+
+
+class ForwardInputs(NamedTuple):
+    """One forward as ComfyUI's APPLY_MODEL wrappers see it, which is outside anything that torch.compile traces."""
+
+    model: Any  # the diffusion model
+    x: Tensor  # the latent; audio-video latents are flat, with their shapes in `conds["latent_shapes"]`
+    context: Tensor | None  # the prompt
+    conds: Mapping[str, Any]  # the model's other keywords
+    options: Mapping[str, Any]
+
+
+class Family(NamedTuple):
+    name: str | None  # None for one that Winnow does not know
+    read: Callable[[ForwardInputs], LayoutResolver]
+    layers: Callable[[nn.Module], Layers] = find_layers
+
+
+def stack_of(*names: str) -> Callable[[nn.Module], Layers]:
+    """The layers of a model that runs these lists of blocks one after the other."""
+    return lambda model: [[block] for name in names for block in getattr(model, name, ())]
 
 
 def grid_of(shape: Sequence[int], patch: int | Sequence[int]) -> Grid:
-    """The tokens of a (batch, channels, [frames,] height, width) latent, which the host pads to whole patches.
+    """The tokens of a (batch, channels, [frames,] height, width) latent, which ComfyUI pads to whole patches.
 
     `patch` is a square's side, or one size for each of the last axes.
     """
@@ -30,9 +56,9 @@ def length_of(embedding: Tensor | None) -> int:
     return 0 if embedding is None else embedding.shape[-2]
 
 
-def latent_shapes(evaluation: ForwardInputs) -> Sequence[Sequence[int]]:
+def latent_shapes(inputs: ForwardInputs) -> Sequence[Sequence[int]]:
     """The video's shape, then the audio's if there is any."""
-    return [evaluation.x.shape] if evaluation.x.ndim == 5 else evaluation.conds["latent_shapes"]
+    return [inputs.x.shape] if inputs.x.ndim == 5 else inputs.conds["latent_shapes"]
 
 
 def lay_out(before: Iterable[Part], grid: Grid, after: Iterable[Part] = ()) -> TokenLayout:
@@ -51,22 +77,25 @@ def count_keys(tokens: TokenLayout) -> int:
     return sum(span.stop - span.start for span in tokens.spans) + math.prod(tokens.grid or (0,))
 
 
-def reader(*layouts: TokenLayout, others: Mapping[int, str]) -> LayoutResolver:
+def after_cached_keys(count: int, grid: Grid | None = None) -> TokenLayout:
+    """The queries attend to `count` keys that the model has kept from earlier, then to their own."""
+    return TokenLayout((Span(0, count, "reference"),) if count else (), grid, keys_only=bool(count))
+
+
+def by_length(*layouts: TokenLayout, others: Mapping[int, Cause]) -> LayoutResolver:
     """Tells calls apart by their lengths. `others` names the calls that are never sparse, by their number of keys.
 
     Where such a call is as long as the main attention, nothing tells them apart, and both stay dense.
     """
-    by_length = {count_keys(tokens): tokens for tokens in layouts}
+    known = {count_keys(tokens): tokens for tokens in layouts}
 
-    def read(q_len: int, kv_len: int) -> TokenLayout | str:
+    def resolve(q_len: int, kv_len: int) -> TokenLayout | Cause:
         if kv_len in others:
             return others[kv_len]
-        # An unforeseen length means that another node has merged, dropped or added tokens, somewhere.
-        return by_length.get(kv_len, TokenLayout()) if q_len == kv_len else CROSS_ATTENTION
+        if q_len == kv_len:  # at an unforeseen length, another node has merged, dropped or added tokens
+            return known.get(kv_len, TokenLayout())
+        if q_len in known and max(others, default=0) < q_len < kv_len:  # another node has appended a reference's keys
+            return known[q_len]._replace(spans=(*known[q_len].spans, Span(q_len, kv_len, "reference")))
+        return Cause.CROSS_ATTENTION
 
-    return read
-
-
-def stack_of(*names: str) -> Callable[[nn.Module], Stack]:
-    """The stack of a model that runs these lists of blocks one after the other."""
-    return lambda model: Stack(sum(len(getattr(model, name, ())) for name in names))
+    return resolve

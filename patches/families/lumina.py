@@ -6,31 +6,33 @@ Z-Image fills each of these up to a multiple of 32 with learned tokens. Refiners
 import math
 from collections.abc import Iterable, Sequence
 
-from ...sampling.tokens import TEXT_REFINER, ForwardInputs, Kind, LayoutResolver
-from .layout import Part, count_patches, grid_of, lay_out, length_of, reader
+from ...sampling.causes import Cause
+from ...sampling.tokens import Kind
+from .layout import ForwardInputs, LayoutResolver, Part, by_length, count_patches, grid_of, lay_out, length_of
 
-IMAGE_REFINER = "image refiner"
 
-
-def read(evaluation: ForwardInputs) -> LayoutResolver:
-    model, conds = evaluation.model, evaluation.conds
+def read(inputs: ForwardInputs) -> LayoutResolver:
+    model, conds = inputs.model, inputs.conds
     multiple = getattr(model, "pad_tokens_multiple", None) or 1
     latents = conds.get("ref_latents") or ()
     count = len(latents)
 
     captions = [length_of(caption) for caption in conds.get("ref_contexts") or ()] if count else []
-    text = _padded("text", [*_one_each(captions, count), length_of(evaluation.context), *captions[count:]], multiple)
+    text = _padded("text", [*_one_each(captions, count), length_of(inputs.context), *captions[count:]], multiple)
     features: list[Part] = []
     if count and model.siglip_embedder is not None:
         lengths = [math.prod(feature.shape[1:3]) for feature in conds.get("siglip_feats") or ()]
         features = _padded("reference", [*_one_each(lengths, count), None], multiple)  # the picture has none
     references = _padded("reference", [count_patches([latent], model.patch_size) for latent in latents], multiple)
-    grid = grid_of(evaluation.x.shape, model.patch_size)
+    grid = grid_of(inputs.x.shape, model.patch_size)
     filling = -math.prod(grid) % multiple
 
     tokens = lay_out([*text, *features, *references], grid, [("padding", filling)])
     pictures = _total(references) + math.prod(grid) + filling
-    return reader(tokens, others={_total(features): IMAGE_REFINER, pictures: IMAGE_REFINER, _total(text): TEXT_REFINER})
+    return by_length(
+        tokens,
+        others={_total(features): Cause.IMAGE_REFINER, pictures: Cause.IMAGE_REFINER, _total(text): Cause.TEXT_REFINER},
+    )
 
 
 def _one_each(lengths: Sequence[int], count: int) -> list[int | None]:

@@ -1,40 +1,114 @@
-"""Wan 2.1 and 2.2: a reference picture, the video, then Phantom's subjects and in-context references.
+"""Wan 2.1, 2.2 and their relatives: the video, with references before or after it.
 
-The prompt and I2V's CLIP features come by cross-attention. VACE's references are the latent's first frames.
+The prompt, I2V's CLIP features and all audio come by cross-attention.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ...sampling.tokens import CROSS_ATTENTION, ForwardInputs, LayoutResolver, Stack, TokenLayout
-from .layout import count_patches, grid_of, lay_out, length_of, reader
+from ...sampling.causes import Cause
+from ...sampling.layers import Layers
+from ...sampling.tokens import Span, TokenLayout
+from .layout import ForwardInputs, LayoutResolver, by_length, count_patches, grid_of, lay_out, length_of
 
 MOST_VACE_REFERENCES = 8
+HUMO_AUDIO_KEYS = 16  # for each frame
+S2V_MOTION = ((1, 2), (1, 4), (4, 8))  # the previous clip at three scales: frames, and a token's side in latent pixels
 
 
-def read(evaluation: ForwardInputs) -> LayoutResolver:
-    model, conds = evaluation.model, evaluation.conds
-    patch = model.patch_size
-    grid = grid_of(evaluation.x.shape, patch)
-    prompts = dict.fromkeys((length_of(evaluation.context), length_of(conds.get("clip_fea"))), CROSS_ATTENTION)
-    if evaluation.options.get("ar_state") is not None:
-        return _read_cached(math.prod(grid), prompts)
-
-    leading = 0
-    if (picture := conds.get("reference_latent")) is not None and model.ref_conv is not None:
-        leading = (picture.shape[-2] // patch[1]) * (picture.shape[-1] // patch[2])  # this one is not padded
-    if (control := conds.get("vace_context")) is not None:
-        frames = _reference_frames(control[:, :, :, : min(MOST_VACE_REFERENCES, grid[0] - 1)])
-        leading, grid = leading + frames * grid[1] * grid[2], (grid[0] - frames, grid[1], grid[2])
-    trailing = count_patches([conds.get("time_dim_concat"), *(conds.get("context_latents") or ())], patch)
-    return reader(lay_out([("reference", leading)], grid, [("reference", trailing)]), others=prompts)
+def read(inputs: ForwardInputs) -> LayoutResolver:
+    """Fun's reference picture and VACE's reference frames lead; Phantom's subjects and in-context references follow."""
+    if inputs.options.get("ar_state") is not None:
+        return _read_autoregressive(inputs)
+    control, frames = inputs.conds.get("vace_context"), 0
+    if control is not None:
+        frames = _reference_frames(control[:, :, :, : min(MOST_VACE_REFERENCES, inputs.x.shape[2] - 1)])
+    trailing = count_patches(inputs.conds.get("context_latents"), inputs.model.patch_size)
+    return by_length(_layout(inputs, _fun_reference(inputs), frames, trailing), others=_prompts(inputs))
 
 
-def stack(model: Any) -> Stack:
-    """A VACE block belongs to the layer that it follows, and runs once for each control video."""
-    return Stack(len(model.blocks), tuple(getattr(model, "vace_layers_mapping", ())))
+def read_s2v(inputs: ForwardInputs) -> LayoutResolver:
+    """The reference picture follows the video, and then the end of the previous clip."""
+    trailing = _unpadded_patches(inputs.conds.get("reference_latent"), inputs.model.patch_size)
+    if (motion := inputs.conds.get("reference_motion")) is not None:
+        height, width = motion.shape[-2:]
+        trailing += sum(frames * (height // side) * (width // side) for frames, side in S2V_MOTION)
+    return by_length(_layout(inputs, trailing=trailing), others=_prompts(inputs))
+
+
+def read_humo(inputs: ForwardInputs) -> LayoutResolver:
+    trailing = _unpadded_patches(inputs.conds.get("reference_latent"), inputs.model.patch_size)
+    return by_length(_layout(inputs, trailing=trailing), others=_prompts(inputs) | {HUMO_AUDIO_KEYS: Cause.AUDIO})
+
+
+def read_animate(inputs: ForwardInputs) -> LayoutResolver:
+    return by_length(_animate_layout(inputs), others=_prompts(inputs))
+
+
+def read_animate2(inputs: ForwardInputs) -> LayoutResolver:
+    """With a pose video, each frame's queries make a call of their own: to the whole video, then one frame of pose."""
+    tokens, prompts = _animate_layout(inputs), _prompts(inputs)
+    frames, rows, columns = grid_of(inputs.x.shape, inputs.model.patch_size)
+    frame, video, whole_video = rows * columns, frames * rows * columns, by_length(tokens, others=prompts)
+    pose = count_patches([inputs.conds.get("pose_latents")], inputs.model.patch_size)
+
+    def resolve(q_len: int, kv_len: int) -> TokenLayout | Cause:
+        if q_len == frame and kv_len == video + frame and kv_len not in prompts:
+            return TokenLayout((*tokens.spans, Span(video, kv_len, "reference")), tokens.grid, keys_only=True)
+        if (q_len, kv_len) in ((frame, video), (pose, pose)) and q_len != video:
+            return Cause.REFERENCES
+        return whole_video(q_len, kv_len)
+
+    return resolve
+
+
+def read_scail(inputs: ForwardInputs) -> LayoutResolver:
+    """The reference pictures, the video, then the pose video."""
+    leading, pose = (
+        count_patches([inputs.conds.get(name)], inputs.model.patch_size)
+        for name in ("reference_latent", "pose_latents")
+    )
+    return by_length(_layout(inputs, leading, trailing=pose), others=_prompts(inputs))
+
+
+def layers(model: Any) -> Layers:
+    """A VACE block shares the number of the block that it follows."""
+    vace = {layer: [model.vace_blocks[index]] for layer, index in getattr(model, "vace_layers_mapping", {}).items()}
+    return [[block, *vace.get(layer, ())] for layer, block in enumerate(model.blocks)]
+
+
+def _layout(inputs: ForwardInputs, leading: int = 0, reference_frames: int = 0, trailing: int = 0) -> TokenLayout:
+    """`reference_frames` are the first of the latent's own."""
+    patch = inputs.model.patch_size
+    frames, rows, columns = grid_of(inputs.x.shape, patch)
+    leading += reference_frames * rows * columns
+    trailing += count_patches([inputs.conds.get("time_dim_concat")], patch)
+    return lay_out([("reference", leading)], (frames - reference_frames, rows, columns), [("reference", trailing)])
+
+
+def _animate_layout(inputs: ForwardInputs) -> TokenLayout:
+    """The character's picture is the first frame of the whole latent, which a context window may lack."""
+    window = inputs.options.get("context_window")
+    has_picture = inputs.x.shape[2] > 1 and (window is None or window.index_list[0] == 0)
+    return _layout(inputs, _fun_reference(inputs), int(has_picture))
+
+
+def _prompts(inputs: ForwardInputs) -> dict[int, Cause]:
+    return dict.fromkeys((length_of(inputs.context), length_of(inputs.conds.get("clip_fea"))), Cause.CROSS_ATTENTION)
+
+
+def _fun_reference(inputs: ForwardInputs) -> int:
+    picture = None if inputs.model.ref_conv is None else inputs.conds.get("reference_latent")
+    return _unpadded_patches(picture, inputs.model.patch_size)
+
+
+def _unpadded_patches(latent: Tensor | None, patch: Sequence[int]) -> int:
+    if latent is None:
+        return 0
+    return math.prod(size // step for size, step in zip(latent.shape[:1:-1], patch[::-1], strict=False))
 
 
 def _reference_frames(control: Tensor) -> int:
@@ -46,10 +120,11 @@ def _reference_frames(control: Tensor) -> int:
     return int(blank.any(1).any(0).cumprod(0).sum())
 
 
-def _read_cached(new_tokens: int, prompts: dict[int, str]) -> LayoutResolver:
-    """Autoregressive Wan: new frames attend to all so far. They are the last keys, which a grid cannot say."""
+def _read_autoregressive(inputs: ForwardInputs) -> LayoutResolver:
+    """New frames attend to all so far. The earlier ones are video, and too many to protect."""
+    new_tokens, prompts = count_patches([inputs.x], inputs.model.patch_size), _prompts(inputs)
 
-    def read(q_len: int, kv_len: int) -> TokenLayout | str:
-        return TokenLayout() if q_len == new_tokens <= kv_len and kv_len not in prompts else CROSS_ATTENTION
+    def resolve(q_len: int, kv_len: int) -> TokenLayout | Cause:
+        return TokenLayout() if q_len == new_tokens <= kv_len and kv_len not in prompts else Cause.CROSS_ATTENTION
 
-    return read
+    return resolve

@@ -7,7 +7,7 @@ from workflow_parts import decoded, denoised
 
 from winnow_attention.cli.host import start_comfyui
 
-# Every self-attention call sparse and every dense call handed on: the same routes on the CPU as on a GPU.
+# Every self-attention call sparse and every dense call passed through: the same routes on the CPU as on a GPU.
 ALWAYS_SPARSE = {"precision": "16-bit", "min_tokens": 0, "start_percent": 0.0}
 
 

@@ -110,7 +110,9 @@ def test_beside_attention_and_emphasis_it_saves_their_spans_and_bias(node, outpu
     flux = tiny_of("Flux", tensor_options["dtype"])
     model = others(ours(flux.model)) if place == "before" else ours(others(flux.model))
     assert torch.equal(flux.sample(model), flux.sample(others(flux.model)))
-    assert [capture.tokens for capture in captures(output)] == [entry.known for entry in last_record(model).entries]
+    assert [capture.tokens for capture in captures(output)] == [
+        entry.token_layout for entry in last_record(model).entries
+    ]
     last = captures(output)[-1]
     ((start, stop),) = last.protected(["text"])
     assert last.mask.flatten().tolist() == [1.5 * (start <= key < stop) for key in range(last.k.shape[2])]

@@ -50,7 +50,7 @@ def test_alone_it_runs_on_the_kernels_in_16_bit_and_does_not_warn(flux, caplog):
     caplog.set_level("INFO", logger="winnow")
     model = emphasised(flux.model, reference=-1.0)
     flux.sample(model)
-    expected = (Route.DENSE, "16-bit", True) if torch.cuda.is_available() else (Route.HANDED_ON, None, False)
+    expected = (Route.DENSE, "16-bit", True) if torch.cuda.is_available() else (Route.PASSED_THROUGH, None, False)
     assert {(entry.path, entry.precision, entry.triton) for entry in record_of(model).entries} == {expected}
     (line,) = (record for record in caplog.records if record.name == "winnow")
     assert line.levelname == "INFO" and "Emphasis acted on reference in 3 calls" in line.getMessage()
@@ -70,7 +70,7 @@ def test_it_still_acts_when_the_kernels_fail(flux, monkeypatch):
     expected = flux.sample(model)
     monkeypatch.setattr("winnow_attention.kernels.pipeline.attend.run", fail)
     assert relative_error(flux.sample(model), expected) < SAME
-    assert {entry.path for entry in record_of(model).entries} == {Route.HANDED_ON}
+    assert {entry.path for entry in record_of(model).entries} == {Route.PASSED_THROUGH}
 
 
 @pytest.mark.parametrize("mask_shape", [(9, 9), (2, 1, 9), (2, 9, 9), (2, 1, 1, 9)], ids=str)

@@ -46,7 +46,7 @@ def test_only_the_main_attention_is_sparse_and_only_the_pictures_rows_change(tin
     assert routes == [OTHER_CALLS.get(call) or int(call) for call in tiny.workflow.calls]
 
     for entry, call, kinds in main_calls(tiny, record.entries, seen, tiny.kinds_of_keys):
-        assert entry.known.spans == spans_of(kinds)
+        assert entry.token_layout.spans == spans_of(kinds)
         inputs = torch.tensor([kind not in ("picture", "padding") for kind in kinds])
         protected = rows_in(entry.protected, len(kinds))
         assert protected[inputs].all()
@@ -63,10 +63,10 @@ def test_window_runs_on_the_grid_in_which_the_latent_really_lies(tiny):
     calls = main_calls(tiny, record.entries, seen, tiny.kinds_of_keys, last_column, last_row)
     for entry, call, kinds, in_column, in_row in calls:
         picture = torch.tensor([kind == "picture" for kind in kinds])
-        _, rows, columns = torch.unravel_index(torch.arange(picture.sum()), entry.known.grid)
-        assert torch.Size(entry.known.grid).numel() == picture.sum()
-        assert torch.equal(in_column[picture], columns == entry.known.grid[2] - 1)
-        assert torch.equal(in_row[picture], rows == entry.known.grid[1] - 1)
+        _, rows, columns = torch.unravel_index(torch.arange(picture.sum()), entry.token_layout.grid)
+        assert torch.Size(entry.token_layout.grid).numel() == picture.sum()
+        assert torch.equal(in_column[picture], columns == entry.token_layout.grid[2] - 1)
+        assert torch.equal(in_row[picture], rows == entry.token_layout.grid[1] - 1)
         assert entry.path is Route.SPARSE
         assert call.row_errors()[picture[: entry.tokens]].median() > 2 * SAME_ROW
     # The video's queries alone are no grid over all the keys.
@@ -83,7 +83,7 @@ def test_window_runs_on_each_size_of_a_unet(tiny):
 
     record, _ = tiny.run(on_top(tiny.model, note_size), method="window", density=0.1)
     assert all(entry.path is Route.SPARSE for (entry,) in main_calls(tiny, record.entries))
-    assert all(entry.known.grid == size for entry, size in main_calls(tiny, record.entries, sizes))
+    assert all(entry.token_layout.grid == size for entry, size in main_calls(tiny, record.entries, sizes))
     assert len(set(sizes)) == 2
     assert not [note for note in record.notes if "clustered ran" in note]
 

@@ -1,10 +1,10 @@
-"""Families where shapes mislead: other nodes change the tokens, lengths coincide, or the host gives no layer index."""
+"""Families where shapes mislead: other nodes change the tokens, lengths coincide, or a class is not known."""
 
 import pytest
 import tiny_models
 import torch
 from tiny_sampling import SAME, SAME_ROW, Tiny, on_top, relative_error, spans_of, tiny_of
-from tiny_workflows import WORKFLOWS, Workflow, h3, h3_picture, ltx_guided, plain, vace
+from tiny_workflows import WORKFLOWS, Workflow, h3, h3_picture, ltx_guided, plain
 
 from winnow_attention.patches.families import FAMILIES, UNKNOWN, family_of
 from winnow_attention.sampling.record import Route
@@ -18,16 +18,6 @@ def dtype(tensor_options):
 
 def varied(name, inputs, dtype):
     return Tiny(WORKFLOWS[name]._replace(inputs=inputs), dtype)
-
-
-def without_layer_index(model):
-    """Under torch.compile a call comes without the options that the model has set."""
-
-    def drop_index(below, *args, transformer_options, **kwargs):
-        options = {key: value for key, value in transformer_options.items() if not key.startswith(("block", "total"))}
-        return below(*args, transformer_options=options, **kwargs)
-
-    return on_top(model, drop_index)
 
 
 def test_packed_text_references_and_audio_stay_dense_and_their_keys_are_kept(dtype):
@@ -47,7 +37,11 @@ def test_packed_text_references_and_audio_stay_dense_and_their_keys_are_kept(dty
     record, seen = tiny.run(density=0.1)
     assert len(record.entries) == 2
     for entry, call in zip(record.entries, seen, strict=True):
-        assert entry.known.spans == (Span(0, 300, "text"), Span(300, 1300, "reference"), Span(1300, 1714, "audio"))
+        assert entry.token_layout.spans == (
+            Span(0, 300, "text"),
+            Span(300, 1300, "reference"),
+            Span(1300, 1714, "audio"),
+        )
         assert (entry.path, entry.protected, entry.tokens) == (Route.SPARSE, ((0, 1714),), 1714 + video[0] * 1110)
         assert call.row_errors()[:1714].max() < SAME_ROW
         assert call.row_errors()[1714:].median() > 2 * SAME_ROW
@@ -62,18 +56,19 @@ def test_an_unknown_family_is_sparse_and_says_that_nothing_is_protected(dtype):
     assert relative_error(tiny.sample(tiny.patch(density=1.0)), tiny.sample(tiny.model)) < SAME
     record, _ = tiny.run(density=0.1)
     assert record.family is None
-    assert [(entry.path, entry.layer, entry.known) for entry in record.entries] == [
+    assert [(entry.path, entry.layer, entry.token_layout) for entry in record.entries] == [
         (Route.SPARSE, layer, TokenLayout()) for layer in (0, 1)
     ]
     assert any("nothing could be protected" in note for note in record.notes)
 
 
 @pytest.mark.usefixtures("comfyui")
-def test_a_node_packs_subclass_keeps_its_family_and_the_hosts_own_relatives_do_not():
+def test_a_node_packs_subclass_keeps_its_family_and_comfyuis_own_relatives_do_not():
     import importlib
 
     from comfy.ldm.chroma_radiance.model import ChromaRadiance
     from comfy.ldm.wan import model as wan
+    from comfy.ldm.wan.model_wandancer import WanDancerModel
 
     def bare(cls):
         model = cls.__new__(cls)
@@ -81,11 +76,13 @@ def test_a_node_packs_subclass_keeps_its_family_and_the_hosts_own_relatives_do_n
         return model
 
     for name, family in FAMILIES.items():
+        if family.name in ("Qwen-Image 2.1", "Wan Animate 2"):  # newer than the tested ComfyUI
+            continue
         module, _, cls = f"comfy.ldm.{name}".rpartition(".")
         assert family_of(bare(getattr(importlib.import_module(module), cls))) is family
     assert family_of(bare(type("Patched", (wan.WanModel,), {}))).name == "Wan"
     assert family_of(torch.compile(bare(wan.WanModel), backend="eager")).name == "Wan"
-    for cls in (wan.WanModel_S2V, wan.HumoWanModel, wan.SCAILWanModel, ChromaRadiance):
+    for cls in (WanDancerModel, ChromaRadiance):
         assert family_of(bare(cls)) is UNKNOWN
 
 
@@ -97,7 +94,7 @@ def test_tokens_that_another_node_dropped_get_no_spans(dtype):
     model = tiny.model.clone()
     model.set_model_patch(drop_tokens, "post_input")
     record, _ = tiny.run(model, density=0.1)
-    assert [(entry.path, entry.known, entry.protected) for entry in record.entries] == [
+    assert [(entry.path, entry.token_layout, entry.protected) for entry in record.entries] == [
         (Route.SPARSE, TokenLayout(), ())
     ] * 3
     assert any("nothing could be protected" in note for note in record.notes)
@@ -113,7 +110,7 @@ def test_regrouped_tokens_are_not_taken_for_a_smaller_size_of_a_unet(dtype):
     model.set_model_attn1_patch(into_strips)
     model.set_model_attn1_output_patch(lambda out, _: out.reshape(1, -1, out.shape[2]))
     record, _ = tiny.run(model, density=0.5)
-    assert [(entry.tokens, entry.known) for entry in record.on(Route.SPARSE)][:2] == [(256, TokenLayout())] * 2
+    assert [(entry.tokens, entry.token_layout) for entry in record.on(Route.SPARSE)][:2] == [(256, TokenLayout())] * 2
 
 
 def test_a_unet_that_also_attends_along_time_gets_no_grid(dtype):
@@ -123,7 +120,7 @@ def test_a_unet_that_also_attends_along_time_gets_no_grid(dtype):
 
     record, _ = Tiny(Workflow("UNet", ("SVD_img2vid", tiny_models.SVD), "", inputs), dtype).run(min_tokens=99)
     # Four frames are as many as the tokens of the picture's smaller size.
-    assert {(entry.tokens, entry.known) for entry in record.entries if entry.known} == {
+    assert {(entry.tokens, entry.token_layout) for entry in record.entries if entry.token_layout} == {
         (16, TokenLayout()),
         (4, TokenLayout()),
     }
@@ -151,32 +148,23 @@ def test_each_context_window_has_its_own_spans(dtype, name):
     tiny = Tiny(WORKFLOWS[name], dtype)
     tiny.model = ContextWindowsManualNode.execute(tiny.model, 2, 1, "standard_static", 1, False, "flat", 2, False)[0]
     record, _ = tiny.run(density=0.1)
-    calls = [(entry, kinds) for entry, kinds in zip(record.entries, tiny.kinds_of_keys, strict=True) if entry.known]
+    calls = [
+        (entry, kinds) for entry, kinds in zip(record.entries, tiny.kinds_of_keys, strict=True) if entry.token_layout
+    ]
     assert len(calls) == 4
     for entry, kinds in calls:
-        assert entry.known.spans == spans_of(kinds)
-        assert torch.Size(entry.known.grid).numel() == kinds.count("picture")
-    assert min(entry.known.grid[0] for entry, _ in calls) == 2
+        assert entry.token_layout.spans == spans_of(kinds)
+        assert torch.Size(entry.token_layout.grid).numel() == kinds.count("picture")
+    assert min(entry.token_layout.grid[0] for entry, _ in calls) == 2
 
 
 @pytest.mark.parametrize("name", ["SDXL", "SD3.5 Medium", "Flux", "Z-Image", "Wan VACE", "Cosmos Predict2", "LTX-2"])
-@pytest.mark.parametrize("prepare", [lambda model: model, without_layer_index], ids=["indexed", "counted"])
-def test_the_last_layer_is_known_from_the_first_step(dtype, name, prepare):
+def test_the_last_layer_is_known_from_the_first_step(dtype, name):
     tiny = tiny_of(name, dtype)
-    record, _ = tiny.run(prepare(tiny.model), density=1.0, dense_layers="-1")
+    record, _ = tiny.run(density=1.0, dense_layers="-1")
     layers = [int(call) for call in tiny.workflow.calls if call.isdigit()]
-    assert [entry.layer for entry in record.entries if entry.known] == layers
+    assert [entry.layer for entry in record.entries if entry.token_layout] == layers
     assert [entry.layer for entry in record.on(Route.SPARSE)] == layers[:-1]
-
-
-def test_counting_learns_how_many_control_videos_vace_has(dtype):
-    from winnow_attention.patches.install import last_record
-
-    tiny = varied("Wan VACE", vace(controls=2), dtype)
-    patched = without_layer_index(tiny.patch(density=1.0))
-    tiny.sample(patched, steps=2)
-    second_step = [entry.layer for entry in last_record(patched).on(Route.SPARSE) if entry.step == 1]
-    assert second_step == [0, 0, 0, 1, 2, 2, 2, 3]
 
 
 def test_autoregressive_wan_is_sparse_over_its_cache_once_its_calls_are_seen(dtype):
@@ -221,7 +209,7 @@ def test_vaces_reference_frame_is_protected_and_a_given_start_frame_is_not_taken
     calls = [(entry, call) for entry, call in zip(record.entries, seen, strict=True) if entry.path is Route.SPARSE]
     assert len(calls) == 6 and made[3] == with_reference
     for entry, call in calls:
-        assert entry.known == TokenLayout((Span(0, rows, "reference"),) if rows else (), (3, 11, 13))
+        assert entry.token_layout == TokenLayout((Span(0, rows, "reference"),) if rows else (), (3, 11, 13))
         assert (call.row_errors()[:rows] < SAME_ROW).all() and call.row_errors()[rows:].median() > 2 * SAME_ROW
 
 

@@ -1,6 +1,7 @@
 """Calls as other model families make them, served by a run and judged by the host's own attention."""
 
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,21 +16,27 @@ from winnow_attention.sampling.settings import NodeInputs, Settings
 pytestmark = pytest.mark.usefixtures("comfyui")
 
 EVERY_BLOCK = {"precision": "16-bit", "quality": "custom", "density": 1.0, "min_tokens": 0, "start_percent": 0.0}
+NO_BLOCKS = torch.nn.Identity()
 
 
-def start_run(model=None, **inputs):
-    from winnow_attention.patches.run import Run
+def start_run(model=NO_BLOCKS, **inputs):
+    from winnow_attention.patches.run import ComfyRun
 
     chosen = Settings.from_inputs(NodeInputs(**EVERY_BLOCK | inputs))
     schedule = Schedule(chosen, [1.0, 0.0], lambda percent: 1 - percent)
-    return Run(chosen, schedule, model or torch.nn.Identity(), previous=None)
+    return ComfyRun(chosen, schedule, model, previous=None)
 
 
 @torch.inference_mode()
-def in_forward(run, forward):
+def in_forward(run, forward, model=NO_BLOCKS):
     """Call `forward(transformer_options)` as one evaluation of the run's model."""
     options = {"optimized_attention_override": run.attention}
-    return run.apply_model(lambda *args: forward(args[5]), None, torch.ones(1), transformer_options=options)
+
+    def executor(*args):
+        return forward(args[5])
+
+    executor.class_obj = SimpleNamespace(diffusion_model=model)
+    return run.apply_model(executor, torch.ones(1, 1), torch.ones(1), transformer_options=options)
 
 
 def both_ways(run, *args, **kwargs):
@@ -78,17 +85,23 @@ def test_every_layout_matches_the_host(
 @pytest.mark.parametrize(
     ("keywords", "reason"), [({"attn_precision": torch.float32}, "float32"), ({"mask": randn(70, 70)}, "mask")]
 )
-def test_what_the_kernels_cannot_do_is_handed_on_unchanged(tensor_options, keywords, reason):
+def test_what_the_kernels_cannot_do_is_passed_through_unchanged(tensor_options, keywords, reason):
     x = randn(1, 70, 128).to(**tensor_options)
     keywords = {name: value.to(**tensor_options) if name == "mask" else value for name, value in keywords.items()}
     run = start_run()
     for _ in range(2):
         assert torch.equal(*both_ways(run, x, x, x, heads=2, **keywords))
-    assert [entry.path is Route.HANDED_ON and reason in entry.reason for entry in run.finish().entries] == [True, True]
+    assert [
+        entry.path is Route.PASSED_THROUGH and reason in (entry.detail or entry.reason)
+        for entry in run.finish().entries
+    ] == [
+        True,
+        True,
+    ]
 
 
 @pytest.mark.parametrize("kind", [RuntimeError, torch.OutOfMemoryError])
-def test_a_failed_calls_scratch_is_freed_before_the_call_is_handed_on(tensor_options, monkeypatch, caplog, kind):
+def test_a_failed_calls_scratch_is_freed_before_the_call_is_passed_through(tensor_options, monkeypatch, caplog, kind):
     caplog.set_level("DEBUG", logger="winnow")
     scratches, remembered = [], []
 
@@ -97,7 +110,7 @@ def test_a_failed_calls_scratch_is_freed_before_the_call_is_handed_on(tensor_opt
         scratches.append(weakref.ref(scratch))
         raise kind("the launch failed")
 
-    def launch_twice(call):
+    def launch_twice(call, execution):
         try:
             launch()
         except kind as first:
@@ -124,25 +137,7 @@ def test_a_call_that_forbids_low_precision_is_never_quantised(tensor_options):
     both_ways(run, x, x, x, heads=2, low_precision_attention=False)
     both_ways(run, x, x[:, :9], x[:, :9], heads=2, low_precision_attention=False)
     paths = [(entry.path, entry.precision) for entry in run.finish().entries]
-    assert paths == [(Route.SPARSE, "16-bit"), (Route.HANDED_ON, None)]
-
-
-def test_layers_are_counted_where_the_host_gives_no_index(tensor_options):
-    from comfy.ldm.modules.attention import attention_pytorch
-
-    video, text = (randn(1, length, 128).to(**tensor_options) for length in (70, 9))
-
-    def forward(options):
-        attention_pytorch(text, text, text, 2, transformer_options=options)  # a refiner
-        for _ in range(4):
-            attention_pytorch(video, video, video, 2, transformer_options=options)
-            attention_pytorch(video, text, text, 2, transformer_options=options)
-
-    run = start_run(dense_layers="0, -1", min_tokens=10)
-    in_forward(run, forward)
-    assert not run.record.on(Route.SPARSE)  # which layer is the last is not known yet
-    in_forward(run, forward)
-    assert [entry.layer for entry in run.finish().on(Route.SPARSE)] == [1, 2]
+    assert paths == [(Route.SPARSE, "16-bit"), (Route.PASSED_THROUGH, None)]
 
 
 def test_flux_double_and_single_blocks_are_one_stack(tensor_options):
@@ -162,7 +157,7 @@ def test_flux_double_and_single_blocks_are_one_stack(tensor_options):
         return flux(x, t, text, y=y, transformer_options=options)
 
     run = start_run(flux, dense_layers="0, -1")
-    out = in_forward(run, forward)
+    out = in_forward(run, forward, flux)
     assert [entry.layer for entry in run.finish().on(Route.SPARSE)] == [1, 2, 3]
     with torch.inference_mode():
         torch.testing.assert_close(out, forward({}), atol=5e-3, rtol=5e-3)

@@ -114,7 +114,7 @@ def warnings_in(caplog):
         ({"transformer_options": {}}, "saw no attention call"),
         ({"attn_precision": torch.float32}, f"{2 * LAYERS} x due to be sparse"),
     ],
-    ids=["it skips the hook", "every call is handed on"],
+    ids=["it skips the hook", "every call is passed through"],
 )
 def test_a_model_that_winnow_cannot_serve_is_reported(toy, unpatched_clip, monkeypatch, caplog, keywords, said):
     import comfy.ldm.wan.model as wan

@@ -49,7 +49,7 @@ def test_the_line_gives_the_mean_and_worst_error_and_the_raised_heads():
     record = RunRecord(entries=[CallRecord(step, 5, Route.SPARSE, precision="int8") for step in (0, 1)])
     findings = [[[0.1, 0.1]], [[0.1, 0.1]], [[0, 0]]], [[[0.1, 0.9]], [[0.1, 0.3]], [[0, 4]]]
     for entry, found in zip(record.entries, findings, strict=True):
-        record.defer_findings(entry, *torch.tensor(found))
+        record.defer_stats(entry, *torch.tensor(found))
     record.close()
     line = summarize(record)
     assert "density 0.30" in line
@@ -69,16 +69,16 @@ def test_the_guard_trades_density_for_error_and_the_record_shows_it(toy, method)
 
 def test_a_slow_first_call_counts_as_warming_up(toy, clock, monkeypatch, winnow_log):
     run, delays = attend.run, iter([1.0])
-    monkeypatch.setattr(attend, "run", lambda call: clock.sleep(next(delays, 0)) or run(call))
+    monkeypatch.setattr(attend, "run", lambda *args: clock.sleep(next(delays, 0)) or run(*args))
     record = toy.run(toy.patch(method="sla"), steps=1)
     assert record.warm_up_seconds > 0.7
     assert all(0 < entry.seconds < 0.7 and entry.dense_seconds > 0 for entry in record.on(Route.SPARSE))
     assert "compiling and warming up took" in winnow_log()[0]
-    assert {entry.seconds for entry in record.on(Route.HANDED_ON)} == {None}
+    assert {entry.seconds for entry in record.on(Route.PASSED_THROUGH)} == {None}
 
 
-def test_long_handed_on_calls_measure_the_override_that_winnow_replaced(toy, clock, monkeypatch, winnow_log):
-    monkeypatch.setattr("winnow_attention.patches.run.TIMED_TOKENS", 100)
+def test_long_passed_through_calls_measure_the_override_that_winnow_replaced(toy, clock, monkeypatch, winnow_log):
+    monkeypatch.setattr("winnow_attention.patches.timing.TIMED_TOKENS", 100)
     record = toy.run(toy.patch(with_slow_override(toy.model, clock, []), dense_steps="0"))
     assert [entry.dense_seconds > 0.04 for entry in record.on(Route.SPARSE)] == [True] * LAYERS
     assert "without Winnow" in winnow_log()[0]
@@ -116,7 +116,7 @@ def test_a_probe_runs_a_slice_and_scales_its_time(tensor_options, clock, monkeyp
     [
         "patches.timing.probe",
         "patches.timing.Stopwatch",
-        "sampling.record.RunRecord.defer_findings",
+        "sampling.record.RunRecord.defer_stats",
         "sampling.record.RunRecord.close",
     ],
 )

@@ -48,7 +48,7 @@ def before_kernels(monkeypatch):
 
 
 @pytest.fixture
-def handed_on_job(toy, unpatched_clip, winnow_log):
+def passed_through_job(toy, unpatched_clip, winnow_log):
     """Samples, and checks that the clip is ComfyUI's own and that one log line gives the cause and the fix, once."""
 
     def sample(cause, fix, **inputs):
@@ -64,12 +64,12 @@ def handed_on_job(toy, unpatched_clip, winnow_log):
     ("kind", "capability", "cause"),
     [("cuda", (7, 5), "this GPU has 7.5"), ("ROCm", "gfx1030", "this GPU is gfx1030"), ("mps", None, "not mps")],
 )
-def test_an_unsupported_gpu_is_handed_on_before_anything_compiles(
-    handed_on_job, pretend_gpu, before_kernels, kind, capability, cause, precision
+def test_an_unsupported_gpu_is_passed_through_before_anything_compiles(
+    passed_through_job, pretend_gpu, before_kernels, kind, capability, cause, precision
 ):
     pretend_gpu(kind, capability)
     taken = before_kernels(lambda: None)
-    handed_on_job(cause, "use the usual attention", precision=precision)
+    passed_through_job(cause, "use the usual attention", precision=precision)
     assert not taken
 
 
@@ -158,8 +158,8 @@ def test_on_a_cpu_without_triton_the_nodes_load_and_the_reference_finishes_a_job
         (SimpleNamespace(), "Triton does not load"),  # what a folder named triton, left by an uninstall, imports as
     ],
 )
-def test_a_missing_or_old_triton_is_handed_on_with_the_install_command(
-    handed_on_job, pretend_gpu, before_kernels, monkeypatch, triton, cause
+def test_a_missing_or_old_triton_is_passed_through_with_the_install_command(
+    passed_through_job, pretend_gpu, before_kernels, monkeypatch, triton, cause
 ):
     with monkeypatch.context() as briefly:  # PyTorch would remember that Triton is missing
         briefly.setitem(sys.modules, "triton", triton)
@@ -167,15 +167,17 @@ def test_a_missing_or_old_triton_is_handed_on_with_the_install_command(
     monkeypatch.setattr(support, "triton_problem", lambda: problem)
     pretend_gpu()
     taken = before_kernels(lambda: None)
-    handed_on_job(cause, "-m pip install")
+    passed_through_job(cause, "-m pip install")
     assert not taken
 
 
-def test_a_gpu_newer_than_ptxas_is_handed_on_before_compiling_aborts(handed_on_job, pretend_gpu, before_kernels):
+def test_a_gpu_newer_than_ptxas_is_passed_through_before_compiling_aborts(
+    passed_through_job, pretend_gpu, before_kernels
+):
     pytest.importorskip("triton")
     pretend_gpu(capability=(99, 0))
     taken = before_kernels(lambda: None)
-    handed_on_job("too old for this GPU", "update PyTorch")
+    passed_through_job("too old for this GPU", "update PyTorch")
     assert not taken
     pretend_gpu(capability=(12, 0))
     assert support.unsupported_device(torch.device("cuda")) is None
@@ -271,12 +273,12 @@ def fresh_toolchain(monkeypatch, tmp_path):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_broken_toolchain_is_tried_once_and_handed_on_with_its_fix(
-    handed_on_job, before_kernels, fresh_toolchain, monkeypatch, tmp_path, fault, cause, fix
+def test_a_broken_toolchain_is_tried_once_and_passed_through_with_its_fix(
+    passed_through_job, before_kernels, fresh_toolchain, monkeypatch, tmp_path, fault, cause, fix
 ):
     monkeypatch.setattr(precompile, "_precompiled", set())  # as in a user's first job, whichever tests ran before
     taken = before_kernels(lambda: fault(monkeypatch, tmp_path))
-    handed_on_job(*(text.format(tmp_path / "cache") for text in (cause, fix)))
+    passed_through_job(*(text.format(tmp_path / "cache") for text in (cause, fix)))
     precompiles = 1 if GPU else 0
     assert len(taken) == precompiles + 1
 

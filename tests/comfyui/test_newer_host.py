@@ -17,7 +17,7 @@ def test_a_keyword_that_may_change_the_result_keeps_the_call_off_the_kernels(
     monkeypatch.setattr(wan, "optimized_attention", lambda *args, **kwargs: attention(*args, **kwargs, **keyword))
     patched = toy.patch(**FEW_LAYERS)
     assert torch.equal(toy.sample(patched), unpatched_clip)
-    assert {entry.path for entry in toy.record(patched).entries} == {Route.HANDED_ON}
+    assert {entry.path for entry in toy.record(patched).entries} == {Route.PASSED_THROUGH}
     assert next(iter(keyword)) in winnow_log()[0]
 
 

@@ -74,15 +74,12 @@ def test_context_windows_are_told_apart_by_their_frames(toy):
     assert planned(toy.run(model)) == "1100"
 
 
-def test_a_window_that_has_moved_is_another_forward(comfyui):
-    from comfy.context_windows import IndexListContextWindow
-
-    def identity(step, frames):
-        window = IndexListContextWindow(frames, total_frames=9)
-        return store.identify({"uuids": ["a"], "cond_or_uncond": [0], "context_window": window}, 1 - step / 9, step)
+def test_a_window_that_has_moved_is_another_latent():
+    def key(step, frames):
+        return store.begin_forward(step, 9, 1 - step / 9, torch.full((1, 4), step), frames).key
 
     store = plan_cache.PlanCache()
-    assert identity(0, [0, 1]) == identity(1, [0, 1]) != identity(2, [1, 2])
+    assert key(0, (0, 1)) == key(1, (0, 1)) != key(2, (1, 2))
 
 
 def test_tiles_of_one_condition_do_not_share(toy):
@@ -90,13 +87,6 @@ def test_tiles_of_one_condition_do_not_share(toy):
         return torch.cat([forward(tile, c) for tile in x.chunk(2, dim=3)], dim=3)
 
     assert planned(toy.run(around_each_forward(toy.patch(**ONE_LAYER), in_two_tiles))) == "1100"
-
-
-def test_a_forward_that_names_no_condition_plans_afresh(toy):
-    def anonymous(forward, x, c):
-        return forward(x, c | {"transformer_options": c["transformer_options"] | {"uuids": None}})
-
-    assert planned(toy.run(around_each_forward(toy.patch(**ONE_LAYER), anonymous), steps=3)) == "111"
 
 
 def test_sla_makes_no_plans(toy, made):
@@ -135,12 +125,12 @@ def test_a_14b_model_at_720p_keeps_every_plan_within_the_vram_budget(monkeypatch
     monkeypatch.setattr(Plan, "to", lambda plan, device: in_host_memory)  # a meta tensor has nothing to copy
     store = plan_cache.PlanCache()
     for step in range(9):
-        store.identify({}, 1 - step / 9, step)
-        missing = [layer for layer in range(40) if store.get(layer) is None]
+        store.begin_forward(step, 9, 1 - step / 9, torch.ones(1, 1), None)
+        missing = [layer for layer in range(40) if not store.get(layer) or store.get(layer).expired]
         assert len(missing) == (0 if step % plan_cache.PLAN_LIFETIME else 40)
         for layer in missing:
             store.keep(layer, plan)
-        assert 200e6 < sum(plan.nbytes for layer in range(40) if store.get(layer) is plan) <= 512e6
+        assert 200e6 < sum(plan.nbytes for layer in range(40) if store.get(layer).plan is plan) <= 512e6
     for layer in range(40, 400):
         store.keep(layer, plan)
     assert 4e9 < sum(plan.nbytes for layer in range(400) if store.get(layer)) <= plan_cache.TOTAL_BUDGET

@@ -5,13 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from winnow_attention.patches.call import ComfyCall
-from winnow_attention.patches.gains import CPU, GEFORCE, HOPPER, UNMEASURED
-from winnow_attention.patches.routing import route
-from winnow_attention.sampling.record import CallRecord, Route
+from winnow_attention.sampling.call import AttentionCall, CallSite, Forward
+from winnow_attention.sampling.causes import Cause
+from winnow_attention.sampling.int8_speed import CPU, GEFORCE, HOPPER, UNMEASURED
+from winnow_attention.sampling.record import Route
+from winnow_attention.sampling.routing import route
 from winnow_attention.sampling.schedule import Schedule
 from winnow_attention.sampling.settings import NodeInputs, Settings
-from winnow_attention.sampling.tokens import Span
+from winnow_attention.sampling.tokens import Span, TokenLayout
 
 
 def node(**inputs):
@@ -19,9 +20,9 @@ def node(**inputs):
 
 
 def dense_route(chosen, q_len=8192, kv_len=8192, heads=24, dim=128, gpu=GEFORCE, other_backend=False, emphasised=()):
-    q, k = (torch.empty(1, length, heads * dim, device="meta") for length in (q_len, kv_len))
-    entry = CallRecord(0, 0, why_dense="in dense_steps", emphasised=emphasised)
-    return route(chosen, ComfyCall(q, k, k, heads), entry, gpu, other_backend)
+    q, k = (torch.empty(1, heads, length, dim, device="meta") for length in (q_len, kv_len))
+    site = CallSite(Forward(0, Cause.IN_DENSE_STEPS, None), 0, TokenLayout(), emphasised, other_backend)
+    return route(chosen, 1, AttentionCall(q, k, k), site, gpu)
 
 
 @pytest.mark.parametrize(
@@ -44,14 +45,16 @@ def dense_route(chosen, q_len=8192, kv_len=8192, heads=24, dim=128, gpu=GEFORCE,
     ],
 )
 def test_dense_calls_take_the_kernels_or_have_a_reason(precision, call, expected):
-    path, used, reason = dense_route(node(precision=precision), **call)
-    assert (path, used, bool(reason)) == ((Route.DENSE, expected, False) if expected else (Route.HANDED_ON, None, True))
+    path, _, reason, used, *_ = dense_route(node(precision=precision), **call)
+    assert (path, used, bool(reason)) == (
+        (Route.DENSE, expected, False) if expected else (Route.PASSED_THROUGH, None, True)
+    )
 
 
 @pytest.mark.parametrize(
     ("later", "q_len", "expected"), [("16-bit", 8192, "fp8"), ("auto", 100, "fp8"), ("auto", 8192, "int8")]
 )
-def test_the_earlier_node_gets_only_what_the_later_hands_on(later, q_len, expected):
+def test_the_earlier_node_gets_only_what_the_later_passes_through(later, q_len, expected):
     assert dense_route(node(precision=later).after(node(precision="fp8")), q_len).precision == expected
 
 
@@ -70,4 +73,4 @@ def test_a_sigma_within_a_step_belongs_to_it_in_either_direction(levels, descend
     schedule = Schedule(node(), sigmas, lambda percent: 1 - percent)
     for step in range(len(sigmas) - 1):
         as_float32 = float(torch.tensor(sigmas[step] + part * (sigmas[step + 1] - sigmas[step])))
-        assert schedule.step_at(as_float32) == step
+        assert schedule.advance(as_float32)[0] == step

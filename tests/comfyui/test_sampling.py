@@ -39,12 +39,12 @@ def test_keeping_every_block_gives_the_unpatched_clip_and_leaves_nothing_behind(
     after = toy.sample(toy.model, steps=4)
 
     assert psnr(clip, before) >= 50
-    sparse, handed_on = (toy.record(patched).on(path) for path in (Route.SPARSE, Route.HANDED_ON))
+    sparse, passed_through = (toy.record(patched).on(path) for path in (Route.SPARSE, Route.PASSED_THROUGH))
     assert [(entry.step, entry.layer) for entry in sparse] == [(s, n) for s in range(4) for n in range(LAYERS)]
     assert {(entry.density, entry.precision, entry.triton) for entry in sparse} == {
         (1.0, "16-bit", torch.cuda.is_available())
     }
-    assert [entry.why_dense for entry in handed_on] == ["cross-attention"] * 4 * LAYERS
+    assert [entry.why_dense for entry in passed_through] == ["cross-attention"] * 4 * LAYERS
     assert torch.equal(after, before)
     assert SLOT not in toy.model.model_options["transformer_options"]
 
@@ -65,12 +65,12 @@ def test_fewer_blocks_move_the_clip_further_and_a_seed_repeats(toy, unpatched_cl
 
 
 @pytest.mark.parametrize(
-    ("inputs", "why"), [({"sparsity": False}, "sparsity is off"), ({"min_tokens": 265}, "264 tokens, under min_tokens")]
+    ("inputs", "why"), [({"sparsity": False}, "sparsity is off"), ({"min_tokens": 265}, "under min_tokens")]
 )
-def test_handing_every_call_on_changes_no_bit_and_says_why(toy, unpatched_clip, winnow_log, inputs, why):
+def test_passing_every_call_through_changes_no_bit_and_says_why(toy, unpatched_clip, winnow_log, inputs, why):
     assert torch.equal(toy.sample(toy.patch(**inputs)), unpatched_clip)
     (line,) = winnow_log()
-    assert f"0 sparse; 0 dense; {4 * LAYERS} handed on" in line
+    assert f"0 sparse; 0 dense; {4 * LAYERS} passed through" in line
     assert why in line
 
 
@@ -123,7 +123,7 @@ def test_another_override_gets_each_declined_call_once(toy, winnow_log, place):
     for _ in range(2):
         calls.clear()
         record = toy.run(model, steps=1)
-        assert len(record.on(Route.SPARSE)) == len(record.on(Route.HANDED_ON)) == len(calls) == LAYERS
+        assert len(record.on(Route.SPARSE)) == len(record.on(Route.PASSED_THROUGH)) == len(calls) == LAYERS
     args, kwargs = calls[0]
     assert (len(args), set(kwargs)) == (3, {"heads", "transformer_options", "_inside_attn_wrapper"})
     assert len(winnow_log()) == 2
@@ -154,7 +154,7 @@ def test_8_bit_attention_stays_close_to_the_unpatched_clip(toy, unpatched_clip, 
 
 
 def test_fp8_becomes_int8_on_a_device_without_it(toy, winnow_log, monkeypatch):
-    monkeypatch.setattr("winnow_attention.patches.dispatch.has_fp8", lambda device: False)
+    monkeypatch.setattr("winnow_attention.sampling.dispatch.has_fp8", lambda device: False)
     clip = toy.sample(toy.patch(precision="fp8"))
     assert winnow_log()[0].count("int8 ran in its place") == 1
     assert torch.equal(clip, toy.sample(toy.patch(precision="int8")))
@@ -164,7 +164,9 @@ def test_fp8_becomes_int8_on_a_device_without_it(toy, winnow_log, monkeypatch):
     ("error", "said", "tries"),
     [(RuntimeError("it\nbroke"), "it broke", 1), (torch.OutOfMemoryError(), "out of memory", 2 + 2 * LAYERS)],
 )
-def test_a_failing_kernel_is_handed_on_and_said_once(toy, unpatched_clip, winnow_log, replace_work, error, said, tries):
+def test_a_failing_kernel_is_passed_through_and_said_once(
+    toy, unpatched_clip, winnow_log, replace_work, error, said, tries
+):
     calls = []
 
     def fail(call):
@@ -181,7 +183,7 @@ def test_a_failing_kernel_is_handed_on_and_said_once(toy, unpatched_clip, winnow
 def test_cancelling_stops_the_run_and_the_next_one_starts_afresh(toy, monkeypatch):
     from comfy.model_management import InterruptProcessingException
 
-    def cancel(call):
+    def cancel(call, execution):
         raise InterruptProcessingException
 
     patched = toy.patch()

@@ -1,19 +1,20 @@
-"""Where dense `int8` beats PyTorch's attention by a twentieth or more. A shape that was not measured does not gain."""
+"""Where dense `int8` beats PyTorch's attention by a twentieth or more. An unmeasured shape counts as slower."""
 
 import functools
 
 import torch
 
 from ..kernels.device.support import capability, device_kind
-from .call import ComfyCall
+from .call import AttentionCall
 
 CPU, HOPPER, GEFORCE, UNMEASURED = "CPU", "Hopper", "GeForce", "unmeasured"
 # By head dim, from `winnow bench --only int8`. GeForce's row is from the proxy, against FlashAttention.
-FEWEST_TOKENS = {
+INT8_MIN_TOKENS = {
     HOPPER: {80: 16384, 96: 16384, 128: 16384},
     GEFORCE: {40: 8192, 64: 8192, 128: 8192},
 }
-LEAST_WORK = 2 * 8192**2 * 10 * 64  # batch * q_len * kv_len * width: about a millisecond, or Python's time tells
+# Of batch * q_len * kv_len * width. Under about a millisecond on the GPU, launching costs more than 8 bits save.
+INT8_MIN_WORK = 2 * 8192**2 * 10 * 64
 
 
 @functools.cache
@@ -26,8 +27,8 @@ def architecture(device: torch.device) -> str:
     return {8: GEFORCE, 9: HOPPER, 12: GEFORCE}.get(capability(device)[0], UNMEASURED)
 
 
-def int8_gains(gpu: str, call: ComfyCall) -> bool:
-    fewest = FEWEST_TOKENS.get(gpu, {}).get(call.head_dim)
-    if fewest is None or min(call.q_len, call.kv_len) < fewest:
+def int8_is_faster(gpu: str, call: AttentionCall) -> bool:
+    min_tokens = INT8_MIN_TOKENS.get(gpu, {}).get(call.head_dim)
+    if min_tokens is None or min(call.q_len, call.kv_len) < min_tokens:
         return False
-    return call.q.numel() * call.kv_len >= LEAST_WORK
+    return call.q.numel() * call.kv_len >= INT8_MIN_WORK

@@ -1,0 +1,60 @@
+"""One attention call, as a run sees it: its tensors, and where in the pass it was made."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..kernels.spec.call import Call
+from ..kernels.spec.sparsity import SparsityConfig
+from .causes import Cause
+from .plan_cache import Latents
+from .tokens import Span, TokenLayout
+
+
+class AttentionCall:
+    """q is (batch, heads, q_len, head_dim), as in PyTorch. A pipeline with another layout subclasses this."""
+
+    may_quantize = True
+    needs_float32 = False
+    unknown_keyword: str | None = None  # one that may change what attention means, such as a causal flag
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None) -> None:
+        self.q, self.k, self.v, self.mask, self.scale = q, k, v, mask, scale
+        self.heads, self.q_len, self.head_dim = q.shape[-3:]
+        self.kv_len = k.shape[-2]
+
+    def signature(self) -> tuple[object, ...]:
+        """What calls have in common when the kernels would accept or refuse them alike."""
+        q, k, v, mask = self.q, self.k, self.v, self.mask
+        mask_kind = None if mask is None else (mask.shape, mask.dtype)
+        return q.shape, k.shape, v.shape, self.heads, q.dtype, k.dtype, v.dtype, q.device, q.requires_grad, mask_kind
+
+    def to_kernel_call(self, precision: str, sparsity: SparsityConfig | None) -> Call:
+        return Call(*self._heads_first(), scale=self.scale, precision=precision, sparsity=sparsity, audit=True)
+
+    def from_kernel_output(self, out: Tensor) -> Tensor:
+        return out
+
+    def _heads_first(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        return self.q, self.k, self.v, self.mask
+
+
+@dataclass
+class Forward:
+    """One evaluation of the model. Several GPUs may each run one at the same time."""
+
+    step: int
+    why_dense: Cause | None  # the schedule's answer
+    latents: Latents | None  # None if no call of it needs a plan
+    sparse_calls: Counter[Hashable] = field(default_factory=Counter)  # so far, by layer and length
+
+
+class CallSite(NamedTuple):
+    forward: Forward
+    layer: int | None  # None outside the model's blocks
+    tokens: TokenLayout | Cause  # the layout of the main attention, or what else the call is
+    emphasised: tuple[Span, ...] = ()  # the keys whose logits the call's mask raises or lowers
+    other_backend: bool = False  # without Winnow the call would go to Sage or the like, not to PyTorch

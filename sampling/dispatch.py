@@ -1,0 +1,102 @@
+"""Runs a routed call on the kernels, or finds out why it must be passed through after all."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..kernels.device.support import NO_FP8, has_fp8, unsupported_reason, uses_triton
+from ..kernels.pipeline import attend, first_use, planner
+from ..kernels.pipeline.backend import Cancelled
+from ..kernels.pipeline.retry import Failure, KernelFailure, Recovery, forget_passing_failures
+from ..kernels.spec.call import Call, SparseStats
+from .call import AttentionCall, CallSite
+from .causes import Reason
+from .plan_cache import PlanCache
+from .routing import Decision
+
+INT8_FOR_FP8 = f"{NO_FP8}, so int8 ran in its place."
+MEMORY_RAN_OUT = "Memory ran out, so this seed may not repeat exactly."
+
+
+class PipelineHooks(NamedTuple):
+    """What a run needs from the pipeline around it."""
+
+    cancelled: Callable[[], bool] | None = None
+    # The context for tensors that outlive their call, and for work that only some steps do.
+    lasting_allocations: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    survives_out_of_memory: Callable[[], bool] = lambda: True
+
+
+class Outcome(NamedTuple):
+    reason: Reason | None = None  # why the call is passed through; None if the kernels ran it
+    detail: str | None = None
+    precision: str | None = None
+    triton: bool = False
+    planned: bool = False
+    stats: SparseStats | None = None
+    notes: tuple[str | None, ...] = ()  # for the user
+
+
+class Dispatcher:
+    """Lives for one run. A kind of call that was refused or has failed is not tried again in it."""
+
+    def __init__(self, plans: PlanCache, hooks: PipelineHooks) -> None:
+        self._plans, self._hooks = plans, hooks
+        self._refused: dict[Hashable, Outcome] = {}
+        self._has_fp8 = functools.cache(has_fp8)
+        self._retrying = Recovery(plans.leave_device, hooks.cancelled)
+        self._not_retrying = Recovery(cancelled=hooks.cancelled, retry_out_of_memory=False)
+        forget_passing_failures()
+
+    def attend(self, given: AttentionCall, site: CallSite, decision: Decision) -> tuple[Tensor | None, Outcome]:
+        """The output in the caller's layout, or None to pass the call through."""
+        precision, sparsity, note = decision.precision, decision.sparsity, None
+        assert precision is not None
+        if precision == "fp8" and not self._has_fp8(given.q.device):
+            precision, note = "int8", INT8_FOR_FP8
+        kind = given.signature(), precision, sparsity is None
+        if kind in self._refused:
+            return None, self._refused[kind]
+        try:
+            call = given.to_kernel_call(precision, sparsity)
+        except (ValueError, RuntimeError, IndexError, AttributeError) as error:
+            return self._refuse(kind, Reason.UNREADABLE, f"{Reason.UNREADABLE}: {error}")
+        if unsupported := unsupported_reason(call):
+            return self._refuse(kind, Reason.UNSUPPORTED, unsupported)
+        recovery = self._retrying if self._hooks.survives_out_of_memory() else self._not_retrying
+        try:
+            call, planned = self._with_plan(call, site, recovery)
+            call, first_use_note = first_use.checked(call, recovery, self._hooks.lasting_allocations)
+            result = recovery.run_with_retry(attend.run, call)
+        except Cancelled:
+            return None, Outcome(Reason.CANCELLED)
+        except KernelFailure as failure:
+            if failure.cause is Failure.OUT_OF_MEMORY:  # the next call may fit
+                return None, Outcome(Reason.OUT_OF_MEMORY, notes=(MEMORY_RAN_OUT,))
+            return self._refuse(kind, Reason.KERNEL_FAILED, str(failure))
+        outcome = Outcome(None, None, call.precision, uses_triton(call), planned, result.stats, (note, first_use_note))
+        return given.from_kernel_output(result.out), outcome
+
+    def _refuse(self, kind: Hashable, reason: Reason, detail: str) -> tuple[None, Outcome]:
+        return None, self._refused.setdefault(kind, Outcome(reason, detail))
+
+    def _with_plan(self, call: Call, site: CallSite, recovery: Recovery) -> tuple[Call, bool]:
+        """Also returns whether the plan is a new one."""
+        forward, sparsity = site.forward, call.sparsity
+        if sparsity is None or not sparsity.needs_plan or forward.latents is None:
+            return call, False
+        # A layer makes several calls when it is split by heads, or shared by VACE's blocks.
+        place = site.layer, call.q.shape, call.k.shape, sparsity
+        forward.sparse_calls[place] += 1
+        key = forward.latents.key, place, forward.sparse_calls[place]
+        kept = self._plans.get(key)
+        if kept is not None and not kept.expired:
+            return replace(call, plan=kept.plan), False
+        with self._hooks.lasting_allocations():
+            plan = recovery.run_with_retry(planner.make_plan, call)
+            self._plans.keep(key, plan)
+        return replace(call, plan=plan), True

@@ -1,0 +1,75 @@
+"""Which path a call takes. A pure function of the call, the settings and the device, so a seed keeps its picture."""
+
+from typing import NamedTuple
+
+from ..kernels.spec.precision import MODES
+from ..kernels.spec.sparsity import SparsityConfig
+from .call import AttentionCall, CallSite
+from .causes import Cause, Reason
+from .int8_speed import CPU, int8_is_faster
+from .protection import fit_sparsity
+from .record import Route
+from .settings import Settings
+from .tokens import TokenLayout
+
+
+class Decision(NamedTuple):
+    path: Route
+    why_dense: Cause | None = None
+    reason: Reason | None = None  # why it is passed through
+    precision: str | None = None  # None when passed through
+    sparsity: SparsityConfig | None = None
+    notes: tuple[str, ...] = ()  # for the user
+
+
+def route(settings: Settings, layers: int, call: AttentionCall, site: CallSite, gpu: str) -> Decision:
+    """`layers` is the model's number of them, and `gpu` one of the architectures in `int8_speed`."""
+    cause = _why_dense(settings, layers, call, site)
+    if call.unknown_keyword:
+        return Decision(Route.PASSED_THROUGH, cause, Reason.UNKNOWN_KEYWORD)
+    if call.needs_float32:
+        return Decision(Route.PASSED_THROUGH, cause, Reason.NEEDS_FLOAT32)
+    if cause is None:
+        assert settings.sparsity is not None and isinstance(site.tokens, TokenLayout)
+        sparsity, notes = fit_sparsity(settings.sparsity, settings.protect, site.tokens, call.q_len, call.kv_len)
+        precision = MODES[settings.precisions[0]].name if call.may_quantize else "16-bit"
+        return Decision(Route.SPARSE, precision=precision, sparsity=sparsity, notes=notes)
+    if not settings.precisions and settings.captures and not any(settings.emphasis):
+        return Decision(Route.PASSED_THROUGH, cause, Reason.ONLY_CAPTURING)
+    if gpu == CPU:
+        return Decision(Route.PASSED_THROUGH, cause, Reason.ON_CPU)
+    chosen = _dense_precision(settings, call, site, gpu) if call.may_quantize else Reason.FORBIDS_8_BIT
+    if not isinstance(chosen, Reason):
+        return Decision(Route.DENSE, cause, precision=chosen)
+    if site.emphasised:  # a mask slows PyTorch down, and some backends ignore it
+        return Decision(Route.DENSE, cause, precision="16-bit")
+    return Decision(Route.PASSED_THROUGH, cause, chosen)
+
+
+def _why_dense(settings: Settings, layers: int, call: AttentionCall, site: CallSite) -> Cause | None:
+    if settings.sparsity is None:
+        return Cause.SPARSITY_OFF
+    if not isinstance(site.tokens, TokenLayout):
+        return site.tokens
+    if min(call.q_len, call.kv_len) < settings.min_tokens:
+        return Cause.UNDER_MIN_TOKENS
+    if site.forward.why_dense is not None:
+        return site.forward.why_dense
+    if site.layer is None:
+        return Cause.UNKNOWN_LAYER if settings.dense_layers.ranges else None
+    return Cause.IN_DENSE_LAYERS if settings.dense_layers.includes(site.layer, layers) else None
+
+
+def _dense_precision(settings: Settings, call: AttentionCall, site: CallSite, gpu: str) -> str | Reason:
+    """The first precision that takes a dense call, from the last node to the first, or why none does."""
+    reason = Reason.NO_EMPHASIS
+    for precision in settings.precisions:
+        if precision == "16-bit":
+            reason = Reason.IN_16_BIT
+        elif precision == "auto" and site.other_backend:
+            reason = Reason.OTHER_BACKEND
+        elif precision == "auto" and not int8_is_faster(gpu, call):
+            reason = Reason.NO_GAIN
+        else:
+            return MODES[precision].name
+    return reason
