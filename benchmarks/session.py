@@ -68,7 +68,7 @@ class Session:
 class Table:
     def __init__(self, session: Session, name: str) -> None:
         self._session, self.rows = session, list[Row]()
-        device = torch.cuda.get_device_name() if session.on_gpu else "CPU, at a toy size"
+        device = torch.cuda.get_device_name() if session.on_gpu else "CPU"
         self._context = {"table": name, "device": device, "geforce": session.geforce}
 
     def add(self, **fields: Any) -> None:
