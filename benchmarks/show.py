@@ -58,8 +58,8 @@ def plot(rows: Sequence[Row], path: Path) -> None:
             axes.scatter(*point, color="C0" if name in (*QUALITIES, "auto", "sla") else "C1")
             axes.annotate(name, point, xytext=(5, -10), textcoords="offset points", fontsize=9)
         axes.set_title(job)
-        axes.margins(0.25)
-        axes.set_xlim(left=0)
+        axes.margins(y=0.15)
+        axes.set_xlim(0, 1.35 * max(ms for ms, _ in named.values()))
     figure.supxlabel(
         "A call on an RTX 4090, projected, in ms. spark-20 is without the time of its ordering", fontsize=10
     )

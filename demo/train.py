@@ -8,7 +8,8 @@ import copy
 import random
 import time
 from collections import defaultdict
-from typing import cast
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,8 @@ from .model import ToyWan, encode
 
 SHORT = [(16, (8, 16, 16)), (8, (8, 16, 28)), (8, (12, 20, 16))]  # (batch, token grid)
 LONG = [(4, (12, 24, 28)), (2, (16, 32, 32)), (1, (21, 30, 52)), (4, (21, 16, 24)), (4, (5, 30, 52))]
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def clips(batch: int, grid: tuple[int, int, int], device: str) -> Tensor:
@@ -62,30 +65,27 @@ def orthogonalise(updates: Tensor) -> Tensor:
     return (x.mT if tall else x).float()
 
 
-def train(seconds: float, device: str) -> ToyWan:
-    model = ToyWan().to(device)
+def is_matrix(name: str, parameter: Tensor) -> bool:
+    return name.startswith("blocks") and name.endswith("weight") and parameter.ndim == 2
+
+
+def fit(model: Model, loss_at: Callable[[float], Tensor], seconds: float, adam_rate: float) -> Model:
+    """Muon on the blocks' matrices and Adam on the rest. Gives the moving average. `loss_at` takes the progress."""
     average = copy.deepcopy(model)
     matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)
     others: list[Tensor] = []
     for name, parameter in model.named_parameters():
-        is_matrix = name.startswith("blocks") and parameter.ndim == 2
-        (matrices[parameter.shape] if is_matrix else others).append(parameter)
-    momentum = {shape: torch.zeros(len(group), *shape, device=device) for shape, group in matrices.items()}
+        (matrices[parameter.shape] if is_matrix(name, parameter) else others).append(parameter)
+    momentum = {shape: group[0].new_zeros(len(group), *shape) for shape, group in matrices.items()}
     adam = torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0, fused=True)
     start, step = time.monotonic(), 0
     while (progress := (time.monotonic() - start) / seconds) < 1:
         rate = min((step + 1) / 200, 1, 2 * (1 - progress))
-        batch, grid = random.choice(SHORT if random.random() > 1.2 * progress - 0.2 else LONG)
-        clean = encode(clips(batch, grid, device))
-        noise = torch.randn_like(clean)
-        sigma = (1.3 * torch.randn(batch, device=device) + 1.2).sigmoid()
-        with torch.autocast(device, torch.bfloat16):
-            predicted = model(torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1, 1)), sigma)
-        loss = F.mse_loss(predicted.float(), noise - clean)
+        loss = loss_at(progress)
         model.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        adam.param_groups[0]["lr"] = 1.5e-3 * rate
+        adam.param_groups[0]["lr"] = adam_rate * rate
         adam.step()
         with torch.no_grad():
             for shape, group in matrices.items():
@@ -95,9 +95,24 @@ def train(seconds: float, device: str) -> ToyWan:
                 torch._foreach_add_(group, update.unbind(), alpha=-8e-3 * rate)
             torch._foreach_lerp_(list(average.parameters()), list(model.parameters()), 0.005)
         if step % 500 == 0:
-            print(f"step {step} progress {progress:.2f} grid {grid} loss {loss.item():.4f}", flush=True)
+            print(f"step {step} progress {progress:.2f} loss {loss.item():.4f}", flush=True)
         step += 1
     return average
+
+
+def train(seconds: float, device: str) -> ToyWan:
+    model = ToyWan().to(device)
+
+    def loss_at(progress: float) -> Tensor:
+        batch, grid = random.choice(SHORT if random.random() > 1.2 * progress - 0.2 else LONG)
+        clean = encode(clips(batch, grid, device))
+        noise = torch.randn_like(clean)
+        sigma = (1.3 * torch.randn(batch, device=device) + 1.2).sigmoid()
+        with torch.autocast(device, torch.bfloat16):
+            predicted = model(torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1, 1)), sigma)
+        return F.mse_loss(predicted.float(), noise - clean)
+
+    return fit(model, loss_at, seconds, adam_rate=1.5e-3)
 
 
 def main() -> None:

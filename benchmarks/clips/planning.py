@@ -25,6 +25,7 @@ RULES: dict[str, Rule] = {
 class Planning(NamedTuple):
     first: tuple[int, ...]  # steps that plan from nothing
     renewed: tuple[int, ...] = ()  # steps that plan from the last plan
+    condition: int = 0  # whose tokens are ordered: 0 is the prompt, and 1 the empty prompt
 
     @classmethod
     def of(cls, job: Job, rule: str = "node") -> "Planning":
@@ -41,4 +42,4 @@ class Planning(NamedTuple):
         return cls(tuple(first), tuple(renewed))
 
     def from_nothing(self) -> "Planning":
-        return Planning(tuple(sorted(self.first + self.renewed)))
+        return self._replace(first=tuple(sorted(self.first + self.renewed)), renewed=())

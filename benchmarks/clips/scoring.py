@@ -34,7 +34,7 @@ class SparseCall(NamedTuple):
 
 
 class SparseRun:
-    """Attention as the node runs it: a plan is kept over steps, and the first condition's serves the others."""
+    """Attention as the node runs it: a plan is kept over steps, and one condition's serves the others."""
 
     def __init__(
         self, job: Job, sparsity: Sparsity, planning: Planning, watch: Callable[[SparseCall], None] | None = None
@@ -52,7 +52,7 @@ class SparseRun:
         )
         if step in self._planning.first + self._planning.renewed:
             last = None if step in self._planning.first else self._plans[layer]
-            self._plans[layer] = planner.make_plan(node_call(conditions[0], self._sparsity, last))
+            self._plans[layer] = planner.make_plan(node_call(conditions[self._planning.condition], self._sparsity, last))
         outs = []
         for qkv in conditions:
             result = attend.run(node_call(qkv, self._sparsity, self._plans[layer]))

@@ -59,6 +59,7 @@ def planning(session: Session, args: argparse.Namespace) -> None:
             scorer = Scorer(session, replace(JOBS[job], **SCHEDULES[steps]), args.seeds)
             choices = {rule: Planning.of(scorer.job, rule) for rule in RULES}
             choices["node, from nothing"] = choices["node"].from_nothing()
+            choices["node, on the empty prompt"] = choices["node"]._replace(condition=scorer.job.conditions - 1)
             for chosen in dict.fromkeys(choices.values()):
                 rule = next(rule for rule in choices if choices[rule] == chosen)
                 at = [f"{step}{'*' * (step in chosen.first)}" for step in sorted(chosen.first + chosen.renewed)]

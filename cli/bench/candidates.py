@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from ...kernels.library.api import Sparsity, attention
+from ...kernels.spec.precision import MODES
 from ...kernels.spec.sparsity import PRESETS, Plan
 from . import baselines
 from .call_options import Attend, CallOptions, Unavailable, heads_first
 
 PYTORCH = "sdpa"
 QUALITIES = ("draft", "balanced", "high")  # fastest first
-PRECISIONS = ("auto", "16-bit", "int8", "fp8", "fp8-qk")
 CALLS_PER_PLAN = 4
 SLA = Sparsity(method="sla", density=0.1, error_limit=0)
 
@@ -82,7 +82,7 @@ CANDIDATES = {
     candidate.name: candidate
     for candidate in (
         Candidate(PYTORCH, "PyTorch SDPA", baselines.sdpa),
-        *(_ours(name, f"dense {name}", partial(_winnow, name, None)) for name in PRECISIONS),
+        *(_ours(name, f"dense {name}", partial(_winnow, name, None)) for name in MODES),
         _ours("sla", "sla 10%", partial(_sparse, SLA)),
         _ours("window", "window, balanced", partial(_sparse, replace(preset("balanced"), method="window"))),
         *(_ours(name, name, partial(KeptPlan, preset(name)), CALLS_PER_PLAN) for name in QUALITIES),
