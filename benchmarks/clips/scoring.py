@@ -52,7 +52,9 @@ class SparseRun:
         )
         if step in self._planning.first + self._planning.renewed:
             last = None if step in self._planning.first else self._plans[layer]
-            self._plans[layer] = planner.make_plan(node_call(conditions[self._planning.condition], self._sparsity, last))
+            self._plans[layer] = planner.make_plan(
+                node_call(conditions[self._planning.condition], self._sparsity, last)
+            )
         outs = []
         for qkv in conditions:
             result = attend.run(node_call(qkv, self._sparsity, self._plans[layer]))

@@ -35,7 +35,8 @@ NODE_INPUTS: dict[str, dict[str, Any]] = {
 class RandomModel:
     """It stays on the device, as under --highvram."""
 
-    def __init__(self, size: ModelSize, layers: int, device: torch.device) -> None:
+    def __init__(self, size: ModelSize, layers: int) -> None:
+        device = comfy.model_management.get_torch_device()
         logging.getLogger("winnow").setLevel(logging.ERROR)
         self._size, self._layers, self._device = size, layers, device
         config = size.config | {"num_layers": layers}

@@ -10,7 +10,7 @@ ROWS = ("unpatched", "sage", "kitchen-int8", "kitchen-top20", "winnow", "winnow-
 NOTE = (
     "Random weights, so this shows speed and not quality; Winnow's density is fixed at a tenth, and its audit runs. "
     "bf16, CFG 1, the mean of four steps after the first. Where fewer layers ran than the model has, their time and "
-    "weights are scaled up to all of them. VRAM is PyTorch's peak over all five steps, in GB."
+    "weights are scaled up, but not their plans. VRAM is PyTorch's peak over all five steps, in GB."
 )
 
 
@@ -28,7 +28,7 @@ def run(session: Session, args: argparse.Namespace) -> None:
         for name in args.models:
             with table.guard(model=name):
                 size = MODELS[name] if session.on_gpu else MODELS[name].tiny()
-                model, unpatched = RandomModel(size, min(size.layers, args.layers), session.device), None
+                model, unpatched = RandomModel(size, min(size.layers, args.layers)), None
                 for attention in args.only:
                     with table.row(model=name, name=attention) as row:
                         row |= model.measure(attention)
