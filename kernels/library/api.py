@@ -142,7 +142,7 @@ def checked_sink(q: Tensor, k: Tensor, v: Tensor, prefix: Any, bias: Any, normal
     if isinstance(q, Quantized) or isinstance(k, Quantized):
         raise ValueError("sink_attention is 16-bit. For Quantized q and k, use attention and merge_attention.")
     check_inputs(q, k, v)
-    if not (isinstance(prefix, tuple | list) and len(prefix) == 2 and all(isinstance(x, Tensor) for x in prefix)):
+    if not (isinstance(prefix, (tuple, list)) and len(prefix) == 2 and all(isinstance(x, Tensor) for x in prefix)):
         raise ValueError("prefix must be a pair of tensors, (k, v). For none, give both with no tokens.")
     prefix_k, prefix_v = prefix
     due = [(*x.shape[:2], *prefix_k.shape[2:3], x.shape[3]) for x in (k, v)]
@@ -158,7 +158,7 @@ def checked_sink(q: Tensor, k: Tensor, v: Tensor, prefix: Any, bias: Any, normal
 
 def _checked_bias(bias: Any, q: Tensor) -> Tensor:
     problem = f"bias must be a number, or one for each of the {q.shape[1]} heads: (heads,) or (batch, heads)."
-    if isinstance(bias, int | float):  # copying it to a GPU would wait for the GPU
+    if isinstance(bias, (int, float)):  # copying it to a GPU would wait for the GPU
         return q.new_zeros(q.shape[:2], dtype=torch.float32) + bias
     try:
         return torch.as_tensor(bias, dtype=torch.float32).to(q.device).expand(q.shape[:2])

@@ -133,7 +133,7 @@ def make_call(q: Tensor | Quantized, k: Tensor | Quantized, v: Tensor, **options
 def check_choices(precision: str, sparsity: object) -> None:
     if precision not in MODES:
         raise ValueError(f"precision cannot be {precision!r}. Choose one of: {', '.join(MODES)}.")
-    if not (sparsity is None or isinstance(sparsity, SparsityConfig | Plan)):
+    if not (sparsity is None or isinstance(sparsity, (SparsityConfig, Plan))):
         raise ValueError(f"sparsity cannot be {sparsity!r}. Give a Sparsity, such as Sparsity(density=0.1).")
 
 

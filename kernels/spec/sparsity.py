@@ -78,6 +78,6 @@ def checked_block_size(block_size: object) -> tuple[int, int]:
 
 
 def _checked_grid(grid: object) -> tuple[int, ...]:
-    if isinstance(grid, tuple | list) and len(grid) == 3 and all(isinstance(n, Integral) and int(n) > 0 for n in grid):
+    if isinstance(grid, (tuple, list)) and len(grid) == 3 and all(isinstance(n, Integral) and int(n) > 0 for n in grid):
         return tuple(map(int, grid))
     raise ValueError(f"grid cannot be {grid!r}. Give (frames, rows, columns) in tokens, such as (21, 30, 52).")
