@@ -53,7 +53,7 @@ class SparseRun:
         if step in self._planning.first + self._planning.renewed:
             last = None if step in self._planning.first else self._plans[layer]
             self._plans[layer] = planner.make_plan(
-                node_call(conditions[self._planning.condition], self._sparsity, last)
+                node_call(conditions[0 if self._planning.on_prompt else -1], self._sparsity, last)
             )
         outs = []
         for qkv in conditions:

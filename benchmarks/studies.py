@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...cli.bench.candidates import CANDIDATES, QUALITIES, for_call, preset
-from ..session import Session
-from ..speed.activations import SHORT_CLIPS
-from ..speed.calls import measure_calls
-from .heads import KINDS, kind_of_order, true_error
-from .jobs import JOBS
-from .planning import RULES, Planning
-from .scoring import Scorer, SparseCall, sparsity_named
+from ..cli.bench.candidates import CANDIDATES, QUALITIES, for_call, preset
+from .clips.heads import KINDS, kind_of_order, true_error
+from .clips.jobs import JOBS
+from .clips.planning import RULES, Planning
+from .clips.scoring import Scorer, SparseCall, sparsity_named
+from .session import Session
+from .speed.activations import SHORT_CLIPS
+from .speed.calls import measure_calls
 
 STAND_INS = "Both models are small stand-ins. PSNR is in dB against the dense clip, and no step is dense."
 SCHEDULES: dict[str, dict[str, Any]] = {
@@ -59,7 +59,8 @@ def planning(session: Session, args: argparse.Namespace) -> None:
             scorer = Scorer(session, replace(JOBS[job], **SCHEDULES[steps]), args.seeds)
             choices = {rule: Planning.of(scorer.job, rule) for rule in RULES}
             choices["node, from nothing"] = choices["node"].from_nothing()
-            choices["node, on the empty prompt"] = choices["node"]._replace(condition=scorer.job.conditions - 1)
+            if scorer.job.conditions > 1:
+                choices["node, on the prompt"] = choices["node"]._replace(on_prompt=True)
             for chosen in dict.fromkeys(choices.values()):
                 rule = next(rule for rule in choices if choices[rule] == chosen)
                 at = [f"{step}{'*' * (step in chosen.first)}" for step in sorted(chosen.first + chosen.renewed)]
