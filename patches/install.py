@@ -7,32 +7,31 @@ list of files that count against a capture's limit.
 
 import functools
 import logging
-from dataclasses import replace
 from typing import Any
 
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP, add_wrapper_with_key, copy_nested_dicts
+from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, copy_nested_dicts
 from torch import Tensor
 
 from ..report.passes import PassReport
 from ..report.text import summarize, warnings
 from ..sampling.emphasis import Emphasis
 from ..sampling.errors import log_and_ignore
-from ..sampling.record import Route, RunRecord
+from ..sampling.record import RunRecord
 from ..sampling.schedule import Schedule
 from ..sampling.settings import Settings
 from .call import SLOT, AttentionFn, Override, pass_through
 from .capture.request import CaptureRequest
 from .compile import COMPILE_KEY, forbids_breaks, must_break_graphs, override_for, with_own_graphs
+from .conflicts import resolve_conflicts
 from .history import file_pass
+from .patch_names import name_of
 from .run import ComfyRun
 
 KEY = "winnow"
 RUNNING_KEY = "winnow_running"  # in the options of a pass
 
 logger = logging.getLogger("winnow")
-
-HOST_SPARSE_KEY = "block_sparse_attention"
 
 
 def patch_model(model: ModelPatcher, settings: Settings) -> ModelPatcher:
@@ -86,6 +85,7 @@ class SamplingWrapper:
         schedule = Schedule(settings, sigmas.tolist(), patcher.get_model_object("model_sampling").percent_to_sigma)
         run = ComfyRun(settings, schedule, patcher.model.diffusion_model, previous)
         run.record.notes += notes
+        run.takeover.before_sampling(patcher.object_patches)
         _install(run, options, original, previous)
         guider.model_options = original | {"transformer_options": options}
         try:
@@ -96,8 +96,6 @@ class SamplingWrapper:
         finally:
             guider.model_options = original
             self.last_record = record = run.finish()
-            if previous is not None and len(record.on(Route.PASSED_THROUGH)) < len(record.entries):
-                record.override = getattr(previous, "__qualname__", type(previous).__qualname__)
             with log_and_ignore("report a pass"):
                 logger.log(logging.WARNING if warnings(record) else logging.INFO, "%s", summarize(record))
                 file_pass(PassReport.of(record, type(patcher.model).__name__))
@@ -108,9 +106,10 @@ def _install(run: ComfyRun, options: dict[str, Any], model_options: dict[str, An
     breaks_graphs = must_break_graphs(model_options, previous)
     if breaks_graphs and forbids_breaks(model_options):
         options[SLOT] = previous or _no_override
-        run.record.note("Winnow stood aside: with another override or cudagraphs it needs fullgraph turned off.")
+        run.record.winner = "cudagraphs" if previous is None else name_of(previous)
+        run.record.note(f"Winnow did not run: beside {run.record.winner} it needs fullgraph turned off when compiling.")
         return
-    options[SLOT] = override_for(run.attention, breaks_graphs)
+    options[SLOT] = run.override = override_for(run.attention, breaks_graphs)
     add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, run.apply_model, options)
     if COMPILE_KEY in model_options and run.record.family is not None:
         add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, functools.partial(with_own_graphs, breaks_graphs), options)
@@ -143,25 +142,3 @@ class PassthroughOverride:
 
 def without_passthrough(override: Override | None) -> Override | None:
     return override.previous if isinstance(override, PassthroughOverride) else override
-
-
-def _has_host_sparsity(patcher: ModelPatcher) -> bool:
-    """ComfyUI's own sparse node puts itself above ours at every step, and hands down only what must stay dense."""
-    return bool(patcher.get_callbacks(CallbacksMP.ON_PREPARE_STATE, HOST_SPARSE_KEY))
-
-
-def resolve_conflicts(settings: Settings, patcher: ModelPatcher) -> tuple[Settings, list[str]]:
-    """The settings for this pass, and what to tell the user."""
-    notes = []
-    if settings.overrules_sparsity:
-        notes.append("Of two Winnow Attention nodes the later one decides sparsity: the earlier one's was not used.")
-    if settings.sparsity is not None and _has_host_sparsity(patcher):
-        settings = replace(settings, sparsity=None, for_speed=False)
-        notes.append("Model Sparse Attention is on this model too, so Winnow made nothing sparse. Remove one of them.")
-    modules = patcher.model.diffusion_model.modules()
-    if any(type(module).__name__ == "ComfyAttention" and getattr(module, "function", None) for module in modules):
-        notes.append(
-            "This checkpoint chooses its own attention, which ComfyUI drops under any attention node: calls that were "
-            "passed through ran on the usual backend."
-        )
-    return settings, notes

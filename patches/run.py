@@ -24,8 +24,10 @@ from .call import AttentionFn, ComfyCall, Override, pass_through
 from .capture.recorder import Recorder
 from .compat import pause_malloc_graph, survives_out_of_memory
 from .compile import TRACED_LAYER_KEY, active_override
+from .conflicts import Takeover
 from .families import family_of, layers_of, resolver_for
 from .families.layout import ForwardInputs, LayoutResolver
+from .patch_names import name_of
 from .timing import Timing
 
 FORWARD_KEY = "winnow_forward"
@@ -47,7 +49,9 @@ class ComfyRun:
         self._model, self._previous, self._family = model, previous, family_of(model)
         # Found now, as some block caches swap the model's list of blocks during each forward.
         self._block_of = functools.cache(lambda module: RunningBlock(layers_of(module)))
-        layers = len(self._block_of(uncompiled(model)).layers)
+        blocks = self._block_of(uncompiled(model)).layers
+        layers, self.takeover = len(blocks), Takeover(blocks)
+        self.override: Override = self.attention  # as it stands in the options
         hooks = PipelineHooks(comfy.model_management.processing_interrupted, pause_malloc_graph, survives_out_of_memory)
         self._run = Run(settings, schedule, layers, hooks)
         self.record = self._run.record
@@ -76,9 +80,11 @@ class ComfyRun:
         resolve = resolver_for(self._family, ForwardInputs(model, x, context, kwargs, options))
         block = self._block_of(model)
         marks = marking_patches(options) if self._run.settings.sparsity or self._recorders else {}
-        options = options | {FORWARD_KEY: ComfyForward(forward, resolve, block)} | marks
-        with block.following(), active_override(self.attention, options):
-            return executor(x, t, c_concat, c_crossattn, control, options, **kwargs)
+        marked = options | {FORWARD_KEY: ComfyForward(forward, resolve, block)} | marks
+        with block.following(), active_override(self.attention, marked):
+            out = executor(x, t, c_concat, c_crossattn, control, marked, **kwargs)
+        self.takeover.after_forward(model, options, self.override)
+        return out
 
     def attention(self, backend: AttentionFn, *args: Any, **kwargs: Any) -> Tensor:
         """ComfyUI's attention override. A call that is passed through must cost only microseconds."""
@@ -91,6 +97,9 @@ class ComfyRun:
 
     def finish(self) -> RunRecord:
         record = self._run.finish()
+        self.takeover.finish(record)
+        if self._previous is not None and any(entry.path is not Route.PASSED_THROUGH for entry in record.entries):
+            record.override = name_of(self._previous)
         with log_and_ignore("read the times"):
             self._timing.close()
         for recorder in self._recorders:
@@ -135,11 +144,11 @@ class ComfyRun:
         self, call: ComfyCall, current: ComfyForward, options: Mapping[str, Any], backend: AttentionFn
     ) -> CallSite:
         tokens = current.resolve(call.q_len, call.kv_len)
-        is_main, in_patch = isinstance(tokens, TokenLayout), options.get(IN_PATCH_KEY)
         layer = options.get(TRACED_LAYER_KEY, current.block.layer)
-        if layer is None and is_main and not in_patch:
-            layer = self._announced_layer(options)
-        # A patch may run the model's own block, so its calls are emphasised too.
+        in_patch = layer is None and options.get(IN_PATCH_KEY)  # a cache's patch may run the model's own blocks
+        if isinstance(tokens, TokenLayout) and not in_patch:
+            layer = self._announced_layer(options) if layer is None else layer
+            self.takeover.reached.add(layer)
         emphasised = self._emphasis.spans_in(tokens) if self._emphasis and isinstance(tokens, TokenLayout) else ()
         other_backend = self._previous is not None or getattr(backend, "__name__", None) not in DEFAULT_BACKENDS
         return CallSite(current.forward, layer, Cause.IN_BLOCK_PATCH if in_patch else tokens, emphasised, other_backend)

@@ -80,9 +80,8 @@ TRACED_BLOCK = RunningBlock()
 
 class _SetMarker:
     def __init__(self, running: RunningBlock, marker: Tensor) -> None:
-        self.running, self.marker = running, marker
+        self.running, self.marker, self.outside = running, marker, _as_tensor(-1)
 
     def __call__(self, *hook_arguments: object) -> None:
         self.running.marker = self.marker
-        if torch.compiler.is_compiling() or not hook_arguments:
-            TRACED_BLOCK.marker = self.marker
+        TRACED_BLOCK.marker = self.marker if torch.compiler.is_compiling() else self.outside

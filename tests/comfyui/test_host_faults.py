@@ -126,7 +126,7 @@ def test_a_model_that_winnow_cannot_serve_is_reported(toy, unpatched_clip, monke
     assert said in line
 
 
-def test_a_node_that_takes_the_slot_at_every_step_is_reported(toy, caplog):
+def test_a_node_that_takes_the_slot_at_every_step_is_reported(toy):
     from comfy.patcher_extension import CallbacksMP
 
     def take_slot(patcher, timestep, model_options):
@@ -135,8 +135,7 @@ def test_a_node_that_takes_the_slot_at_every_step_is_reported(toy, caplog):
     patched = toy.patch()
     patched.add_callback(CallbacksMP.ON_PREPARE_STATE, take_slot)
     toy.sample(patched, steps=1)
-    (line,) = warnings_in(caplog)
-    assert "another node has replaced its attention" in line
+    assert toy.record(patched).winner == "test_a_node_that_takes_the_slot_at_every_step_is_reported"
 
 
 def test_a_short_clip_at_the_defaults_costs_no_extra_attention(toy, unpatched_clip, sdpa_calls, caplog):

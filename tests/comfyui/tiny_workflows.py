@@ -68,6 +68,26 @@ def vace(controls):
     return plain(16, 3, 22, 26, extra=lambda draw: {"vace_frames": frames, "vace_mask": masks})
 
 
+def s2v(draw):
+    return references((16, 1, 22, 26))(draw) | {"reference_motion": draw("reference", 1, 16, 19, 22, 26)}
+
+
+def humo(draw):
+    return references((16, 1, 22, 26))(draw) | {"audio_embed": torch.ones(1, 3, 8, 5, 1280)}
+
+
+def animate(draw):
+    """As ComfyUI's node makes it: the latent's first frame stands for the character's picture."""
+    noise = torch.cat([draw("reference", 1, 16, 1, 22, 26), draw("picture", 1, 16, 3, 22, 26)], dim=2)
+    return plain(16, 4, 22, 26)(draw) | {"noise": noise}
+
+
+def scail(draw):
+    return references((16, 1, 21, 27), (16, 1, 21, 27))(draw) | {
+        "pose_video_latent": draw("reference", 1, 16, 3, 11, 13)
+    }
+
+
 def hunyuan_reference(draw):
     return {"ref_latent": draw("reference", 1, 16, 1, 10, 14)} | padded_prompt(draw)
 
@@ -141,6 +161,9 @@ KONTEXT = references((16, 9, 14), (16, 12, 7))
 FLUX2_EDIT = references((128, 5, 7))
 LUMINA = "Lumina or Z-Image"
 WAN_I2V = tiny.WAN | {"model_type": "i2v", "in_dim": 36}
+S2V = tiny.WAN | {"model_type": "s2v", "audio_inject_layers": [0]}
+HUMO = tiny.WAN | {"model_type": "humo"}
+SCAIL = tiny.WAN | {"model_type": "scail", "in_dim": 20}
 VACE = tiny.WAN | {"num_layers": 4, "vace_layers": 2, "vace_in_dim": 96}
 
 WORKFLOWS = {
@@ -168,6 +191,10 @@ WORKFLOWS = {
     ),
     "Wan Camera": Workflow("Wan", ("WAN22_Camera", tiny.WAN | {"model_type": "camera_2.2"}), "0x1x", plain(*VIDEO)),
     "Wan VACE": Workflow("Wan", ("WAN21_Vace", VACE), "0x0x1x2x2x3x", vace(1)),
+    "Wan S2V": Workflow("Wan S2V", ("WAN22_S2V", S2V), "0x1x", plain(16, 3, 22, 26, extra=s2v)),
+    "Wan HuMo": Workflow("Wan HuMo", ("WAN21_HuMo", HUMO), "0xa1xa", plain(16, 3, 22, 26, extra=humo)),
+    "Wan Animate": Workflow("Wan Animate", ("WAN22_Animate", tiny.WAN | {"model_type": "animate"}), "0xx1xx", animate),
+    "Wan SCAIL": Workflow("Wan SCAIL", ("WAN21_SCAIL", SCAIL), "0xx1xx", plain(*VIDEO, extra=scail)),
     "HunyuanVideo": Workflow(
         "HunyuanVideo", ("HunyuanVideo", tiny.HUNYUAN), "tt012", plain(16, 3, 22, 26, extra=hunyuan_reference)
     ),

@@ -1,0 +1,129 @@
+"""Other patches that keep Winnow from acting: which one wins, and what the user can do about it."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import CallbacksMP
+from torch import nn
+
+from ..sampling.errors import log_and_ignore
+from ..sampling.layers import Layers
+from ..sampling.record import RunRecord
+from ..sampling.settings import Settings
+from .call import SLOT
+from .patch_names import function_of, name_of, names_used
+
+COMFYUI_SPARSE_KEY = "block_sparse_attention"
+_SELF_ATTENTION = re.compile(r"(self_|img_)?(attn1?|attention)")  # the names of that module in a block
+_OWN_KERNEL = re.compile("sage_?att|flash_attn|scaled_dot_product_attention", re.IGNORECASE)
+_STOCK_MODULES = ("comfy.", "torch.", f"{__package__}.")
+
+logger = logging.getLogger("winnow")
+
+
+def resolve_conflicts(settings: Settings, patcher: ModelPatcher) -> tuple[Settings, list[str]]:
+    """The settings for this pass, and what to tell the user."""
+    notes = []
+    if settings.overrules_sparsity:
+        notes.append("Of two Winnow Attention nodes the later one decides sparsity: the earlier one's was not used.")
+    # ComfyUI's own sparse node puts itself above ours at every step, and hands down only what must stay dense.
+    if settings.sparsity is not None and patcher.get_callbacks(CallbacksMP.ON_PREPARE_STATE, COMFYUI_SPARSE_KEY):
+        settings = replace(settings, sparsity=None, for_speed=False)
+        notes.append("Model Sparse Attention is on this model too, so Winnow made nothing sparse. Bypass that node.")
+        logger.warning("%s", notes[-1])
+    modules = patcher.model.diffusion_model.modules()
+    if any(type(module).__name__ == "ComfyAttention" and getattr(module, "function", None) for module in modules):
+        notes.append(
+            "This checkpoint chooses its own attention, which ComfyUI drops under any attention node: calls that were "
+            "passed through ran on the usual backend."
+        )
+    return settings, notes
+
+
+class Takeover:
+    """Watches one pass for layers whose self-attention never reaches Winnow, and finds the patch that took it."""
+
+    def __init__(self, layers: Layers) -> None:
+        self.reached: set[int | None] = set()  # the layers that have made a call of the main attention
+        self._layers = layers
+        self._winner: str | None = None
+        self._has_looked = self._has_warned = False
+
+    def before_sampling(self, object_patches: Mapping[str, Any]) -> None:
+        """A self-attention that has its own kernel and never mentions ComfyUI's hook is certain to win."""
+        for key, patch in object_patches.items():
+            *_, module, attribute = ("", *key.split("."))
+            if attribute == "forward" and _SELF_ATTENTION.fullmatch(module):
+                names = " ".join(names_used(function_of(patch)))
+                if _OWN_KERNEL.search(names) and "optimized_attention" not in names:
+                    self._warn(name_of(patch))
+                    return
+
+    def after_forward(self, model: nn.Module, options: Mapping[str, Any], override: object) -> None:
+        """Looks once, while the patches that last only for a forward are still in place. `override` is Winnow's."""
+        if self._has_looked:
+            return
+        self._has_looked = True
+        if self.reached and not self._missing():
+            return
+        with log_and_ignore("look for other attention patches"):
+            suspects = self._suspects(model, options, override)
+            self._winner = next((name_of(patch) for patch in suspects if not _is_stock(patch)), None)
+        if self._winner is not None and not self.reached:
+            self._warn(self._winner)
+
+    def finish(self, record: RunRecord) -> None:
+        if self._winner is not None and (self._missing() or not self.reached):
+            share = f" in {len(self._missing())} of {len(self._layers)} layers" if self.reached else ""
+            record.winner = self._winner
+            record.note(_advice(self._winner, share))
+
+    def _missing(self) -> list[int]:
+        return [] if None in self.reached else [n for n in range(len(self._layers)) if n not in self.reached]
+
+    def _suspects(self, model: nn.Module, options: Mapping[str, Any], override: object) -> Iterator[Any]:
+        """Functions that stand between the model and Winnow, the likeliest first."""
+        blocks = [self._layers[layer][0] for layer in self._missing()]
+        attentions = [
+            part for block in blocks for name, part in block.named_children() if _SELF_ATTENTION.fullmatch(name)
+        ]
+        if not self.reached and options.get(SLOT) is not override:
+            yield options.get(SLOT)
+        yield from (attention.forward for attention in attentions)
+        if self.reached:  # a block that a cache or a guidance node skips is no conflict
+            return
+        yield from _attention_functions(attentions)
+        yield from options.get("patches_replace", {}).get("attn1", {}).values()
+        yield from (block.forward for block in blocks)
+        yield from options.get("patches_replace", {}).get("dit", {}).values()
+        yield from (getattr(model, name, None) for name in ("forward_orig", "_forward", "forward"))
+
+    def _warn(self, winner: str) -> None:
+        """Early, so that the user can cancel a long render."""
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s", _advice(winner))
+
+
+def _advice(winner: str, share: str = "") -> str:
+    return (
+        f"{winner} runs this model's self-attention itself{share}, so those calls cannot reach Winnow. Bypass that "
+        "node, or turn off its attention option."
+    )
+
+
+def _attention_functions(modules: Sequence[nn.Module]) -> Iterator[Any]:
+    """Some packs rebind `optimized_attention` in the file that defines the model."""
+    return (getattr(sys.modules.get(type(module).__module__), "optimized_attention", None) for module in modules)
+
+
+def _is_stock(patch: Any) -> bool:
+    """By its globals, as `functools.wraps` gives a patch the module name of what it replaces."""
+    return patch is None or getattr(function_of(patch), "__globals__", {}).get("__name__", "torch.").startswith(
+        _STOCK_MODULES
+    )
