@@ -1,16 +1,25 @@
 """Which path a call takes. A pure function of the call, the settings and the device, so a seed keeps its picture."""
 
+import functools
+import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..kernels.spec.precision import MODES
+from ..kernels.spec.spans import merged, total
 from ..kernels.spec.sparsity import SparsityConfig
 from .call import AttentionCall, CallSite
 from .causes import Cause, Reason
 from .int8_speed import CPU, int8_is_faster
-from .protection import fit_sparsity
 from .record import Route
 from .settings import Settings
 from .tokens import TokenLayout
+
+NOTHING_PROTECTED = (
+    "Winnow does not know the order of this model's tokens, so nothing could be protected: check that the prompt "
+    "still acts."
+)
+NO_GRID = "window needs the picture's grid, which is not known here, so clustered ran in its place."
 
 
 class Decision(NamedTuple):
@@ -31,7 +40,7 @@ def route(settings: Settings, layers: int, call: AttentionCall, site: CallSite, 
         return Decision(Route.PASSED_THROUGH, cause, Reason.NEEDS_FLOAT32)
     if cause is None:
         assert settings.sparsity is not None and isinstance(site.tokens, TokenLayout)
-        sparsity, notes = fit_sparsity(settings.sparsity, settings.protect, site.tokens, call.q_len, call.kv_len)
+        sparsity, notes = _fit_sparsity(settings.sparsity, settings.protect, site.tokens, call.q_len, call.kv_len)
         precision = MODES[settings.precisions[0]].name if call.may_quantize else "16-bit"
         return Decision(Route.SPARSE, precision=precision, sparsity=sparsity, notes=notes)
     if not settings.precisions and settings.captures and not any(settings.emphasis):
@@ -58,6 +67,21 @@ def _why_dense(settings: Settings, layers: int, call: AttentionCall, site: CallS
     if site.layer is None:
         return Cause.UNKNOWN_LAYER if settings.dense_layers.ranges else None
     return Cause.IN_DENSE_LAYERS if settings.dense_layers.includes(site.layer, layers) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _fit_sparsity(
+    sparsity: SparsityConfig, protect: tuple[str, ...], tokens: TokenLayout, q_len: int, kv_len: int
+) -> tuple[SparsityConfig, tuple[str, ...]]:
+    """Adds the call's protected spans and its grid. Also returns a note for each thing that cannot be done as asked."""
+    notes = [NOTHING_PROTECTED] if protect and not tokens.spans and tokens.grid is None else []
+    off_grid = merged(span[:2] for span in tokens.spans)
+    has_grid = tokens.grid is not None and math.prod(tokens.grid) + total(off_grid) == q_len == kv_len
+    if sparsity.method == "window":
+        if has_grid:  # a window has no place for the other tokens, so it keeps them whatever `protect` says
+            return replace(sparsity, grid=tokens.grid, protected=off_grid), ()
+        sparsity, notes = replace(sparsity, method="clustered"), [*notes, NO_GRID]
+    return replace(sparsity, protected=tokens.spans_of(protect)), tuple(notes)
 
 
 def _dense_precision(settings: Settings, call: AttentionCall, site: CallSite, gpu: str) -> str | Reason:

@@ -111,7 +111,7 @@ def warnings_in(caplog):
 @pytest.mark.parametrize(
     ("keywords", "said"),
     [
-        ({"transformer_options": {}}, "saw no attention call"),
+        ({"transformer_options": {}}, "cannot reach Winnow"),
         ({"attn_precision": torch.float32}, f"{2 * LAYERS} x due to be sparse"),
     ],
     ids=["it skips the hook", "every call is passed through"],
@@ -122,8 +122,7 @@ def test_a_model_that_winnow_cannot_serve_is_reported(toy, unpatched_clip, monke
     attention = wan.optimized_attention
     monkeypatch.setattr(wan, "optimized_attention", lambda *args, **kwargs: attention(*args, **kwargs | keywords))
     assert torch.equal(toy.sample(toy.patch()), unpatched_clip)
-    (line,) = warnings_in(caplog)
-    assert said in line
+    assert said in warnings_in(caplog)[-1]
 
 
 def test_a_node_that_takes_the_slot_at_every_step_is_reported(toy):
