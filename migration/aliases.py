@@ -4,13 +4,15 @@ import difflib
 import re
 from collections.abc import Mapping
 
-from .rules.table import NO_COUNTERPART, TABLE
+from .rules.table import TABLE
 from .rules.target import LOADER_OUTPUTS, WINNOW
+from .rules.unconverted import NO_COUNTERPART
 from .text import one_line
 
 _KNOWN = {node_type.lower(): node_type for node_type in (*TABLE, *NO_COUNTERPART)}
 _WRAPPING = " \t\u00a0\ufeff\"'`\u2018\u2019\u201c\u201d{}"
-# No known id holds a sign, so the last one divides the entry, and the old id may hold others.
+_DROPPED_BY_THE_FRONTEND = re.compile("[&<>\"'`=]")  # from the id of a node that is not installed
+# The last separator divides an entry: the old id may contain one, but no known id does.
 _ENTRY = re.compile(r"(.*)(?:->|=>|[=:\u2192])(.*)")
 
 
@@ -38,7 +40,8 @@ def parse_aliases(text: str) -> dict[str, str]:
 def checked_aliases(aliases: Mapping[str, str] | None) -> dict[str, str]:
     if not isinstance(aliases, Mapping | None):
         raise ValueError("The aliases are not a mapping. Give them as {'MyFork': 'H3SLAAttention'}.")
-    return {old: _known_id(old, str(known)) for old, known in (aliases or {}).items()}
+    checked = {old: _known_id(old, str(known)) for old, known in (aliases or {}).items()}
+    return {_DROPPED_BY_THE_FRONTEND.sub("", str(old)): known for old, known in checked.items()} | checked
 
 
 def _known_id(old: str, known: str) -> str:
@@ -46,6 +49,11 @@ def _known_id(old: str, known: str) -> str:
         raise ValueError(f"{old} is what old nodes become, so it cannot be an alias. Remove that entry.")
     if known.lower() in _KNOWN:
         return _KNOWN[known.lower()]
+    if known.lower().replace(" ", "") == WINNOW.lower():
+        raise ValueError(
+            f"The alias '{one_line(old)}' must name the old node that it is a copy of, so that Winnow can read its "
+            f"values: for example '{one_line(old)} = PathchSageAttentionKJ'. It then becomes {WINNOW}."
+        )
     if str(old).lower() in _KNOWN:
         fix = f"Put the known id last: '{one_line(known)} = {old}'."
     elif close := difflib.get_close_matches(one_line(known).lower(), _KNOWN, n=1):

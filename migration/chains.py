@@ -1,11 +1,11 @@
-"""Finds conflicts between patches on one model. The last WinnowAttention decides sparsity, and overrides others."""
+"""Finds conflicts between the patches on one model, where the last WinnowAttention decides sparsity."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 from .rewrite import NodeRewrite
-from .rules.target import WINNOW
+from .rules.target import TITLE, WINNOW
 
 Edges = list[tuple[Hashable, Hashable]]
 
@@ -29,15 +29,15 @@ def resolve_chains(document: Any, rewrites: dict[Any, NodeRewrite], unconverted:
     for node, rewrite in running.items():
         if rewrite.is_sparse:
             if node.key in before_dense:
-                rewrite.remarks.append(f"A later {WINNOW} switches its sparsity off: bypass that one")
+                rewrite.remarks.append(f"A later {TITLE} switches its sparsity off: bypass that one")
         elif node.key in after_sparse and rewrite.known_node.loader is None:
             rewrite.bypassed = True
         elif node.key in with_unconverted and rewrite.values["precision"] in ("int8", "fp8"):
-            rewrite.remarks.append("It takes the calls of another pack's patch on this model, unless precision is auto")
+            rewrite.remarks.append("It overrides another pack's attention node on this model, unless precision is auto")
         elif (
             node.key in after_quantised and rewrite.values["precision"] == "16-bit" and not rewrite.conversion.disabled
         ):
-            rewrite.remarks.append(f"An earlier {WINNOW} still quantises attention: bypass that one")
+            rewrite.remarks.append(f"An earlier {TITLE} still makes attention 8-bit: bypass that one")
 
 
 def _reached(starts: Iterable[Any], edges: Edges) -> set[Hashable]:

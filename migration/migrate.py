@@ -9,11 +9,13 @@ from .chains import resolve_chains
 from .formats.api import ApiPrompt, is_node
 from .formats.ui import UiWorkflow
 from .formats.ui_graph import graphs_of, grouped_nodes, listed
+from .notes import converted_note, left_note
 from .parsing import check_node_count, checked_copy
 from .rewrite import NodeRewrite, NothingToConvert
 from .rules.saved import Unconvertible
-from .rules.table import NO_COUNTERPART, TABLE
+from .rules.table import TABLE
 from .rules.target import RECORD
+from .rules.unconverted import NO_COUNTERPART, UNKNOWN, suggests_attention_patch
 from .text import node_name, one_line
 
 
@@ -22,61 +24,76 @@ class Migration:
     workflow: dict[str, Any]
     notes: list[str]  # one line for each node that was converted or left
     changed: int  # nodes converted
+    left: int  # attention nodes that could not be converted
 
 
 def migrate_workflow(
-    workflow: Any, *, aliases: Mapping[str, str] | None = None, core: bool = False, keep: Container[str] = ()
+    workflow: Any,
+    *,
+    aliases: Mapping[str, str] | None = None,
+    core: bool = False,
+    keep: Container[str] = (),
+    installed: Container[str] | None = None,
+    prefer_named: bool = True,
 ) -> Migration:
     """A copy of `workflow` in which WinnowAttention stands for other packs' attention nodes.
 
     `workflow` is parsed JSON: a UI workflow, an API prompt, or a /prompt body. `aliases` maps a renamed or forked
     node id to a known one. `core` converts ComfyUI's own attention nodes too. The types in `keep` are passed over.
+    Given the `installed` types, the notes say which packs are missing. `prefer_named` takes `widgets_values_named`
+    over the list where they disagree, as the newest frontend does.
     Raises ValueError, in one line, for what is not a workflow or is past the limits.
     """
     aliases = checked_aliases(aliases)
-    result, document = _read(workflow)
+    result, document = _read(workflow, prefer_named)
     outcomes = dict(_outcomes(document, aliases, core, keep))
     rewrites = {node: rewrite for node, rewrite in outcomes.items() if isinstance(rewrite, NodeRewrite)}
     unconverted = [
         node for node in document.nodes if node not in rewrites and _is_patch(aliases.get(node.type, node.type))
     ]
     resolve_chains(document, rewrites, unconverted)
-    notes = [
-        f"{node.name} {outcome.note()}." if isinstance(outcome, NodeRewrite) else f"{node.name} was left: {outcome}."
-        for node, outcome in outcomes.items()
-    ]
+    notes, left = [], 0
+    for node, outcome in outcomes.items():
+        if isinstance(outcome, NodeRewrite):
+            notes.append(converted_note(node.name, outcome, installed is not None and node.type not in installed))
+        else:
+            notes.append(left_note(node.name, outcome))
+            left += not isinstance(outcome, NothingToConvert)
     for group, inner in grouped_nodes(result):
         node_type = str(inner.get("type"))
         if _known_as(node_type, aliases, core, keep):
             name = node_name(inner.get("index"), inner.get("title"), node_type, f' in group node "{one_line(group)}"')
-            notes.append(f"{name} was left: convert the group to nodes, and migrate again.")
+            notes.append(left_note(name, "convert the group to nodes, and try again"))
+            left += 1
     for node, rewrite in rewrites.items():
         document.apply(node, rewrite)
     document.finish()
-    return Migration(result, notes, len(rewrites))
+    return Migration(result, notes, len(rewrites), left)
 
 
-def legacy_nodes(workflow: Any, aliases: Mapping[str, str] | None = None) -> dict[str, tuple[str, ...]]:
+def legacy_nodes(
+    workflow: Any, aliases: Mapping[str, str] | None = None, prefer_named: bool = True
+) -> dict[str, tuple[str, ...]]:
     """Each type of which a node can be converted, with the packages that its nodes import when the workflow runs.
 
     Core nodes are listed, and need nothing that ComfyUI does not bring.
     """
     needs: dict[str, dict[str, None]] = {}
-    for node, rewrite in _outcomes(_read(workflow)[1], checked_aliases(aliases), True, ()):
+    for node, rewrite in _outcomes(_read(workflow, prefer_named)[1], checked_aliases(aliases), True, ()):
         if isinstance(rewrite, NodeRewrite):
             packages = rewrite.conversion.needs if node.runs and not rewrite.known_node.core else ()
             needs.setdefault(node.type, {}).update(dict.fromkeys(packages))
     return {node_type: tuple(packages) for node_type, packages in needs.items()}
 
 
-def _read(workflow: Any) -> tuple[dict[str, Any], Any]:
+def _read(workflow: Any, prefer_named: bool) -> tuple[dict[str, Any], Any]:
     """A copy, and the ApiPrompt or UiWorkflow that edits it."""
     if isinstance(workflow, dict):
         if isinstance(workflow.get("nodes"), list):
             check_node_count(len(workflow["nodes"]))
             result = checked_copy(workflow)
             check_node_count(sum(len(listed(graph, "nodes")) for graph in graphs_of(result)))
-            return result, UiWorkflow(result)
+            return result, UiWorkflow(result, prefer_named)
         in_body = isinstance(workflow.get("prompt"), dict) and not is_node(workflow["prompt"])
         prompt = workflow["prompt"] if in_body else workflow
         if any(map(is_node, prompt.values())):
@@ -98,23 +115,27 @@ def _known_as(node_type: str, aliases: Mapping[str, str], core: bool, keep: Cont
 
 
 def _is_patch(known: str) -> bool:
-    """Of another pack. Winnow gives way to core's sparse node."""
+    """Whether it is another pack's patch. ComfyUI's own do not count: Winnow gives way to them."""
     return known in NO_COUNTERPART or (known in TABLE and not TABLE[known].loader and not TABLE[known].core)
 
 
 def _outcomes(
     document: Any, aliases: Mapping[str, str], core: bool, keep: Container[str]
-) -> Iterator[tuple[Any, NodeRewrite | str]]:
+) -> Iterator[tuple[Any, NodeRewrite | Unconvertible]]:
     """Each old node with its rewrite, or with the reason that it is left."""
     for node in document.nodes:
         known = _known_as(node.type, aliases, core, keep)
         if known in NO_COUNTERPART:
-            yield node, NO_COUNTERPART[known]
+            yield node, Unconvertible(NO_COUNTERPART[known])
         elif known:
             try:
                 yield node, document.plan(node, TABLE[known])
             except NothingToConvert as reason:
                 if RECORD not in node.meta:  # else an earlier migration switched it off, and said so
-                    yield node, str(reason)
+                    yield node, reason
             except Unconvertible as reason:
-                yield node, str(reason)
+                yield node, reason
+        elif (
+            node.type not in keep and node.type not in TABLE and suggests_attention_patch(node.type, node.takes_a_model)
+        ):
+            yield node, Unconvertible(UNKNOWN)

@@ -10,7 +10,7 @@ from .rules.conversion import Conversion
 from .rules.loaders import beyond_core, core_inputs
 from .rules.saved import Linked, SavedValues, Unconvertible
 from .rules.table import PROMOTED_AS, KnownNode
-from .rules.target import DEFAULTS, WINNOW
+from .rules.target import DEFAULTS, TITLE
 from .text import one_line
 
 MAX_VARIANTS = 256  # combinations of values that the instances of a subgraph give one node
@@ -40,6 +40,7 @@ class Feed:
     values: tuple[Any, ...] = ()  # several if instances of a subgraph differ; none if only a run can tell
     rewritable: bool = False  # they sit in promoted widgets that serve nothing else
     shared: bool = False  # they sit in promoted widgets that serve other nodes too
+    lost: bool = False  # a frontend that lacked the old node has dropped them
 
 
 @dataclass
@@ -51,6 +52,7 @@ class NodeRewrite:
     rewired: dict[str, str] = field(default_factory=dict)  # old input -> the new one that takes its link
     recoded: dict[str, dict[Any, Any]] = field(default_factory=dict)  # old input -> its promoted values, old to new
     cut: list[str] = field(default_factory=list)  # old inputs whose links go
+    densities: list[Any] = field(default_factory=list)  # one for each combination of fed values
     remarks: list[str] = field(default_factory=list)
     bypassed: bool = False
 
@@ -66,28 +68,6 @@ class NodeRewrite:
     def is_sparse(self) -> bool:
         return bool(self.values["sparsity"]) or "sparsity" in self.rewired.values()
 
-    def note(self) -> str:
-        loader = self.known_node.loader
-        if loader is None:
-            sentences = [f"became {WINNOW}"]
-        elif self.kept_for:
-            sentences = [
-                f"has its attention switched off, and a {WINNOW} after it",
-                f"No core loader offers {', '.join(self.kept_for)}, so this node is still missing "
-                f"unless {loader.pack} is installed",
-            ]
-        else:
-            sentences = [f"became {loader.core_type} and {WINNOW}"]
-        if self.conversion.disabled and not self.recoded:
-            sentences.append("It was disabled, so sparsity is off and precision is 16-bit")
-        if self.conversion.differences:
-            sentences.append(f"Not equivalent: {'; '.join(self.conversion.differences)}")
-        if self.cut:
-            sentences.append(f"No longer set from outside the node: {', '.join(map(one_line, self.cut))}")
-        if self.bypassed:
-            sentences.append(f"The {WINNOW} is bypassed, or it would switch off the sparsity of an earlier node")
-        return ". ".join(sentences + self.remarks)
-
 
 class NothingToConvert(Unconvertible):
     """A loader that leaves attention alone."""
@@ -95,13 +75,18 @@ class NothingToConvert(Unconvertible):
 
 def check_outputs(known_node: KnownNode, outputs_used: int) -> None:
     if known_node.loader is None and outputs_used > 1:
-        raise Unconvertible(f"a second output is in use, and {WINNOW} has only the model")
+        raise Unconvertible(f"a second output is in use, and {TITLE} has only the model")
 
 
 def plan_rewrite(
     known_node: KnownNode, values: Mapping[str, Any], feeds: Mapping[str, Feed], outputs_used: int
 ) -> NodeRewrite:
     """Convert the node once for each combination of fed values, and find one wiring that serves them all."""
+    if lost := [one_line(name) for name, feed in feeds.items() if feed.lost]:
+        raise Unconvertible(
+            f"ComfyUI dropped the value of {', '.join(lost)} while the node was missing. Reopen the original file "
+            "and convert that. If you no longer have it, disconnect that input, to use the node's own saved value"
+        )
     known = {name: feed.values for name, feed in feeds.items() if feed.values}
     if math.prod(map(len, known.values())) > MAX_VARIANTS:
         raise Unconvertible(f"the instances of its subgraph give it over {MAX_VARIANTS} combinations of values")
@@ -110,9 +95,7 @@ def plan_rewrite(
     unknown = feeds.keys() - known.keys()
     variants = [_variant(known_node, SavedValues(values | case, feeds, unknown), outputs_used) for case in cases]
     if known_node.loader and all(variant.conversion.disabled for variant in variants):
-        raise NothingToConvert(
-            f"it leaves attention alone, so there is nothing to convert. It needs {known_node.loader.pack}"
-        )
+        raise NothingToConvert(f"it leaves attention alone, so there is nothing to convert. It needs {known_node.pack}")
 
     conversions = [variant.conversion for variant in variants]
     conversion = Conversion(
@@ -122,6 +105,7 @@ def plan_rewrite(
         all(conversion.disabled for conversion in conversions),
     )
     rewrite = NodeRewrite(known_node, conversion, variants[0].kept_for, dict(variants[0].values))
+    rewrite.densities = [variant.values["density"] for variant in variants if not variant.conversion.disabled]
     for new, value in variants[0].values.items():
         if isinstance(value, Linked):
             rewrite.rewired[value.name] = new
@@ -135,13 +119,13 @@ def plan_rewrite(
         raise Unconvertible(f"no known version of it has the linked input {', '.join(foreign)}")
     recoded = {rewrite.rewired[name] for name in rewrite.recoded}
     fixed = [{new: value for new, value in variant.values.items() if new not in recoded} for variant in variants]
-    # Cutting such a link could leave the input to one other old node, which a second migration would then convert.
+    # If a shared input lost this link, its one remaining reader could be converted by a second run, but not by this.
     contested = any(name in PROMOTED_AS and len(known.get(name, ())) > 1 and feeds[name].shared for name in rewrite.cut)
     if contested or any(other != fixed[0] for other in fixed):
         varying = ", ".join(one_line(name) for name, fed in known.items() if len(fed) > 1)
         raise Unconvertible(
-            f"the instances of its subgraph differ in {varying}, in a way that no promoted input of {WINNOW} "
-            "can follow. Give them the same value, or unpack them, and migrate again"
+            f"the instances of its subgraph differ in {varying}, in a way that no promoted input of {TITLE} "
+            "can follow. Give them the same value, or unpack them, and try again"
         )
     return rewrite
 

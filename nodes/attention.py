@@ -35,7 +35,7 @@ def _advanced(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
 
 
 def _widgets() -> list[io.Input]:
-    fraction = {"min": 0.0, "max": 1.0, "step": 0.01}
+    fraction = {"min": 0.0, "max": 1.0, "step": 0.001}  # the frontend rounds to as many decimals as the step has
     return [
         _basic(
             io.Boolean,
@@ -71,8 +71,7 @@ def _widgets() -> list[io.Input]:
             "and 1 keeps them all.",
             min=0.001,
             max=1.0,
-            step=0.01,
-            round=0.001,
+            step=0.001,
         ),
         _advanced(
             io.Float,

@@ -9,6 +9,7 @@ from ..rewrite import PRIMITIVES, Feed, NodeRewrite, check_outputs, is_scalar, p
 from ..rules.saved import Unconvertible
 from ..rules.table import KnownNode
 from ..rules.target import DEFAULTS, RECORD, TITLE, WINNOW
+from ..rules.titles import is_default_title
 from ..text import node_name
 from .ids import next_id
 
@@ -38,12 +39,16 @@ class ApiNode:
         return True
 
     @property
+    def takes_a_model(self) -> bool:
+        return "model" in self.inputs
+
+    @property
     def key(self) -> Hashable:
         return self.id
 
     @property
     def sparsity(self) -> bool:
-        """Of a WinnowAttention."""
+        """The value of that input, if this is a WinnowAttention."""
         return bool(self.inputs.get("sparsity"))
 
 
@@ -138,6 +143,6 @@ def _detached(value: Any) -> Any:
 
 def _retype(node: ApiNode, new_type: str, title: str, inputs: dict[str, Any]) -> None:
     meta = node.meta
-    if meta.get("title") in (None, node.type):
+    if is_default_title(meta.get("title"), node.type):
         meta["title"] = title
     node.data.update(class_type=new_type, inputs=inputs, _meta=meta)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .ui_graph import NAMED_VALUES, VALUES, UiNode, listed, objects
+from .ui_graph import KEPT_VALUES, NAMED_VALUES, VALUES, UiNode, by_name, listed, objects
 
 OWN = "-1"  # in proxyWidgets: the widget is an input of the subgraph, not a view of an inner node's
 Key = tuple[str, str]  # OWN and an input's name, or an inner node's id and its widget's name
@@ -11,10 +11,18 @@ Key = tuple[str, str]  # OWN and an input's name, or an inner node's id and its 
 class Instance:
     """Values are saved in the order of `proxyWidgets` if there is one, else in that of the inputs that are widgets."""
 
-    def __init__(self, node: UiNode, widget_inputs: list[str]) -> None:
+    def __init__(self, node: UiNode, widget_inputs: list[str], prefer_named: bool) -> None:
         self.node = node
+        self._prefer_named = prefer_named
         self._proxies = listed(node.meta, "proxyWidgets")
         self.keys = [_key(proxy) for proxy in self._proxies] or [(OWN, name) for name in widget_inputs]
+        self._dropped: set[Key] = set()
+        if not self._proxies:
+            self._restore_kept_values(widget_inputs)
+            self._find_dropped_values()
+
+    def has_lost(self, key: Key) -> bool:
+        return key in self._dropped and self.get(key) is None
 
     def get(self, key: Key) -> Any:
         """None if nothing is saved, and the inner widget's value therefore counts."""
@@ -36,6 +44,24 @@ class Instance:
             index = self.keys.index(key)
             del self.keys[index], self._proxies[index : index + 1]
 
+    def _restore_kept_values(self, names: list[str]) -> None:
+        data, kept = self.node.data, self.node.kept_values
+        others = [name for name in names if name not in kept]
+        if kept and len(others) == len(listed(data, VALUES)):
+            values = kept | dict(zip(others, listed(data, VALUES), strict=True))
+            data[VALUES] = [values[name] for name in names]
+            if NAMED_VALUES in data:
+                data[NAMED_VALUES] = kept | by_name(data, NAMED_VALUES)
+            del self.node.meta[KEPT_VALUES]
+
+    def _find_dropped_values(self) -> None:
+        """A frontend that writes previewExposures saves the value of every widget, but a missing node has none."""
+        values = listed(self.node.data, VALUES)
+        if len(values) < len(self.keys) and (values or "previewExposures" in self.node.meta):
+            named = [key for key in self.keys if key[1] in by_name(self.node.data, NAMED_VALUES)]
+            placed = named if len(named) == len(values) else []
+            self._dropped, self.keys = set(self.keys) - set(placed), placed
+
     def _places(self, key: Key) -> list[tuple[Any, Any]]:
         """Every copy of the value, the one that the frontend prefers first."""
         data = self.node.data
@@ -50,6 +76,8 @@ class Instance:
         for named in (data.get(VALUES), data.get(NAMED_VALUES)):
             if isinstance(named, dict) and key[0] == OWN and key[1] in named:
                 places.append((named, key[1]))
+        if self._prefer_named and NAMED_VALUES in data:
+            places.sort(key=lambda place: place[0] is not data[NAMED_VALUES])
         return places
 
 

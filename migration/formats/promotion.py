@@ -6,7 +6,19 @@ from typing import Any
 
 from ..rewrite import PRIMITIVES, is_scalar
 from .instances import OWN, Instance, Key
-from .ui_graph import SUBGRAPH_INPUTS, VALUES, Graph, Link, UiNode, input_name, listed, objects
+from .ui_graph import (
+    KEPT_VALUES,
+    NAMED_VALUES,
+    SUBGRAPH_INPUTS,
+    VALUES,
+    Graph,
+    Link,
+    UiNode,
+    by_name,
+    input_name,
+    listed,
+    objects,
+)
 
 Slot = tuple[Graph, str]  # a subgraph and the index of one of its inputs
 MAX_PROMOTIONS = 50  # subgraphs that one widget is promoted through
@@ -15,21 +27,25 @@ MAX_REROUTES = 100  # Reroute nodes in a row
 
 @dataclass(eq=False)
 class Source:
+    """Where one input of a node gets its values. A cell is one promoted widget of one instance."""
+
     values: dict[Any, None] = field(default_factory=dict)  # in order; None stands for the inner widget's own
     known: bool = True
+    lost: bool = False  # a frontend has dropped one of the values
     rewritable: bool = True  # every value sits in a cell
     cells: dict[tuple[Instance, Key], Any] = field(default_factory=dict)  # with the values that they had
     slots: dict[Slot, None] = field(default_factory=dict)
     outers: set["Source"] = field(default_factory=set)
 
     def add(self, outer: "Source", fallback: Any) -> None:
-        if outer in self.outers:  # many instances may hang on one outer input
+        if outer in self.outers:  # many instances may share one outer input
             if None in outer.values:
                 self.values[fallback] = None
             return
         self.outers.add(outer)
         self.values.update(dict.fromkeys(fallback if value is None else value for value in outer.values))
         self.known &= outer.known
+        self.lost |= outer.lost
         self.rewritable &= outer.rewritable
         self.cells.update(outer.cells)
         self.slots.update(outer.slots)
@@ -43,7 +59,10 @@ class Source:
 
 
 class Promotions:
-    def __init__(self, graphs: list[Graph]) -> None:
+    def __init__(self, graphs: list[Graph], prefer_named: bool) -> None:
+        for node in (node for graph in graphs for node in graph.nodes if node.kept_values):
+            _restore_widgets(node)
+        self._prefer_named = prefer_named
         self.subgraphs = {graph.id: graph for graph in graphs[1:]}
         self.instances: dict[Graph, list[Instance]] = defaultdict(list)
         self._views: dict[tuple[Graph, str], dict[str, list[Instance]]] = defaultdict(lambda: defaultdict(list))
@@ -60,7 +79,7 @@ class Promotions:
                 widget_inputs[slot[0]].append(str(socket.get("name")))
         for node in (node for graph in graphs for node in graph.nodes):
             if subgraph := self.subgraphs.get(node.type):
-                instance = Instance(node, widget_inputs[subgraph])
+                instance = Instance(node, widget_inputs[subgraph], prefer_named)
                 self.instances[subgraph].append(instance)
                 for node_id, name in instance.keys:
                     self._views[subgraph, node_id][name].append(instance)
@@ -88,6 +107,11 @@ class Promotions:
         targets = (graph.target(link) for graph, index in source.slots for link in _inner_links((graph, index)))
         return [target for target in targets if not (target and self.slot_entered(*target) in source.slots)]
 
+    def show_advanced(self, source: Source) -> None:
+        """Nodes 2.0 hides a promoted widget that is advanced on its own node, unless the instance is told not to."""
+        for instance, _ in source.cells:
+            instance.node.data["showAdvanced"] = True
+
     def recode(self, source: Source, table: dict[Any, Any], label: str, socket_type: str) -> None:
         """Rewrite the promoted values. The inputs keep their names, by which the instances' links find them."""
         for (instance, key), old in source.cells.items():
@@ -108,7 +132,7 @@ class Promotions:
             instance.remove((node.id, name))
 
     def retire(self, slots: list[Slot]) -> None:
-        """An input that feeds no widget any more is no widget itself, and its value must not shift the others."""
+        """Remove the saved values of inputs that no longer feed a widget: they would shift the values after them."""
         pending = list(dict.fromkeys(slots))
         for slot in pending:
             if slot in self._retired or slot not in self._inputs or self._feeds_a_widget(slot):
@@ -134,8 +158,15 @@ class Promotions:
     def _follow(self, graph: Graph, link: Link, depth: int) -> Source:
         if link.origin[0] == SUBGRAPH_INPUTS:
             return self._promoted((graph, link.origin[1]), depth)
-        value = _constant(graph, link)
-        return Source({value: None}, known=value is not None, rewritable=False)
+        origin = _origin(graph, link)
+        if origin is None or origin.type not in PRIMITIVES or not origin.runs or origin.links_in():
+            return Source(known=False, rewritable=False)
+        value, control, *_ = [*listed(origin.data, VALUES), None, None]
+        if self._prefer_named:
+            value = by_name(origin.data, NAMED_VALUES).get("value", value)
+        if not is_scalar(value) or control not in (None, "fixed"):  # the value changes from run to run
+            return Source(known=False, lost=value is None and origin.type == "PrimitiveNode", rewritable=False)
+        return Source({value: None}, rewritable=False)
 
     def _promoted(self, slot: Slot, depth: int) -> Source:
         if slot in self._sources:
@@ -154,6 +185,7 @@ class Promotions:
                 source.add(self._follow(instance.node.graph, link, depth + 1), own)
             else:
                 source.values[own] = None
+                source.lost |= own is None and instance.has_lost(keys[0])
         source.values = source.values or {None: None}
         self._sources[slot] = source
         return source
@@ -163,14 +195,20 @@ def _inner_links(slot: Slot) -> list[Link]:
     return slot[0].leaving((SUBGRAPH_INPUTS, slot[1]))
 
 
-def _constant(graph: Graph, link: Link) -> Any:
-    """The value of the primitive that the link comes from, if it is the same on every run."""
+def _origin(graph: Graph, link: Link) -> UiNode | None:
+    """The node that the link comes from, past any Reroute nodes."""
     origin = graph.by_id.get(link.origin[0])
     for _ in range(MAX_REROUTES):
         if origin is None or origin.type != "Reroute":
             break
         origin = next((graph.by_id.get(link.origin[0]) for link in origin.links_in().values()), None)
-    if origin is None or origin.type not in PRIMITIVES or not origin.runs or origin.links_in():
-        return None
-    value, control, *_ = [*listed(origin.data, VALUES), None, None]
-    return value if is_scalar(value) and control in (None, "fixed") else None
+    return origin
+
+
+def _restore_widgets(node: UiNode) -> None:
+    """Undo what the frontend did to a primitive or to an instance's sockets, for lack of the widget that they feed."""
+    if node.type == "PrimitiveNode":
+        node.data[VALUES] = list(node.meta.pop(KEPT_VALUES).values())
+    for socket in node.inputs:
+        if (name := str(socket.get("name"))) in node.kept_values:
+            socket.setdefault("widget", {"name": name})

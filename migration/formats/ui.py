@@ -8,12 +8,14 @@ from typing import Any
 from ..rewrite import MAX_VARIANTS, Feed, NodeRewrite, check_outputs, is_scalar, plan_rewrite
 from ..rules.saved import Unconvertible
 from ..rules.table import KnownNode
-from ..rules.target import DEFAULTS, LOADER_OUTPUTS, RECORD, WINNOW, socket_type
+from ..rules.target import BASIC_INPUTS, DEFAULTS, LOADER_OUTPUTS, RECORD, WINNOW, socket_type
+from ..rules.titles import is_default_title
 from .ids import UiIds
-from .placement import SIZE, Canvas, pair
+from .placement import Canvas
 from .promotion import Promotions, Slot, Source
 from .ui_graph import (
     BYPASSED,
+    KEPT_VALUES,
     NAMED_VALUES,
     SUBGRAPH_INPUTS,
     SUBGRAPH_OUTPUTS,
@@ -31,10 +33,11 @@ _PACK_PROPERTIES = ("cnr_id", "aux_id", "ver")  # from which the Manager works o
 
 
 class UiWorkflow:
-    def __init__(self, workflow: dict[str, Any]) -> None:
+    def __init__(self, workflow: dict[str, Any], prefer_named: bool) -> None:
+        self._prefer_named = prefer_named
         self._graphs = [Graph(data, data is workflow) for data in graphs_of(workflow)]
         self.nodes = [node for graph in self._graphs for node in graph.nodes]
-        self._promotions = Promotions(self._graphs)
+        self._promotions = Promotions(self._graphs, prefer_named)
         self._sources: dict[UiNode, dict[str, Source]] = {}
         self._rewritable: dict[Source, bool] = {}
         self._recoded: set[Source] = set()
@@ -51,7 +54,7 @@ class UiWorkflow:
         slots = range(len(listed(node.data, "outputs")))
         outputs_used = max((slot + 1 for slot in slots if node.graph.leaving((node.id, str(slot)))), default=0)
         check_outputs(known_node, outputs_used)
-        values, remarks = read_values(node.data, known_node)
+        values, remarks = read_values(node, known_node, self._prefer_named)
         self._sources[node] = self._promotions.sources(node)
         feeds = {name: self._feed(source, values.get(name)) for name, source in self._sources[node].items()}
         rewrite = plan_rewrite(known_node, values, feeds, outputs_used)
@@ -61,18 +64,22 @@ class UiWorkflow:
     def apply(self, node: UiNode, rewrite: NodeRewrite) -> None:
         data, loader = node.data, rewrite.known_node.loader
         record = {"type": node.type} | {key: copy.deepcopy(data[key]) for key in (VALUES, NAMED_VALUES) if key in data}
+        if KEPT_VALUES in node.meta:
+            record["inputs"] = dict(node.kept_values)
         data["properties"] = node.meta
+        if node.graph not in self._canvases:
+            self._canvases[node.graph] = Canvas(node.graph.data)
         patch = data if loader is None else self._insert_after(node)
         self._rewire(node, rewrite, patch)
         if loader is None:
             record |= _retype(data, WINNOW, rewrite.inputs, 1)
-            data["size"] = [max(pair(data, "size")[0], SIZE[0]), SIZE[1]]
         else:
             replace_values(patch, rewrite.inputs)
             if rewrite.kept_for or loader.core_type is None:
                 change_values(data, rewrite.known_node, dict(loader.switch_off))
             else:
                 record |= _retype(data, loader.core_type, rewrite.loader_inputs, LOADER_OUTPUTS[loader.core_type])
+        self._canvases[node.graph].place(patch, data)
         if rewrite.bypassed:
             patch["mode"] = BYPASSED
         data["properties"][RECORD] = record
@@ -86,8 +93,8 @@ class UiWorkflow:
         values = itertools.islice(source.values, MAX_VARIANTS + 2)  # enough to be over the limit
         # The node's own value comes first where it counts, so that the new widget gets it.
         fed = [own] * (None in source.values) + [value for value in values if value is not None]
-        if not source.known or not all(map(is_scalar, fed)):
-            return Feed()
+        if source.lost or not source.known or not all(map(is_scalar, fed)):
+            return Feed(lost=source.lost)
         if source not in self._rewritable:
             self._rewritable[source] = source.rewritable and self._read_alike(source)
         rewritable = self._rewritable[source]
@@ -111,6 +118,8 @@ class UiWorkflow:
             if name in rewrite.recoded and sources[name] not in self._recoded:
                 self._recoded.add(sources[name])
                 self._promotions.recode(sources[name], rewrite.recoded[name], new, socket_type(new))
+            if new in DEFAULTS and new not in BASIC_INPUTS:
+                self._promotions.show_advanced(sources[name])
             self._promotions.rename_views(node, name, patch["id"] if new in DEFAULTS else node.id, new)
         for name in rewrite.cut:
             self._promotions.remove_views(node, name)
@@ -137,8 +146,6 @@ class UiWorkflow:
     def _insert_after(self, loader: UiNode) -> dict[str, Any]:
         """A WinnowAttention that takes over the links from the loader's model."""
         graph, data = loader.graph, loader.data
-        if graph not in self._canvases:
-            self._canvases[graph] = Canvas([node.data for node in graph.nodes])
         patch_id, link_id = self._ids.take("node", graph), self._ids.take("link", graph)
         taken_over = graph.leaving((loader.id, "0"))
         for link in taken_over:
@@ -149,8 +156,6 @@ class UiWorkflow:
         patch = {
             "id": patch_id,
             "type": WINNOW,
-            "pos": self._canvases[graph].place_beside(data),
-            "size": list(SIZE),
             "flags": {},
             "order": data.get("order", 0),
             "mode": data.get("mode", 0),
@@ -162,7 +167,7 @@ class UiWorkflow:
         return patch
 
     def model_edges(self) -> Iterator[tuple[Hashable, Hashable]]:
-        """Between nodes, through the inputs and outputs of subgraphs, and from KJNodes' SetNode to its GetNodes."""
+        """The links that carry a model: between nodes, through subgraphs, and from a SetNode to its GetNodes."""
         for node in self.nodes:
             if node.type in ("SetNode", "GetNode"):
                 variable = str(listed(node.data, VALUES)[:1])
@@ -185,10 +190,11 @@ class UiWorkflow:
 
 
 def _retype(node: dict[str, Any], new_type: str, values: dict[str, Any], outputs: int) -> dict[str, Any]:
-    """Returns the properties that tied the node to its old pack."""
+    """Make the node a `new_type`. Returns the properties that tied it to its old pack."""
     properties = node["properties"]
-    if node.get("title") == node["type"]:
-        del node["title"]
+    if is_default_title(node.get("title"), node["type"]):
+        node.pop("title", None)
+    properties.pop(KEPT_VALUES, None)
     if properties.get(_SEARCH_NAME) in (None, node["type"]):  # any other is the user's, and file names refer to it
         properties[_SEARCH_NAME] = new_type
     node["type"] = new_type

@@ -1,4 +1,4 @@
-"""A UI workflow's graphs, indexed. The views here edit the JSON in place, and pass over what is not shaped right."""
+"""A UI workflow's graphs, indexed. These classes edit the JSON in place, and ignore malformed parts."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -10,12 +10,20 @@ from ..text import node_name, one_line
 SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"  # the ids at the outer end of a subgraph's links
 BYPASSED, MUTED = 4, 2
 VALUES, NAMED_VALUES = "widgets_values", "widgets_values_named"  # a node's keys
+# The frontend drops a value that has no widget, as when its node is missing. web/conversion/kept_values.js puts such
+# values into this property, by name.
+KEPT_VALUES = "winnow_kept_values"
 _LINK_FIELDS = ("id", "origin_id", "origin_slot", "target_id", "target_slot", "type")
 
 
 def listed(owner: Any, key: str) -> list[Any]:
     value = owner.get(key) if isinstance(owner, dict) else None
     return value if isinstance(value, list) else []
+
+
+def by_name(owner: dict[str, Any], key: str) -> dict[str, Any]:
+    value = owner.get(key)
+    return value if isinstance(value, dict) else {}
 
 
 def objects(owner: Any, key: str) -> list[dict[str, Any]]:
@@ -32,9 +40,7 @@ def graphs_of(workflow: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def grouped_nodes(workflow: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     """The nodes inside group nodes, the forerunner of subgraphs, each with its group's name."""
-    extra = workflow.get("extra")
-    groups = extra.get("groupNodes") if isinstance(extra, dict) else None
-    for name, group in groups.items() if isinstance(groups, dict) else ():
+    for name, group in by_name(by_name(workflow, "extra"), "groupNodes").items():
         for node in objects(group, "nodes"):
             yield name, node
 
@@ -70,12 +76,19 @@ class UiNode:
 
     @property
     def meta(self) -> dict[str, Any]:
-        properties = self.data.get("properties")
-        return properties if isinstance(properties, dict) else {}
+        return by_name(self.data, "properties")
 
     @property
     def runs(self) -> bool:
         return self.data.get("mode") not in (BYPASSED, MUTED)
+
+    @property
+    def takes_a_model(self) -> bool:
+        return any(socket.get("type") == "MODEL" or socket.get("name") == "model" for socket in self.inputs)
+
+    @property
+    def kept_values(self) -> dict[str, Any]:
+        return by_name(self.meta, KEPT_VALUES)
 
     @property
     def key(self) -> Hashable:
@@ -83,7 +96,7 @@ class UiNode:
 
     @property
     def sparsity(self) -> bool:
-        """Of a WinnowAttention."""
+        """The value of that widget, if this is a WinnowAttention."""
         return listed(self.data, VALUES)[:1] != [False]
 
     @property

@@ -1,33 +1,45 @@
 """Reads and writes a UI node's widget values: a list by position, a dict by name, or both."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 from ..rules.saved import Unconvertible
+from ..rules.sol import SELECTIONS
 from ..rules.table import KnownNode
-from .ui_graph import NAMED_VALUES, VALUES
+from ..text import one_line
+from .ui_graph import KEPT_VALUES, NAMED_VALUES, VALUES, UiNode, by_name, listed
 
 _KINDS = {"n": (int, float), "b": (bool,), "s": (str,)}
 
 
-def read_values(node: dict[str, Any], known_node: KnownNode) -> tuple[dict[str, Any], list[str]]:
-    """The values by name, and remarks on how they were read. The list wins, as it does in the frontend."""
-    saved, named = node.get(VALUES), node.get(NAMED_VALUES)
-    named = named if isinstance(named, dict) else {}
+def read_values(node: UiNode, known_node: KnownNode, prefer_named: bool) -> tuple[dict[str, Any], list[str]]:
+    """The values by name, and remarks on how they were read."""
+    if KEPT_VALUES in node.meta:  # the inputs of an API file's node
+        return {**known_node.omitted, **node.kept_values}, []
+    saved, named = node.data.get(VALUES), by_name(node.data, NAMED_VALUES)
     if not saved:
         remarks = [] if named or not known_node.omitted else ["It had no saved values, so its defaults were used"]
         return dict(named or {**known_node.omitted, **known_node.unsaved}), remarks
-    if isinstance(saved, dict):
-        return saved, []
-    if not isinstance(saved, list):
-        raise Unconvertible(f"its {VALUES} is damaged")
-    values = dict(zip(widget_names(known_node.layouts, saved), saved, strict=False))
+    if not isinstance(saved, (dict, list)):
+        raise Unconvertible("its saved values are damaged")
+    try:
+        values = (
+            saved
+            if isinstance(saved, dict)
+            else dict(zip(widget_names(known_node.layouts, saved), saved, strict=False))
+        )
+    except Unconvertible:
+        if prefer_named and any(map(known_node.has_input, named)):
+            return named, []
+        raise
     remarks = []
     if len(saved) > len(values):
         remarks.append(f"Saved values past the first {len(values)} belong to no known widget, and were ignored")
-    if stale := [name for name, value in values.items() if named.get(name, value) != value]:
-        remarks.append(f"{NAMED_VALUES} disagreed on {', '.join(stale)}, and was ignored")
-    return values, remarks
+    if stale := [one_line(name) for name, value in values.items() if named.get(name, value) != value]:
+        used = "saved by name" if prefer_named else "in the list"
+        remarks.append(f"The file has two values for {', '.join(stale)}, and the one {used} was used")
+    return values | named if prefer_named else values, remarks
 
 
 def replace_values(node: dict[str, Any], values: dict[str, Any]) -> None:
@@ -37,11 +49,10 @@ def replace_values(node: dict[str, Any], values: dict[str, Any]) -> None:
 
 
 def change_values(node: dict[str, Any], known_node: KnownNode, changes: dict[str, Any]) -> None:
-    saved = node.get(VALUES)
-    if isinstance(saved, list):
-        for index, name in enumerate(widget_names(known_node.layouts, saved)):
-            saved[index] = changes.get(name, saved[index])
-    for named in (saved, node.get(NAMED_VALUES)):
+    with contextlib.suppress(Unconvertible):  # a list of unknown order, whose values were read by name
+        for index, name in enumerate(widget_names(known_node.layouts, listed(node, VALUES))):
+            node[VALUES][index] = changes.get(name, node[VALUES][index])
+    for named in (node.get(VALUES), node.get(NAMED_VALUES), node["properties"].get(KEPT_VALUES)):
         if isinstance(named, dict):
             named.update({name: value for name, value in changes.items() if name in named})
 
@@ -66,4 +77,4 @@ def _is_of_kind(value: Any, kinds: str) -> bool:
 
 def _child_of(key: Any) -> str:
     """A DynamicCombo saves its key, and then the one widget that the key shows."""
-    return "selection.keep_percent" if key in ("sla", "top-k (SLA)") else "selection.tau"
+    return "selection.tau" if SELECTIONS.get(key) == "threshold" else "selection.keep_percent"

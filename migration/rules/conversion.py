@@ -15,7 +15,7 @@ class Conversion:
     disabled: bool = False  # the old node patched nothing
 
     def drop(self, names: list[str]) -> None:
-        self.differences += [f"{name} has no counterpart" for name in names]
+        self.differences += [f"Winnow has no {name}" for name in names]
 
     def unless_disabled(self, old: SavedValues) -> "Conversion":
         """A disabled node keeps its settings, ready to be switched on. Only 16-bit leaves the output as it was."""
@@ -23,26 +23,26 @@ class Conversion:
             return self
         return Conversion(self.inputs | disabled().inputs, disabled=True)
 
-    def keep_share(self, share: Any) -> None:
+    def keep_share(self, share: Any, method: str = "sla") -> None:
         density = max(round(share, 6), MIN_DENSITY) if isinstance(share, float) else share
-        self.inputs.update(quality="custom", method="sla", density=density, error_limit=0.0)
+        self.inputs.update(quality="custom", method=method, density=density, error_limit=0.0)
 
     def replace_threshold(self) -> None:
         self.inputs.update(quality="balanced", method="clustered")
-        self.differences.append("tau is a threshold and gives no density, so this is clustered at balanced quality")
+        self.differences.append("quality takes the place of tau")
 
     def take_dense_calls(self, backend_input: str | None = None) -> None:
         """The old sparse nodes left dense calls alone, or to the backend that one of their inputs chose."""
         if backend_input:
-            self.differences.append(f"dense calls follow precision, not {backend_input}")
+            self.differences.append(f"precision, not {backend_input}, now decides how dense steps run")
         elif self.inputs["precision"] != "16-bit":
-            self.differences.append("dense calls now follow precision too")
+            self.differences.append("dense steps now run in 8 bits too")
 
     def carry_min_tokens(self, old: SavedValues, name: str) -> None:
         if name in old:
             self.inputs["min_tokens"] = old.keep_link(name, lambda name: min(old.count(name), MAX_MIN_TOKENS))
         else:
-            self.differences.append(f"calls under {DEFAULTS['min_tokens']:,} tokens now stay dense")
+            self.differences.append(f"nothing is skipped in images or clips under {DEFAULTS['min_tokens']:,} tokens")
 
 
 def disabled() -> Conversion:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .conversion import Conversion, disabled
-from .saved import SavedValues
+from .saved import SavedValues, Unconvertible
 
 
 class Kernel(NamedTuple):
@@ -13,14 +13,19 @@ class Kernel(NamedTuple):
     difference: str = ""
 
 
-_UNQUANTISED = "attention runs unquantised, on the backend that ComfyUI started with"
+_OWN_ATTENTION = "ComfyUI's own attention runs, which may be slower"
 _SAGE = Kernel("auto", ("sageattention",))
 _SAGE_FP16 = Kernel("int8", ("sageattention",))
-_SAGE_FP8 = Kernel("int8", ("sageattention",), "P.V was FP8 and is now 16-bit")
-_SAGE_FP4 = Kernel("fp8", ("sageattn3",), "the kernel was FP4 and is now FP8")
-_FLASH = Kernel("16-bit", ("flash_attn",), _UNQUANTISED)
-_XFORMERS = Kernel("16-bit", ("xformers",), _UNQUANTISED)
-_PYTORCH = Kernel("16-bit", (), _UNQUANTISED)
+_SAGE_FP8 = Kernel(
+    "int8", ("sageattention",), "it is slightly more exact than before, and may be slower than with precision auto"
+)
+_KITCHEN = Kernel("int8", ("comfy_kitchen",))
+_SAGE_FP4 = Kernel(
+    "fp8", ("sageattn3",), "it uses 8 bits where the old node used 4, which is more exact and may be slower"
+)
+_FLASH = Kernel("16-bit", ("flash_attn",), _OWN_ATTENTION)
+_XFORMERS = Kernel("16-bit", ("xformers",), _OWN_ATTENTION)
+_PYTORCH = Kernel("16-bit", (), _OWN_ATTENTION)
 
 _SAGE_MODES = {
     "disabled": None,
@@ -37,12 +42,22 @@ _SAGE_MODES = {
 _GGUF_OVERRIDES = {"none": None, "sdpa": _PYTORCH, "sageattn": _SAGE, "xformers": _XFORMERS, "flashattn": _FLASH}
 _REGISTERED_BACKENDS: Mapping[str, Kernel | None] = {
     "default": None,
-    "comfy_kitchen_int8": Kernel("int8", ("comfy_kitchen",)),
+    "optimized": None,
+    "comfy_kitchen_int8": _KITCHEN,
     "sage": _SAGE,
     "sage3": _SAGE_FP4,
     "flash": _FLASH,
     "xformers": _XFORMERS,
     **dict.fromkeys(("pytorch", "split", "sub_quad"), _PYTORCH),
+}
+_H3_SAGE_MODES = {"auto": _SAGE, "fp8++ (fastest)": _SAGE_FP8, "fp8": _SAGE_FP8, "fp16 (most accurate)": _SAGE_FP16}
+_OPTIMIZER_BACKENDS: Mapping[str, Kernel | None] = {
+    **_REGISTERED_BACKENDS,
+    "auto": Kernel("auto"),  # the fastest that is installed
+    "basic": _PYTORCH,
+    "sage_auto": _SAGE,
+    **dict.fromkeys(("sage_cuda", "sage_triton"), _SAGE_FP16),
+    **dict.fromkeys(("sage_fp8_cuda", "sage_fp8_cuda_fast"), _SAGE_FP8),
 }
 
 
@@ -51,13 +66,55 @@ def sage(old: SavedValues) -> Conversion:
 
 
 def lean_sage(old: SavedValues) -> Conversion:
-    conversion = _dense(_SAGE._replace(difference="the old node also lowered peak memory"))
+    conversion = _dense(_SAGE._replace(difference="it may need more VRAM"))
     conversion.drop(old.used("triton_kernels"))
     return conversion
 
 
 def flash(old: SavedValues) -> Conversion:
     return _dense(_FLASH)
+
+
+def h3_sage(old: SavedValues) -> Conversion:
+    conversion = _dense(old.choice("mode", _H3_SAGE_MODES, "auto"))
+    conversion.differences.append("it may need more VRAM")
+    return conversion
+
+
+def lightning_sage(old: SavedValues) -> Conversion:
+    return _dense(_SAGE if old.flag("use_SageAttention", True) else None)
+
+
+def bleh_sage(old: SavedValues) -> Conversion:
+    conversion = _dense(_SAGE)
+    conversion.drop(old.used("yaml_parameters"))
+    return conversion.unless_disabled(old)
+
+
+def xb_sage(old: SavedValues) -> Conversion:
+    """Every preset but "off", in Chinese, is a tile size for Sage."""
+    return _dense(None if old.text("preset", None) == "\u5173\u95ed" else _SAGE)
+
+
+def sage3_switch(old: SavedValues) -> Conversion:
+    return _dense(_SAGE_FP4 if old.flag("enable", True) else None)
+
+
+def flash_with_options(old: SavedValues) -> Conversion:
+    changed = [*old.used("softmax_scale", "causal"), *old.used("window_size", off=(-1,))]
+    if changed and old.flag("enabled", True):
+        raise Unconvertible(f"its {changed[0]} changes the picture, and Winnow Attention has no such input")
+    return _dense(_FLASH).unless_disabled(old)
+
+
+def kitchen(old: SavedValues) -> Conversion:
+    """These nodes fall back to ComfyUI's attention, so they need no package."""
+    return _dense(Kernel("int8") if old.flag("comfy_kitchen_attention", True) else _PYTORCH)
+
+
+def optimizer(old: SavedValues) -> Conversion:
+    kernel = old.choice("attention_backend", _OPTIMIZER_BACKENDS, "auto")
+    return _dense(kernel if old.flag("auto_apply", True) else None)
 
 
 def gguf_override(old: SavedValues) -> Conversion:

@@ -36,7 +36,7 @@ class SavedValues:
         if name in self.unknown:
             raise Unconvertible(
                 f"{name} needs converting, but comes over a link whose value is not in the workflow. "
-                "Type the value into the node and migrate again"
+                "Type the value into the node and try again"
             )
         value = self.values.get(name, absent)
         if value is None:
@@ -77,7 +77,7 @@ class SavedValues:
         return [name for name in names if name in self.unknown or self.values.get(name) not in (None, *off)]
 
     def keep_link(self, name: str, read: Callable[[str], Any]) -> Any:
-        """`read(name)`, for an input that needs no converting and so keeps its link if it has one."""
+        """Read an input that means the same on the new node, and so keeps its link if it has one."""
         if name not in self.linked:
             return read(name)
         return Linked(name, None if name in self.unknown else read(name))

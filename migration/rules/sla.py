@@ -54,7 +54,7 @@ def fun_loader(old: SavedValues) -> Conversion:
     conversion.inputs["dense_steps"] = joined(steps, last(old.count("sla_dense_last_steps")))
     conversion.take_dense_calls(None if dense.disabled else "attention")
     conversion.needs += dense.needs
-    conversion.differences.append("sla acted on MiniMax H3 only, so switch sparsity off for another model")
+    conversion.differences.append("the old node skipped attention on MiniMax H3 only, and Winnow does on any model")
     conversion.drop(old.used("sla_tail", "sla_stabilize_motion", "sla_sparsity_start"))
     return conversion
 

@@ -5,12 +5,14 @@ from .index_lists import first, joined, last, read_list
 from .saved import SavedValues, Unconvertible
 from .target import DEFAULTS
 
-_SELECTIONS = {
+SELECTIONS = {
     **dict.fromkeys(("sol-attn", "adaptive tau", "Sol-Attn (adaptive tau)"), "threshold"),
     **dict.fromkeys(("sla", "top-k (SLA)"), "share"),
+    "spark-attn": "spark",
     **dict.fromkeys(("vsa", "VSA (FastVideo)"), "vsa"),
 }
-_SINKS = {"exact_kv": "all", "exact_kv_and_rows": "all", "off": "off"}
+_SINKS = {"exact_kv": "all", "exact_kv_and_rows": "all", "text_and_audio": "text and audio", "off": "off"}
+_NOW_PROTECTED = "text, audio and references are now protected"
 
 
 def sol_triton(old: SavedValues) -> Conversion:
@@ -21,6 +23,19 @@ def sol_kitchen(old: SavedValues) -> Conversion:
     return _with_layer_list(_sol(old, True, ("comfy_kitchen",)), old)
 
 
+def sol_h3(old: SavedValues) -> Conversion:
+    conversion = sol_triton(old)
+    if "sink_conditioning" not in old:
+        conversion.differences.append(_NOW_PROTECTED)
+    if "dense_percent" in old:
+        conversion.inputs["start_percent"] = old.keep_link("dense_percent", lambda name: old.number(name, 0, 1))
+        if conversion.inputs["start_percent"]:
+            conversion.differences.append(
+                "start_percent may end the dense start at another step than dense_percent did"
+            )
+    return conversion.unless_disabled(old)
+
+
 def sol_shared_id(old: SavedValues) -> Conversion:
     """Two packs' SolAttentionPatch. Here dense_blocks is a count of the layers at each end."""
     flex = old.values.get("backend") == "flex"
@@ -28,7 +43,7 @@ def sol_shared_id(old: SavedValues) -> Conversion:
     if flex:
         conversion.inputs["block_size"] = "128x128"
     if conversion.inputs["protect"] == "all" and (flex or "sink_conditioning" not in old):
-        conversion.differences.append("text, audio and references are now protected")
+        conversion.differences.append(_NOW_PROTECTED)
     ends = old.count("dense_blocks")
     conversion.inputs["dense_layers"] = read_list(old, "dense_block_ranges") or joined(first(ends), last(ends))
     return conversion.unless_disabled(old)
@@ -41,20 +56,22 @@ def _with_layer_list(conversion: Conversion, old: SavedValues) -> Conversion:
 
 def _sol(old: SavedValues, int8: bool, needs: tuple[str, ...]) -> Conversion:
     conversion = Conversion({"precision": "int8" if int8 else "16-bit"}, needs)
-    selection = old.choice("selection", _SELECTIONS, "sol-attn")
+    selection = old.choice("selection", SELECTIONS, "sol-attn")
     if selection == "vsa":
         raise Unconvertible("vsa relies on trained weights, and Winnow has no such method")
     if selection == "share":
         conversion.keep_share(old.number("selection.keep_percent", 0, 100, 10) / 100)
         conversion.inputs["block_size"] = "64x64"
-        conversion.differences.append("skipped blocks add no pooled term")
+        conversion.differences.append("what is skipped is no longer estimated. Method clustered does estimate it")
+    elif selection == "spark":
+        conversion.keep_share(old.number("selection.keep_percent", 0, 100, 20) / 100, "clustered")
     else:
         conversion.replace_threshold()
     for name in ("start_percent", "end_percent"):
         conversion.inputs[name] = old.keep_link(name, lambda name: old.number(name, 0, 1, DEFAULTS[name]))
     start, end = conversion.inputs["start_percent"], conversion.inputs["end_percent"]
     if isinstance(start, float) and isinstance(end, float) and start > end:
-        raise Unconvertible("its start_percent is after its end_percent. Swap them and migrate again")
+        raise Unconvertible("its start_percent is after its end_percent. Swap them and try again")
     conversion.carry_min_tokens(old, "min_tokens")
     conversion.inputs["protect"] = old.choice("sink_conditioning", _SINKS, "exact_kv")
     conversion.take_dense_calls()

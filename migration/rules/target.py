@@ -22,6 +22,7 @@ DEFAULTS: dict[str, Any] = {
     "block_size": "128x64",
     "protect": "all",
 }
+BASIC_INPUTS = ("sparsity", "precision", "quality")  # the others are advanced
 MIN_DENSITY = 0.001
 MAX_MIN_TOKENS = 2**24
 

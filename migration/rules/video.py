@@ -50,7 +50,7 @@ def radial(old: SavedValues) -> Conversion:
         "dense_steps": joined(first(old.count("dense_timestep")), last(old.count("last_dense_timestep"))),
         "block_size": old.choice("block_size", {"64": "64x64", "128": "128x128"}, "128"),
     }
-    difference = "the mask is Winnow's window at balanced quality, as decay_factor gives no density"
+    difference = "quality takes the place of decay_factor"
     conversion = Conversion(inputs, _SPARGE, [difference])
     conversion.take_dense_calls()
     conversion.carry_min_tokens(old, "min_tokens")

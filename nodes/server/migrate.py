@@ -10,7 +10,7 @@ from typing import Any
 
 import folder_paths  # type: ignore[import-not-found]
 
-import nodes  # type: ignore[import-not-found]  # the host's
+import nodes  # type: ignore[import-not-found]  # ComfyUI's
 
 from ...migration import legacy_nodes, migrate_workflow, parse_aliases
 
@@ -20,7 +20,7 @@ SCOPES = ("missing", "broken", "all")
 logger = logging.getLogger("winnow")
 
 
-def convert(workflow: Any, alias_text: str, scope: str) -> dict[str, Any]:
+def convert(workflow: Any, alias_text: str, scope: str, prefer_named: bool) -> dict[str, Any]:
     """Converts the types that are not installed; with "broken", also those that lack their kernels; or "all"."""
     if scope not in SCOPES:
         raise ValueError(f"convert cannot be {scope!r}. Choose one of: {', '.join(SCOPES)}.")
@@ -28,14 +28,16 @@ def convert(workflow: Any, alias_text: str, scope: str) -> dict[str, Any]:
     installed = set(nodes.NODE_CLASS_MAPPINGS)
     broken = [
         {"type": kind, "package": package}
-        for kind, packages in legacy_nodes(workflow, aliases).items()
+        for kind, packages in legacy_nodes(workflow, aliases, prefer_named).items()
         for package in packages
         if kind in installed and not _can_import(package)
     ]
     keep = {"missing": installed, "broken": installed - {entry["type"] for entry in broken}, "all": set()}[scope]
-    done = migrate_workflow(workflow, aliases=aliases, core=True, keep=keep)
+    done = migrate_workflow(
+        workflow, aliases=aliases, core=True, keep=keep, installed=installed, prefer_named=prefer_named
+    )
     found = {"broken": broken, "alias_problem": alias_problem}
-    return {"workflow": done.workflow, "notes": list(done.notes), "changed": done.changed, **found}
+    return {"workflow": done.workflow, "notes": list(done.notes), "changed": done.changed, "left": done.left, **found}
 
 
 def on_prompt(body: Any) -> Any:
@@ -45,8 +47,10 @@ def on_prompt(body: Any) -> Any:
         if not isinstance(prompt := body.get("prompt"), Mapping) or _all_installed(prompt, installed):
             return body
         aliases, problem = _usable_aliases(_saved_aliases())
-        done = migrate_workflow(prompt, aliases=aliases, core=True, keep=installed)
-        for note in filter(None, (problem, *done.notes)):
+        done = migrate_workflow(prompt, aliases=aliases, core=True, keep=installed, installed=installed)
+        if problem:
+            _say_once(f"The aliases in Winnow's settings are ignored. {problem}")
+        for note in done.notes:
             _say_once(note)
         return {**body, "prompt": done.workflow}
     except Exception as error:
@@ -62,11 +66,11 @@ def _usable_aliases(text: str) -> tuple[dict[str, str], str | None]:
     try:
         return parse_aliases(text), None
     except ValueError as error:
-        return {}, f"The aliases in Winnow's settings are ignored. {error}"
+        return {}, str(error)
 
 
 def _saved_aliases() -> str:
-    """The default user's, as a prompt's handler is not told who sent it."""
+    """Those of the default user, since a prompt's handler is not told who sent it."""
     try:
         settings = json.loads(Path(folder_paths.get_user_directory(), "default", "comfy.settings.json").read_bytes())
     except (OSError, ValueError):  # ComfyUI too reads these as no settings

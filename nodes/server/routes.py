@@ -24,9 +24,11 @@ def serve(server: Any) -> None:
 
 
 async def _migrate(request: web.Request) -> web.Response:
-    return await _answer(
-        request, lambda body: migrate.convert(body.get("workflow"), _alias_text(body), body.get("convert", "missing"))
-    )
+    def convert(body: dict[str, Any]) -> dict[str, Any]:
+        scope, prefer_named = body.get("convert", "missing"), bool(body.get("prefer_named", True))
+        return migrate.convert(body.get("workflow"), _alias_text(body), scope, prefer_named)
+
+    return await _answer(request, convert)
 
 
 async def _aliases(request: web.Request) -> web.Response:

@@ -25,6 +25,7 @@ def widgets(comfyui):
 def test_widget_order_defaults_types_and_bounds_are_the_nodes(widgets):
     real = [(name, kind, options["default"]) for name, (kind, options) in widgets.items()]
     assert [(name, target.socket_type(name), default) for name, default in target.DEFAULTS.items()] == real
+    assert tuple(name for name, (_, options) in widgets.items() if not options.get("advanced")) == target.BASIC_INPUTS
     assert widgets["density"][1]["min"] == target.MIN_DENSITY
     assert widgets["min_tokens"][1]["max"] == target.MAX_MIN_TOKENS
 

@@ -34,6 +34,7 @@ def window(layers, steps, block_size):
 
 H3, ROCM, FUN_UI = "H3SLAAttention", "H3SLAAttentionROCM", "FunUIDiffusionModelLoader"
 FUN_PACK, ADVANCED = "FunPackDiffusionModelLoader", "H3SparseAttentionAdvanced"
+SOL_H3, SOL_SCHEDULED = "MiniMaxH3MemoryEfficientSolAttentionPatch", "MiniMaxH3ScheduledSolAttentionPatch"
 SLA_6 = [0.9, "32", 8000, 0, True, True]
 SLA_10 = [0.7, "128", 4096, 2, True, True, "1", "auto", False, False]
 FUN_4 = ["m.safetensors", "default", "default", "default"]
@@ -116,13 +117,52 @@ VERSIONS = [
     ("BlockSparseAttention", ["sol-attn", 1.3, *BLOCK_9], SOL | {"dense_layers": "1-2"}),
     ("BlockSparseAttention", ["Sol-Attn (adaptive tau)", 1.3, *BLOCK_9], SOL | {"dense_layers": "1-2"}),
     ("BlockSparseAttention", ["sla", 20, *BLOCK_9], TOP_K | {"dense_layers": "1-2"}),
+    (
+        "BlockSparseAttention",
+        ["spark-attn", 20, 0, 1, "", 5000, 256, "text_and_audio", False],
+        share(0.2, "int8", "128x64", "text and audio", 5000, method="clustered", start_percent=0),
+    ),
+    (SOL_H3, [True, 1.0, 8192, False], threshold("16-bit", "all", 8192)),
+    (SOL_H3, [True, 1.0, 4096, False, "diag", True, "off", "0-1"], threshold("int8", "off", 4096, layers="0-1")),
+    (SOL_H3, [False, 1.3, 4096, False, "diag", True, True, "exact_kv", ""], dense("16-bit")),
+    (SOL_SCHEDULED, [True, 2.0, 0.8, "linear", 8192, False], threshold("16-bit", "all", 8192)),
+    (
+        SOL_SCHEDULED,
+        [True, 1.3, 0.8, "cosine", 4096, True, 0.2, "diag", True, False, "exact_kv_and_rows", "-1"],
+        threshold("int8", "all", 4096, 0.2, layers="-1"),
+    ),
+    ("MiniMaxH3SageAttention", ["auto", False], dense("auto")),
+    ("MiniMaxH3SageAttention", ["fp16 (most accurate)", False, 1], dense("int8")),
+    ("PatchSageAttentionKJAlternative", [FP16, False], dense("int8")),
+    ("PatchSageAttentionDM", ["auto", False, "0.5"], dense("auto")),
+    *[(name, [True], dense("auto")) for name in ("ApplySageAttention", "BlehGlobalSageAttention")],
+    *[(name, [False], dense("16-bit")) for name in ("ApplySageAttention", "BlehGlobalSageAttention")],
+    ("XB_SageAttentionAccelerator", ["Mode C (128x16x16)"], dense("auto")),
+    ("XB_SageAttentionAccelerator", ["关闭"], dense("16-bit")),
+    ("Sage3AttentionOnlySwitch", [True, False], dense("fp8")),
+    ("Sage3AttentionOnlySwitch", [False, True], dense("16-bit")),
+    ("PatchFlashAttention", [True, 0.0, False, -1, False, "disabled"], dense("16-bit")),
+    ("PathchComfyKitchenAttentionDaSiWa", [], dense("int8")),
+    ("ComfyKitchenAttentionEnabler", [False], dense("16-bit")),
+    ("ComfyKitchenAttentionEnabler //ZImagePowerNodes", [True], dense("int8")),
+    ("ModelAttentionSelector", ["sage"], dense("auto")),
+    ("ModelAttentionSelector", ["optimized"], dense("16-bit")),
+    ("AttentionOptimizer", ["sage_cuda", False, True, 8192, 24], dense("int8")),
+    ("AttentionOptimizer", ["auto", False, False, 8192, 24], dense("16-bit")),
     ("ModelAttentionBackend", ["comfy kitchen attention"], dense("int8")),
     *[("ModelAttentionBackend", [name], dense("16-bit")) for name in ("pytorch attention", "any other")],
 ]
 
-# With a word of the reason.
+# Nodes that are left as they are, each with some words of its note.
 LEFT = [
     ("NABLA_AttentionKJ", [11, 3, 3, 0.9, True], "mass"),
+    ("ApplySpargeAttn", [], "tuned"),
+    ("BlehSageAttentionSampler", [], "sampler"),
+    *[
+        (f"WanVideo{name}", [], "WanVideoWrapper")
+        for name in ("ModelLoader", "SetRadialAttention", "SetAttentionModeOverride")
+    ],
+    ("PatchFlashAttention", [True, 0.0, False, 512], "window_size changes the picture"),
     ("SolAttnBlockProbe", [], "measures"),
     ("SolAttnMiniMax", ["VSA (FastVideo)", 10, *MINIMAX_12[:5]], "trained"),
     ("BlockSparseAttention", ["vsa", 10, *BLOCK_9], "trained"),

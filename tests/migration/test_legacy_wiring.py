@@ -1,7 +1,20 @@
 """Linked and promoted widgets, subgraphs, and chains of patches."""
 
 import pytest
-from legacy_graphs import FP16, SAGE, api_chain, chain, connect, find, migrated, nearest_inputs, node, subgraph, widgets
+from legacy_graphs import (
+    FP16,
+    SAGE,
+    api_chain,
+    chain,
+    connect,
+    find,
+    fixture,
+    migrated,
+    nearest_inputs,
+    node,
+    subgraph,
+    widgets,
+)
 from legacy_versions import H3, SLA_6, SLA_10, SOL_8
 
 MODE = "sage_attention"
@@ -71,7 +84,8 @@ def test_a_value_promoted_through_two_subgraphs_is_converted_in_every_copy():
     quarantine = [{"originalEntry": ["-1", MODE], "hostValue": FP16}]
     instance = node(1, "outer", ["auto"], widgets_values_named={MODE: "auto"})
     instance["properties"]["proxyWidgetErrorQuarantine"] = quarantine
-    result = migrated(chain(instance, node(2, "outer", ["disabled"]), subgraphs=[outer, sage_subgraph(10)])).workflow
+    workflow = chain(instance, node(2, "outer", ["disabled"]), subgraphs=[outer, sage_subgraph(10)])
+    result = migrated(workflow, prefer_named=False).workflow
     assert values_of(result, 1, 2, 20) == [["int8"], ["16-bit"], ["int8"]]
     assert find(result, 1)["widgets_values_named"] == {MODE: "int8"}
     assert find(result, 1)["properties"]["proxyWidgetErrorQuarantine"][0]["hostValue"] == "int8"
@@ -85,6 +99,42 @@ def test_a_promoted_widget_without_a_counterpart_does_not_shift_the_others():
     result = migrated(chain(node(1, "outer", [1.2, 22]), by_proxy, subgraphs=[inner, outer])).workflow
     assert values_of(result, 20, 1, 2) == [[11], [22], [33]]
     assert find(result, 2)["properties"]["proxyWidgets"] == [["-1", "min_tokens"]]
+
+
+def without_the_pack(name, node_id, values, **properties):
+    """The fixture as a frontend saves it when its old node is missing."""
+    workflow = fixture(name)
+    find(workflow, node_id).update(widgets_values=values)
+    find(workflow, node_id)["properties"].update(properties)
+    return workflow
+
+
+DROPPED = [  # a node that the frontend takes values from, what it leaves there, and what it takes
+    ("promoted_ui.json", 9, [], {"sparsity_ratio": 0.6, "min_seq_len": 2048}),
+    ("promoted_with_sampler_ui.json", 7, [1, 20, 4.5], {"sparsity_ratio": 0.6}),
+    ("primitives_ui.json", 51, [], {"value": 3000, "control_after_generate": "fixed"}),
+]
+
+
+@pytest.mark.parametrize(("name", "node_id", "values", "dropped"), DROPPED)
+def test_values_that_the_browser_kept_convert_as_the_original_file_does(name, node_id, values, dropped):
+    workflow = without_the_pack(name, node_id, values, winnow_kept_values=dropped)
+    assert migrated(workflow) == migrated(fixture(name))
+
+
+@pytest.mark.parametrize(("name", "node_id", "values", "dropped"), DROPPED)
+def test_a_node_whose_values_were_dropped_is_left_and_the_note_says_to_reopen_the_file(name, node_id, values, dropped):
+    workflow = without_the_pack(name, node_id, values)
+    result = migrated(workflow, keep={SAGE})
+    assert (result.workflow, result.left) == (workflow, 1) and "Reopen the original file" in result.notes[0]
+
+
+@pytest.mark.parametrize(("prefer_named", "density"), [(True, 0.3), (False, 0.4)])
+def test_an_instances_list_and_named_values_are_read_as_the_frontend_reads_them(prefer_named, density):
+    workflow = fixture("promoted_ui.json")
+    find(workflow, 9)["widgets_values_named"] = {"sparsity_ratio": 0.7, "min_seq_len": 2048}
+    instance = find(migrated(workflow, prefer_named=prefer_named).workflow, 9)
+    assert instance["widgets_values"] == [*instance["widgets_values_named"].values()] == [density, 2048]
 
 
 def test_a_view_of_the_inner_widget_follows_it():
@@ -168,16 +218,18 @@ def test_a_clash_with_a_node_that_is_converted_at_another_time_is_noted():
     sage = (SAGE, {MODE: FP16})
     for workflow in (chain(node(1, H3, SLA_6), node(2, SAGE, [FP16])), api_chain((H3, {}), sage)):
         first = migrated(workflow, keep={H3})
-        assert "takes the calls" in first.notes[0] and "switches its sparsity off" in migrated(first.workflow).notes[0]
+        assert (
+            "overrides another" in first.notes[0] and "switches its sparsity off" in migrated(first.workflow).notes[0]
+        )
     first = migrated(api_chain(sage, (H3, {})), keep={H3})
-    assert "takes the calls" in first.notes[0] and "sparsity off" not in migrated(first.workflow).notes[0]
-    assert "takes the calls" not in migrated(api_chain((SAGE, {MODE: "auto"}), (H3, {})), keep={H3}).notes[0]
+    assert "overrides another" in first.notes[0] and "sparsity off" not in migrated(first.workflow).notes[0]
+    assert "overrides another" not in migrated(api_chain((SAGE, {MODE: "auto"}), (H3, {})), keep={H3}).notes[0]
 
 
 def test_an_unquantised_patch_after_a_quantised_one_is_noted():
     for mode in (FP16, "disabled"):
         notes = migrated(chain(node(1, SAGE, [mode]), node(2, "PatchFlashAttentionKJ", [False]))).notes
-        assert ("still quantises" in notes[1]) == (mode == FP16)
+        assert ("still makes attention 8-bit" in notes[1]) == (mode == FP16)
 
 
 def test_a_prompt_is_rewired_past_dense_patches_that_follow_a_sparse_one():
