@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import importlib.util
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -88,6 +89,6 @@ if hasattr(sys.modules.get("nodes"), "load_custom_node"):  # ComfyUI is loading 
     from .patches.environment import warn_if_entrypoint_is_unknown
 
     warn_if_entrypoint_is_unknown()
-elif importlib.util.find_spec("torch"):
+elif Path(*sys.argv[:1]).stem != "winnow" and importlib.util.find_spec("torch"):  # a command imports what it needs
     with contextlib.suppress(ImportError, OSError):  # a damaged PyTorch raises again where it is needed
         from .kernels.library import ops  # noqa: F401  (a graph from torch.export names these operators)

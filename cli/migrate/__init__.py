@@ -10,7 +10,12 @@ from .files import check_destination, read_workflow, write_whole
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", metavar="IN", type=Path, help="a workflow's JSON, UI or API, or a PNG that holds one")
+    parser.add_argument(
+        "input",
+        metavar="IN",
+        type=Path,
+        help="a workflow's JSON, UI or API, or a PNG, WebP, MP4 or WebM that holds one",
+    )
     parser.add_argument("-o", "--output", metavar="OUT", type=Path, help="write the JSON here, not to standard output")
     parser.add_argument("--core", action="store_true", help="convert ComfyUI's own attention nodes too")
     parser.add_argument(
@@ -31,4 +36,7 @@ def run(args: argparse.Namespace) -> None:
         sys.stdout.write(text)
     else:
         write_whole(args.output, text)
-    print(*done.notes, f"Converted {done.changed} node{'s' * (done.changed != 1)}.", sep="\n", file=sys.stderr)
+    summary = f"Converted {done.changed} node{'s' * (done.changed != 1)}."
+    if done.left:
+        summary += f" Could not convert {done.left}."
+    print(*done.notes, summary, sep="\n", file=sys.stderr)

@@ -2,13 +2,17 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
+import av
 import pytest
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from winnow_attention import migrate_workflow
+from winnow_attention.cli.find_comfyui import PACK
 from winnow_attention.cli.main import main
 from winnow_attention.migration.parsing import MAX_BYTES
 
@@ -44,6 +48,39 @@ def png(tmp_path, frames=1, **texts):
     return (tmp_path / "image.png").read_bytes()
 
 
+def webp(folder, **tags):
+    """As ComfyUI's Save Animated WEBP writes it."""
+    exif, frames = Image.Exif(), [Image.new("RGB", (16, 16), colour) for colour in ("red", "blue")]
+    exif.update({0x0110 - index: f"{key}:{json.dumps(value)}" for index, (key, value) in enumerate(tags.items())})
+    frames[0].save(folder / "clip.webp", save_all=True, append_images=frames[1:], exif=exif)
+    return (folder / "clip.webp").read_bytes()
+
+
+def video(path, codec, texts, **options):
+    with av.open(str(path), "w", options=options) as file:
+        file.metadata.update(texts)
+        stream = file.add_stream(codec, rate=8)
+        stream.width = stream.height = 16
+        for frame in (av.VideoFrame.from_image(Image.new("RGB", (16, 16))), None):
+            file.mux(stream.encode(frame))
+    return path.read_bytes()
+
+
+def mp4(folder, **tags):
+    texts = {key: json.dumps(value) for key, value in tags.items()}
+    return video(folder / "clip.mp4", "h264", texts | {"comment": "my clip"}, movflags="use_metadata_tags")
+
+
+def webm(folder, **tags):
+    return video(folder / "clip.webm", "libvpx-vp9", {key: json.dumps(value) for key, value in tags.items()})
+
+
+def helper_suite_mp4(folder, **tags):
+    """VideoHelperSuite writes one comment, in which the prompt is JSON text and the workflow is not."""
+    comment = {key: json.dumps(value) if key == "prompt" else value for key, value in tags.items()}
+    return video(folder / "clip.mp4", "h264", {"comment": json.dumps(comment)})
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_json_goes_to_standard_output_and_notes_to_standard_error_whatever_the_encoding(migrate, encoding):
     status, out, err = migrate(json.dumps(UI, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding))
@@ -67,6 +104,24 @@ def test_core_nodes_and_aliases_are_converted_on_request(migrate):
 def test_a_png_gives_its_workflow_or_else_its_prompt(migrate, tmp_path, frames):
     assert json.loads(migrate(png(tmp_path, frames, prompt=API, workflow=UI))[1]) == migrate_workflow(UI).workflow
     assert json.loads(migrate(png(tmp_path, frames, prompt=API))[1]) == migrate_workflow(API).workflow
+
+
+@pytest.mark.parametrize("clip", [webp, mp4, webm, helper_suite_mp4])
+def test_a_video_gives_its_workflow_or_else_its_prompt_or_else_a_clear_error(migrate, tmp_path, clip):
+    whole = clip(tmp_path, prompt=API, workflow=UI)
+    assert json.loads(migrate(whole)[1]) == migrate_workflow(UI).workflow
+    assert json.loads(migrate(clip(tmp_path, prompt=API))[1]) == migrate_workflow(API).workflow
+    for data, cause in ((clip(tmp_path), "holds no workflow"), (whole[:30], "cut off or damaged")):
+        status, out, err = migrate(data)
+        assert (status, out, len(err.splitlines())) == (2, "", 1) and cause in err
+
+
+def test_the_command_converts_a_video_without_importing_torch(tmp_path):
+    mp4(tmp_path, workflow=UI)
+    command = [sys.executable, "-X", "importtime", PACK / "scripts" / "winnow", "migrate", tmp_path / "clip.mp4"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "Converted 1 node." in imported and "av" in imported and "torch" not in imported
 
 
 BAD = {
