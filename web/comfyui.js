@@ -22,11 +22,18 @@ export function after(object, method, listener) {
   };
 }
 
-let toasts = 0;
+const TOAST_MS = 15000;
+let toastCount = 0;
 
 /** Returns a function that takes the toast away early. */
 export function toast(severity, summary, detail) {
-  const message = { id: `winnow-${++toasts}`, severity, summary, detail, life: 15000 };
-  app.extensionManager.toast.add(message);
-  return () => app.extensionManager.toast.remove(message);
+  const toasts = app.extensionManager.toast;
+  const id = `winnow-${++toastCount}`;
+  if (toasts.dismiss) {
+    toasts[severity === "warn" ? "warning" : severity](summary, { id, description: detail, duration: TOAST_MS });
+    return () => toasts.dismiss(id);
+  }
+  const message = { id, severity, summary, detail, life: TOAST_MS }; // the toasts of frontends before 1.57
+  toasts.add(message);
+  return () => toasts.remove?.(message);
 }

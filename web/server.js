@@ -14,7 +14,7 @@ async function request(method, route, body) {
   throw new Error(`The server answered ${response.status} ${response.statusText}. ComfyUI's log may say why.`);
 }
 
-export const migrate = (workflow, aliases, convert) => request("POST", "migrate", { workflow, aliases, convert });
+export const migrate = (body) => request("POST", "migrate", body);
 export const checkAliases = (aliases) => request("POST", "aliases", { aliases });
 export const doctor = () => request("POST", "doctor");
 export const latestReport = () => request("GET", "report");

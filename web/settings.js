@@ -15,10 +15,13 @@ export const NEW_NODE = {
 const TYPING_PAUSE_MS = 1000;
 
 let typing;
+let shownProblem = null;
 let dismissProblem;
 
-/** Replaces the last such message. With no problem, it only takes that away. */
+/** Shows each problem once, in place of the last. With null, it only takes that away. */
 export function showAliasProblem(problem) {
+  if (problem === shownProblem) return;
+  shownProblem = problem;
   dismissProblem?.();
   dismissProblem = problem ? toast("warn", "Winnow ignores your aliases", problem) : undefined;
 }

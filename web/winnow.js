@@ -2,7 +2,7 @@
 
 import { app } from "./comfyui.js";
 import { convertEverything } from "./conversion/convert.js";
-import { afterConfigureGraph, beforeConfigureGraph, watchOpenings } from "./conversion/opening.js";
+import { openingHooks, watchOpenings } from "./conversion/opening.js";
 import { greyIgnoredInputs } from "./nodes/ignored_inputs.js";
 import { applyPreferences } from "./nodes/new_nodes.js";
 import { SETTINGS } from "./settings.js";
@@ -32,6 +32,5 @@ app.registerExtension({
     greyIgnoredInputs(node);
   },
 
-  beforeConfigureGraph,
-  afterConfigureGraph,
+  ...openingHooks,
 });

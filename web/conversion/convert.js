@@ -1,74 +1,91 @@
-// Converting a workflow's attention nodes: asks the server, then the user, and puts the result on the canvas.
+// Converts the workflow in front: asks the server, then the user, and puts the result on the canvas.
+//
+// Every way in reads the canvas, with the values that kept_values.js has saved from being dropped.
 
 import { app, changeTracker, setting, toast } from "../comfyui.js";
 import { migrate } from "../server.js";
 import { ALIASES, showAliasProblem } from "../settings.js";
 import { markDecided } from "./decided.js";
+import { confirm } from "./dialog.js";
+import { announce, keepNotes, nodeCount } from "./notes.js";
+import { currentWorkflow, serialisedCanvas } from "./saved_workflow.js";
 
-const NOTES_IN_A_TOAST = 2;
+let running = new AbortController();
 
-/** Sends a "notes" event, with the notes as its detail, for each conversion. */
-export const conversions = new EventTarget();
+/** Ends the conversion that is under way, and closes its dialog. Returns the signal for the next one. */
+export function startOver() {
+  running.abort();
+  running = new AbortController();
+  return running.signal;
+}
 
-export const currentWorkflow = () => JSON.parse(JSON.stringify(app.rootGraph.serialize()));
+/** The canvas as text, less the view, so that panning is no edit. */
+const contents = (workflow) => JSON.stringify({ ...workflow, extra: { ...workflow.extra, ds: null } });
 
-const nodes = (count) => `${count} attention node${count === 1 ? "" : "s"}`;
+/** The server's answer about the canvas. `scope` is "missing", "broken" or "all". Throws if `signal` is aborted. */
+export async function propose(scope, signal) {
+  const workflow = currentWorkflow();
+  const answer = await migrate({
+    workflow,
+    aliases: setting(ALIASES) ?? "",
+    convert: scope,
+    prefer_named: Boolean(window.LiteGraph.namedValuesRestore),
+  });
+  signal.throwIfAborted();
+  showAliasProblem(answer.alias_problem);
+  return { ...answer, scope, source: contents(workflow) };
+}
 
-/** `convert` is "missing", "broken" or "all". */
-export async function propose(workflow, convert) {
-  const answer = await migrate(workflow, setting(ALIASES) ?? "", convert);
-  if (answer.alias_problem) showAliasProblem(answer.alias_problem);
+/** Whether the user agrees to the conversion. Throws if `signal` withdraws the question. */
+export async function ask(answer, signal) {
+  const broken = answer.broken.map(({ type, package: name }) => `${type} cannot run here: it needs ${name}.`);
+  const title = `Convert ${nodeCount(answer.changed)} to Winnow?`;
+  const hint = "Undo takes it back, and your file stays as it is until you save. You can also convert later, from Edit.";
+  const agreed = await confirm({ title, notes: [...broken, ...answer.notes], hint }, signal);
+  signal.throwIfAborted();
+  markDecided();
+  return agreed;
+}
+
+const MOST_RETRIES = 3;
+
+/** Puts `answer` on the canvas. If that has been edited since, it is converted anew. Returns the answer that was used. */
+export async function apply(answer, signal) {
+  for (let retries = 0; answer.source !== contents(currentWorkflow()); retries++) {
+    if (retries === MOST_RETRIES) throw new Error("The workflow keeps changing. Try again from the Edit menu.");
+    answer = await propose(answer.scope, signal);
+  }
+  markDecided(); // or coming back to this tab would convert what the user has undone
+  keepNotes(answer);
+  if (answer.changed) await replaceWorkflow(answer.workflow);
   return answer;
 }
 
-export function showFailure(error) {
-  toast("warn", "Winnow could not convert this workflow", error.message);
-}
-
-export function keepNotes({ notes }) {
-  conversions.dispatchEvent(new CustomEvent("notes", { detail: notes }));
-}
-
-/** For notes that no dialog has shown. */
-export function announce(answer) {
-  const { changed, notes } = answer;
-  const rest = notes.length - NOTES_IN_A_TOAST;
-  const lines = notes.slice(0, NOTES_IN_A_TOAST).concat(rest > 0 ? [`${rest} more in the Winnow sidebar.`] : []);
-  keepNotes(answer);
-  toast("info", changed ? `Winnow converted ${nodes(changed)}` : "Winnow found nothing to convert", lines.join("\n\n"));
-}
-
-export async function agreed(answer) {
-  const broken = answer.broken.map(({ type, package: name }) => `${type} cannot run here: it needs ${name}.`);
-  const yes = await app.extensionManager.dialog.confirm({
-    title: `Convert ${nodes(answer.changed)} to Winnow?`,
-    message: [...broken, "Notes on the converted workflow:"].join("\n"),
-    itemList: answer.notes,
-    hint: "Your file stays as it is until you save.",
-  });
-  if (yes) keepNotes(answer);
-  return Boolean(yes);
-}
-
-/** Replaces the workflow in front, as one step that Undo takes back. */
-export async function replaceWorkflow(workflow) {
-  const { id } = app.rootGraph;
+/** As one step that Undo takes back, where the frontend's undo history is as we know it. */
+async function replaceWorkflow(workflow) {
   const tracker = changeTracker();
-  markDecided(id); // or coming back to this tab would convert what the user has undone
-  // app.loadGraphData would make it the tab's saved state, with no way back. Redo loads a state as an edit.
-  tracker.redoQueue = [{ ...workflow, id }];
+  if (!Array.isArray(tracker.redoQueue) || !tracker.redo) {
+    return app.loadGraphData(workflow, false, false, app.extensionManager.workflow.activeWorkflow);
+  }
+  // loadGraphData makes a workflow the tab's saved state, with no way back. Redo loads one as an edit.
+  tracker.captureCanvasState?.();
+  tracker.redoQueue = [workflow];
   await tracker.redo();
-  tracker.activeState = currentWorkflow(); // loading fills in sizes and slots, which would count as a second edit
+  // Loading fills in sizes and slots, which would count as a second edit.
+  if (changeTracker() === tracker) tracker.activeState = serialisedCanvas();
+}
+
+export function showFailure(error) {
+  if (error.name !== "AbortError") toast("warn", "Winnow could not convert this workflow", error.message);
 }
 
 /** The command. It also converts nodes that are installed, and ComfyUI's own. */
 export async function convertEverything() {
+  const signal = startOver();
   try {
-    const tracker = changeTracker();
-    const answer = await propose(currentWorkflow(), "all");
-    if (!answer.changed) return announce(answer);
-    if (changeTracker() !== tracker) return;
-    if (await agreed(answer)) await replaceWorkflow(answer.workflow);
+    const answer = await propose("all", signal);
+    if (!answer.changed) announce(answer);
+    else if (await ask(answer, signal)) await apply(answer, signal);
   } catch (error) {
     showFailure(error);
   }

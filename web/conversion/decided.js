@@ -1,9 +1,14 @@
-// The workflows whose conversion the user has accepted or declined. It outlasts a reload, and is never in their files.
+// Whether the user has answered the offer to convert the workflow in front. The answer outlasts a reload.
+
+import { app, changeTracker } from "../comfyui.js";
 
 const KEY = "Winnow.DecidedWorkflows";
-const MOST = 200;
+const MOST_IDS = 200;
 
-function read() {
+// By each tab's undo history. Copies of a file have the same id, so the stored ids serve only after a reload.
+const decidedByTab = new WeakMap();
+
+function storedIds() {
   try {
     return [...JSON.parse(localStorage.getItem(KEY))];
   } catch {
@@ -11,11 +16,17 @@ function read() {
   }
 }
 
-export const isDecided = (id) => read().includes(id);
+export const isDecided = () => decidedByTab.get(changeTracker()) ?? storedIds().includes(app.rootGraph.id);
 
-export function markDecided(id) {
+/** For a workflow with no question to answer: it is not looked at again until the page reloads. */
+export const markChecked = () => decidedByTab.set(changeTracker(), true);
+
+export function markDecided(decided = true) {
+  const { id } = app.rootGraph;
+  const others = storedIds().filter((other) => other !== id);
+  decidedByTab.set(changeTracker(), decided);
   try {
-    localStorage.setItem(KEY, JSON.stringify([id, ...read().filter((other) => other !== id)].slice(0, MOST)));
+    localStorage.setItem(KEY, JSON.stringify((decided ? [id, ...others] : others).slice(0, MOST_IDS)));
   } catch {
     // Storage is full or switched off, which only costs a repeated question.
   }

@@ -3,15 +3,15 @@
 import { setting, widgetOf } from "../comfyui.js";
 import { NEW_NODE } from "../settings.js";
 
-let suspended = false;
+let suspended = 0;
 
 /** For `build`, which makes saved nodes without configuring them, as the loader of API-format files does. */
-export function withoutPreferences(build) {
-  suspended = true;
+export async function withoutPreferences(build) {
+  suspended += 1;
   try {
-    return build();
+    return await build();
   } finally {
-    suspended = false;
+    suspended -= 1;
   }
 }
 

@@ -1,34 +1,34 @@
-"""One page for each frontend: the one that ComfyUI pins and, with --all, the newest release."""
+"""One server, and one page for each frontend: the one that ComfyUI pins, and the newest release."""
 
 from copy import deepcopy
 from uuid import uuid4
 
 import pytest
-from live_server import install_packs, running_server
 
 from .frontend import newest_frontend, running_frontend
 from .workflows import DEFAULTS, WINNOW, demo_prompt
 
 
-@pytest.fixture(scope="package", params=["pinned", pytest.param("newest", marks=pytest.mark.exhaustive)])
-def server(request, tmp_path_factory):
-    if request.param == "pinned":
-        yield request.getfixturevalue("server")  # the one that the other tests use
-        return
-    options = ["--front-end-root", newest_frontend()]
-    with running_server(install_packs(tmp_path_factory.mktemp("comfyui")), options=options) as started:
-        yield started
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Without --all, only the tests marked `both_frontends` run on the newest."""
+    for item in items:
+        on_newest = hasattr(item, "callspec") and item.callspec.params.get("shared_frontend") == "newest"
+        if on_newest and not item.get_closest_marker("both_frontends"):
+            item.add_marker(pytest.mark.exhaustive)
 
 
-@pytest.fixture(scope="package")
-def shared_frontend(server):
-    with running_frontend(server) as frontend:
+@pytest.fixture(scope="package", params=["pinned", "newest"])
+def shared_frontend(request, server):
+    with running_frontend(server, newest_frontend() if request.param == "newest" else None) as frontend:
         yield frontend
 
 
 @pytest.fixture
 def ui(shared_frontend):
     yield shared_frontend
+    if shared_frontend.dialog.count():
+        shared_frontend.answer("Cancel")
     shared_frontend.page.unroute_all()
     shared_frontend.set(DEFAULTS)
     shared_frontend.clear_toasts()

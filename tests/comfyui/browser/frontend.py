@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 from importlib.util import find_spec
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
@@ -13,6 +15,7 @@ from winnow_attention.cli.find_comfyui import PACK
 PATIENCE_MS = 120_000
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
+TOASTS = ".p-toast-message, [data-testid=toast]"
 SETTLED = """() => {
     const tracker = window.app?.extensionManager?.workflow.activeWorkflow?.changeTracker;
     return tracker && !(tracker.isLoadingGraph ?? tracker.constructor.isLoadingGraph) && !tracker._restoringState;
@@ -83,10 +86,10 @@ class Frontend:
         self.sidebar.wait_for()
 
     def toast(self, text):
-        return self.page.locator(".p-toast-message").filter(has_text=text).last
+        return self.page.locator(TOASTS).filter(has_text=text).last
 
     def clear_toasts(self):
-        self.page.evaluate("app.extensionManager.toast.removeAll()")
+        self.page.evaluate("(app.extensionManager.toast.dismissAll ?? app.extensionManager.toast.removeAll)()")
 
 
 def _unavailable(reason):
@@ -100,8 +103,20 @@ def newest_frontend():
     return files
 
 
+def _serve_frontend(context, address, files):
+    """Answers the requests for the frontend's own files from `files`, which spares starting a second server."""
+
+    def send(route):
+        file = files / (unquote(urlsplit(route.request.url).path)[1:] or "index.html")
+        route.fulfill(path=file) if file.is_file() else route.fallback()
+
+    names = "|".join(re.escape(entry.name) for entry in files.iterdir())
+    context.route(re.compile(rf"^{re.escape(address)}/($|[?#]|{names})"), send)
+
+
 @contextlib.contextmanager
-def running_frontend(server, **page_options):
+def running_frontend(server, files=None, **page_options):
+    """`files` is the folder of another frontend than the server's own."""
     program = os.environ.get("WINNOW_BROWSER") or next(filter(None, map(shutil.which, BROWSERS)), None)
     if program is None or find_spec("playwright") is None:
         _unavailable("The browser tests need `pip install playwright`, and Chromium on PATH or in WINNOW_BROWSER.")
@@ -115,7 +130,10 @@ def running_frontend(server, **page_options):
         browser = playwright.chromium.launch(executable_path=program, args=flags)
         options = {"viewport": {"width": 1280, "height": 800}, "locale": "en-US", "reduced_motion": "reduce"}
         frontend = Frontend(browser.new_page(**options | page_options))
-        frontend.page.goto(f"http://127.0.0.1:{server.port}")
+        address = f"http://127.0.0.1:{server.port}"
+        if files:
+            _serve_frontend(frontend.page.context, address, files)
+        frontend.page.goto(address)
         frontend.until(SETTLED)
         assert frontend.errors == [], "Winnow's scripts did not load. ComfyUI serves none from a folder with a space."
         yield frontend
