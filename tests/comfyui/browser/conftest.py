@@ -6,7 +6,7 @@ from uuid import uuid4
 import pytest
 
 from .frontend import newest_frontend, running_frontend
-from .workflows import DEFAULTS, WINNOW, demo_prompt
+from .workflows import DEFAULTS, MISSING, WINNOW, demo_prompt
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -45,7 +45,14 @@ def demo(shared_frontend):
     def workflow(**changes):
         copy = deepcopy(saved) | {"id": str(uuid4())}
         (node,) = (node for node in copy["nodes"] if node["type"] == WINNOW)
+        node.pop("widgets_values_named", None)  # or the newest frontend would ignore a changed list
         node.update(inputs=node["inputs"][:1], properties={}, **changes)
         return copy
 
     return workflow
+
+
+@pytest.fixture
+def legacy(demo):
+    """The demo with an old node that is not installed, at density 0.5."""
+    return demo(type=MISSING, widgets_values=[0.5, "64", 0, 0, True, True, ""])

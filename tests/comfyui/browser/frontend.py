@@ -42,6 +42,8 @@ class Frontend:
         self.page.wait_for_function(condition, polling=50)
 
     def reload(self):
+        """The frontend stores its tabs from a timer of 512 ms, which fires before a longer one that is set now."""
+        self.page.evaluate("new Promise(resolve => setTimeout(resolve, 1000))")
         self.page.reload()
         self.until(SETTLED)
 
@@ -67,6 +69,21 @@ class Frontend:
     def wait_for_type(self, kind):
         self.until(f"""({SETTLED})() && [app.rootGraph, ...app.rootGraph.subgraphs.values()]
             .some(graph => graph.nodes.some(node => (node.type || node.last_serialization?.type) === "{kind}"))""")
+
+    def missing_nodes(self):
+        return self.page.evaluate(
+            "app.extensionManager.workflow.activeWorkflow.pendingWarnings?.missingNodeTypes ?? []"
+        )
+
+    def migrate_requests(self):
+        """A list that grows with each request to migrate."""
+        sent = []
+        self.page.on("request", lambda request: request.url.endswith("/winnow/migrate") and sent.append(request))
+        return sent
+
+    def switch_to_tab(self, name):
+        self.page.locator(".workflow-tab").filter(has_text=re.compile(rf"\b{name}\b")).click()
+        self.until(f"app.extensionManager.workflow.activeWorkflow.filename === '{name}'")
 
     def prompt(self):
         return self.page.evaluate("async () => (await app.graphToPrompt()).output")

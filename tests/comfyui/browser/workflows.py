@@ -8,8 +8,13 @@ ON_OPEN, ALIASES = "Winnow.Migration.OnOpen", "Winnow.Migration.Aliases"
 SPARSITY, PRECISION, QUALITY = (f"Winnow.NewNodes.{name}" for name in ("Sparsity", "Precision", "Quality"))
 DEFAULTS = {ON_OPEN: "ask", ALIASES: "", SPARSITY: True, PRECISION: "auto", QUALITY: "balanced"}
 MISSING, BROKEN, WINNOW = "H3SLAAttention", "PathchSageAttentionKJ", "WinnowAttention"
+CONVERT = "Winnow.ConvertAttentionNodes"
 MARKUP = "<img src=x onerror=console.error('winnow')>"
 NODE = f"app.rootGraph.findNodesByType('{WINNOW}')[0]"
+
+
+def legacy_file(name):
+    return json.loads((PACK / "tests" / "fixtures" / "legacy" / f"{name}.json").read_text(encoding="utf-8"))
 
 
 def demo_prompt():
