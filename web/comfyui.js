@@ -28,12 +28,11 @@ let toastCount = 0;
 /** Returns a function that takes the toast away early. */
 export function toast(severity, summary, detail) {
   const toasts = app.extensionManager.toast;
-  const id = `winnow-${++toastCount}`;
   if (toasts.dismiss) {
-    toasts[severity === "warn" ? "warning" : severity](summary, { id, description: detail, duration: TOAST_MS });
+    const id = toasts[severity === "warn" ? "warning" : severity](summary, { description: detail, duration: TOAST_MS });
     return () => toasts.dismiss(id);
   }
-  const message = { id, severity, summary, detail, life: TOAST_MS }; // the toasts of frontends before 1.57
+  const message = { id: `winnow-${++toastCount}`, severity, summary, detail, life: TOAST_MS }; // older frontends
   toasts.add(message);
   return () => toasts.remove?.(message);
 }

@@ -208,7 +208,8 @@ def _origin(graph: Graph, link: Link) -> UiNode | None:
 def _restore_widgets(node: UiNode) -> None:
     """Undo what the frontend did to a primitive or to an instance's sockets, for lack of the widget that they feed."""
     if node.type == "PrimitiveNode":
-        node.data[VALUES] = list(node.meta.pop(KEPT_VALUES).values())
+        kept = node.meta.pop(KEPT_VALUES)
+        node.data[VALUES] = [kept[name] for name in ("value", "control_after_generate") if name in kept]
     for socket in node.inputs:
         if (name := str(socket.get("name"))) in node.kept_values:
             socket.setdefault("widget", {"name": name})

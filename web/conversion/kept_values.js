@@ -60,7 +60,8 @@ export function placeKeptValues(graph = app.rootGraph) {
     for (const [name, value] of kept) {
       if (widgetOf(node, name) && value != null) widgetOf(node, name).value = value;
     }
-    if (dropped.length) node.properties[KEPT_VALUES] = Object.fromEntries(dropped);
+    const isWholePrimitive = node.type === "PrimitiveNode" && widgetOf(node, "value"); // only a number has a control
+    if (dropped.length && !isWholePrimitive) node.properties[KEPT_VALUES] = Object.fromEntries(dropped);
     else delete node.properties[KEPT_VALUES];
   }
 }

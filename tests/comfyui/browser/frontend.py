@@ -12,7 +12,7 @@ import pytest
 
 from winnow_attention.cli.find_comfyui import PACK
 
-PATIENCE_MS = 120_000
+PATIENCE_MS = 45_000
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 TOASTS = ".p-toast-message, [data-testid=toast]"
