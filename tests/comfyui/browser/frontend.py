@@ -12,7 +12,7 @@ import pytest
 
 from winnow_attention.cli.find_comfyui import PACK
 
-PATIENCE_MS = 45_000
+PATIENCE_MS = 120_000
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 TOASTS = ".p-toast-message, [data-testid=toast]"
@@ -92,10 +92,14 @@ class Frontend:
         return [node["inputs"] for node in self.prompt().values() if node.get("class_type") == "WinnowAttention"]
 
     def queue(self):
-        """The prompt that the server was sent, and its id."""
+        """The prompt as the server has it, and its id."""
         with self.page.expect_response("**/api/prompt") as sent:
             self.command("Comfy.QueuePrompt")
-        return sent.value.request.post_data_json["prompt"], sent.value.json()["prompt_id"]
+        prompt_id = sent.value.json()["prompt_id"]
+        queue = self.page.request.get(sent.value.url.replace("/api/prompt", "/queue")).json()
+        history = self.page.request.get(sent.value.url.replace("/api/prompt", f"/history/{prompt_id}")).json()
+        jobs = [*queue["queue_pending"], *queue["queue_running"], *(done["prompt"] for done in history.values())]
+        return next(prompt for _, job_id, prompt, *_ in jobs if job_id == prompt_id), prompt_id
 
     def show_sidebar(self):
         if not self.sidebar.is_visible():

@@ -56,6 +56,19 @@ def test_opening_another_file_withdraws_the_offer_until_its_tab_is_back(ui, demo
 
 
 @pytest.mark.exhaustive
+def test_a_declined_workflow_is_offered_again_when_it_is_reopened_from_the_workflows_sidebar(ui, legacy, server):
+    server.request("/userdata/workflows%2Fstored.json", legacy)
+    ui.page.evaluate("app.extensionManager.workflow.syncWorkflows()")
+    ui.command("Workspace.ToggleSidebarTab.workflows")
+    for _ in range(2):
+        ui.page.get_by_role("treeitem").filter(has_text="stored").last.click()
+        ui.answer("Cancel")
+        ui.command("Workspace.CloseWorkflow")
+        ui.until("app.extensionManager.workflow.openWorkflows.every(tab => tab.filename !== 'stored')")
+    ui.command("Workspace.ToggleSidebarTab.workflows")
+
+
+@pytest.mark.exhaustive
 def test_many_notes_open_at_their_start(ui):
     nodes = [{"id": id, "type": MISSING, "pos": [0, 0], "widgets_values": [0.5]} for id in range(1, 21)]
     ui.open({"nodes": nodes, "links": [], "version": 0.4}, "many")
@@ -141,7 +154,7 @@ def test_an_installed_node_without_its_kernels_is_offered_even_under_always(ui):
 def test_the_menus_command_converts_an_installed_node_and_one_undo_restores_it(ui, demo):
     ui.open(demo(type=BROKEN, widgets_values=["auto", False]))
     ui.answer("Cancel")
-    ui.page.locator(".comfy-menu-button-wrapper").click()
+    ui.page.locator(".comfy-menu-button-wrapper, [data-testid=comfy-menu-button]").click()
     ui.page.get_by_role("menuitem", name="Edit", exact=True).hover()
     ui.page.get_by_role("menuitem", name="Convert Attention Nodes to Winnow").click()
     ui.answer("Confirm")
