@@ -1,9 +1,12 @@
 """WinnowCapture. Saved workflows hold widget values by position: only ever append an input, and make it optional."""
 
+from dataclasses import replace
+
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..patches.capture.request import DEFAULT_PREFIX, MOST_MEGABYTES, CaptureRequest, Prefix
+from ..patches.history import running_signature
 from ..sampling.index_list import IndexList
 
 # Four calls, without the first and last layers or the step of pure noise, which are not typical.
@@ -72,4 +75,5 @@ class WinnowCapture(io.ComfyNode):
     ) -> io.NodeOutput:
         from ..patches.install import capture
 
-        return io.NodeOutput(capture(model, CaptureRequest.from_inputs(layers, steps, filename_prefix, max_megabytes)))
+        request = CaptureRequest.from_inputs(layers, steps, filename_prefix, max_megabytes)
+        return io.NodeOutput(capture(model, replace(request, node=running_signature())))

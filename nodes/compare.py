@@ -1,5 +1,6 @@
 """WinnowCompare."""
 
+import json
 from dataclasses import asdict
 from typing import Any
 
@@ -40,4 +41,4 @@ class WinnowCompare(io.ComfyNode):
             (file,) = ui.PreviewImage(images[worst : worst + 1]).values
             caption = f"The worst frame, {worst + 1} of {len(images)}. " * (len(images) > 1) + "Click to enlarge."
             panel["picture"] = {"file": file, "caption": caption}
-        return io.NodeOutput(images, comparison.text, ui={"text": [comparison.text], "winnow": [panel]})
+        return io.NodeOutput(images, comparison.text, ui={"text": [comparison.text], "winnow": [json.dumps(panel)]})

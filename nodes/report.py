@@ -1,45 +1,23 @@
 """WinnowReport."""
 
+import json
 import sys
-from typing import Any, NamedTuple
+import time
+from dataclasses import replace
+from typing import Any
 
 import numpy
 import torch
-from comfy_api.latest import io, ui
-from comfy_execution.utils import get_executing_context  # type: ignore[import-not-found]
-from torch import Tensor
+from comfy_api.latest import io
 
 from ..patches.history import running_report
+from ..patches.reporting.finished import earlier_panel
+from ..patches.reporting.prompt import bypassed_titles
 from ..report.heatmap import draw_report
+from ..report.panel import report_panel
 from ..sampling.errors import log_and_ignore
 
 FAILED = "Winnow could not make its report. Start ComfyUI with --verbose to see why."
-
-
-class Shown(NamedTuple):
-    text: str
-    image: Tensor  # (1, height, width, RGB) in [0, 1]
-    ui: dict[str, Any]
-
-
-def show_report() -> Shown:
-    """Never fails: the latent that passes through the node may have taken an hour."""
-    text, image, preview = FAILED, torch.zeros(1, 64, 64, 3), {}
-    with log_and_ignore("make the report"):
-        report = running_report()
-        text = report.text
-        image = torch.from_numpy(numpy.array(draw_report(report)))[None] / 255
-        preview = ui.PreviewImage(image).as_dict()
-    with log_and_ignore("show the report's text"):
-        _write_on_node(text)
-    return Shown(text, image, preview | {"text": (text,)})
-
-
-def _write_on_node(text: str) -> None:
-    """The frontend shows a `text` output only on nodes that it knows by name, but progress text on any."""
-    if "server" in sys.modules and (context := get_executing_context()) is not None:
-        server = sys.modules["server"].PromptServer.instance
-        server.send_progress_text(text, context.node_id, server.client_id)
 
 
 class WinnowReport(io.ComfyNode):
@@ -49,19 +27,29 @@ class WinnowReport(io.ComfyNode):
             node_id="WinnowReport",
             display_name="Winnow Report",
             category="Winnow",
-            description="Shows what Winnow did in each sampling pass so far: paths, density, measured error and time.",
+            description="Says how much sooner the samplers finished with Winnow, how close the result is, and what to "
+            "try next.",
+            search_aliases=["time saved", "attention report"],
             inputs=[io.Latent.Input("latent", tooltip="From the last sampler, so that the report comes after it.")],
             outputs=[
                 io.Latent.Output(display_name="latent", tooltip="The same latent, unchanged."),
                 io.String.Output(display_name="text", tooltip="The report in words, for up to 64 passes."),
-                io.Image.Output(
-                    display_name="image", tooltip="Density and error by layer and step, of up to 8 passes."
-                ),
+                io.Image.Output(display_name="image", tooltip="The report, with the heat maps of up to 8 passes."),
             ],
             is_output_node=True,
         )
 
     @classmethod
     def execute(cls, latent: dict[str, Any]) -> io.NodeOutput:
-        shown = show_report()
-        return io.NodeOutput(latent, shown.text, shown.image, ui=shown.ui)
+        """Never fails: the latent that passes through may have taken an hour."""
+        text, image = FAILED, torch.zeros(1, 64, 64, 3)
+        panel: dict[str, Any] = {"answers": [{"label": "Winnow", "sentences": [FAILED], "tone": "warning"}]}
+        with log_and_ignore("make the report"):
+            workflow = ((cls.hidden and cls.hidden.extra_pnginfo) or {}).get("workflow")
+            report = replace(running_report(), bypassed=bypassed_titles(workflow))
+            text, panel = report.text, report_panel(report) | {"time": time.time()}
+            image = torch.from_numpy(numpy.array(draw_report(report)))[None] / 255
+            if workflow is not None:
+                panel["earlier"] = earlier_panel(sys.modules["server"].PromptServer.instance.prompt_queue, workflow)
+        # As text, since ComfyUI's queue counts every object in a node's `ui` as one of its files.
+        return io.NodeOutput(latent, text, image, ui={"text": [text], "winnow": [json.dumps(panel)]})

@@ -13,8 +13,6 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, copy_nested_dicts
 from torch import Tensor
 
-from ..report.passes import PassReport
-from ..report.text import summarize, warnings
 from ..sampling.emphasis import Emphasis
 from ..sampling.errors import log_and_ignore
 from ..sampling.record import RunRecord
@@ -24,8 +22,8 @@ from .call import SLOT, AttentionFn, Override, pass_through
 from .capture.request import CaptureRequest
 from .compile import COMPILE_KEY, forbids_breaks, must_break_graphs, override_for, with_own_graphs
 from .conflicts import resolve_conflicts
-from .history import file_pass
 from .patch_names import name_of
+from .reporting.sampler import SamplerWatch
 from .run import ComfyRun
 
 KEY = "winnow"
@@ -87,6 +85,7 @@ class SamplingWrapper:
         run.record.notes += notes
         run.takeover.before_sampling(patcher.object_patches)
         _install(run, options, original, previous)
+        watch = SamplerWatch(patcher, options)
         guider.model_options = original | {"transformer_options": options}
         try:
             return executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
@@ -97,8 +96,7 @@ class SamplingWrapper:
             guider.model_options = original
             self.last_record = record = run.finish()
             with log_and_ignore("report a pass"):
-                logger.log(logging.WARNING if warnings(record) else logging.INFO, "%s", summarize(record))
-                file_pass(PassReport.of(record, type(patcher.model).__name__))
+                watch.report(record, run.captures)
 
 
 def _install(run: ComfyRun, options: dict[str, Any], model_options: dict[str, Any], previous: Override | None) -> None:

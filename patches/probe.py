@@ -1,4 +1,4 @@
-"""Measures the host's attention on a slice of a call's queries. Its time is proportional to their number."""
+"""Measures ComfyUI's attention on a slice of a call's queries. Its time is proportional to their number."""
 
 import re
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..sampling.stopwatch import Stopwatch
 from .call import AttentionFn, ComfyCall, Override
 
-HOST_MODULE = "comfy.ldm.modules.attention"
+COMFYUI_MODULE = "comfy.ldm.modules.attention"
 # Overrides that only swap the backend: KJNodes' Sage and Flash patches, and ComfyUI's Model Attention Backend.
 PLAIN_BACKENDS = re.compile(r"attention_override_(sage|flash|pytorch|xformers)$|\.set_model_optimized_attention\.")
 MIN_ROWS = 65536  # over all heads and the batch: four waves of 128-row tiles on the largest GPUs
@@ -24,8 +24,8 @@ class Probe(NamedTuple):
 
 
 def can_probe(backend: AttentionFn) -> bool:
-    """The host's own backends keep no state. Another pack's function may count its calls."""
-    return getattr(backend, "__module__", None) == HOST_MODULE
+    """ComfyUI's own backends keep no state. Another pack's function may count its calls."""
+    return getattr(backend, "__module__", None) == COMFYUI_MODULE
 
 
 def is_plain_backend(override: Override | None) -> bool:

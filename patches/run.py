@@ -27,6 +27,7 @@ from .compile import TRACED_LAYER_KEY, active_override
 from .conflicts import Takeover
 from .families import family_of, layers_of, resolver_for
 from .families.layout import ForwardInputs, LayoutResolver
+from .history import Captures
 from .patch_names import name_of
 from .timing import Timing
 
@@ -60,6 +61,7 @@ class ComfyRun:
         self._timing = Timing(self.record, previous)
         labels = self._family.name, type(uncompiled(model)).__name__
         self._recorders = [Recorder(request, schedule, layers, *labels) for request in settings.captures]
+        self.captures: Captures = {}
 
     def apply_model(
         self,
@@ -104,7 +106,7 @@ class ComfyRun:
             self._timing.close()
         for recorder in self._recorders:
             with log_and_ignore("report a capture"):
-                recorder.finish(record.stopped)
+                self.captures[recorder.node] = recorder.finish(record.stopped)
         return record
 
     def _offer(
@@ -131,7 +133,7 @@ class ComfyRun:
             recorder.see(call, site, options)
 
         decision = self._run.route(call, site)
-        watch = None if decision.path is Route.PASSED_THROUGH else self._timing.start(call)
+        watch = None if decision.path is Route.PASSED_THROUGH else self._timing.start(call, decision.path)
         out, entry = self._run.attend(call, site, decision)
         if out is not None:
             self._timing.stop(watch, call, entry, backend)

@@ -1,4 +1,4 @@
-"""A run's attention time, and what the same calls take without Winnow. Nothing is read until the run ends."""
+"""A pass's attention time and VRAM, and the same calls' time without Winnow. Times are read when the pass ends."""
 
 import functools
 from collections import defaultdict
@@ -6,18 +6,17 @@ from collections.abc import Hashable
 from statistics import median
 
 from ..sampling.errors import log_and_ignore
-from ..sampling.record import CallRecord, RunRecord
+from ..sampling.record import CallRecord, Route, RunRecord
 from ..sampling.stopwatch import Stopwatch, can_time
 from .call import AttentionFn, ComfyCall, Override
 from .compat import pause_malloc_graph
 from .probe import Probe, can_probe, is_plain_backend, probe
+from .reporting.vram import VramMeter
 
 TIMED_TOKENS = 4096  # a passed-through call with fewer queries or keys is not worth two events
 STALL = 20  # a call that takes this many times its kind's median was compiling; the guard costs at most 1 / density
 ENOUGH_CALLS = 2  # passed-through calls of a shape that make a probe needless: the first may compile
-MOST_CALLS = (
-    8  # passed-through calls of a shape that are timed, as events cost microseconds; the rest count as their median
-)
+MOST_CALLS = 8  # passed-through calls of a shape that are timed; the rest count as their median
 
 Timed = list[tuple[CallRecord, Stopwatch]]
 
@@ -31,6 +30,7 @@ class Timing:
         self._passed_through: dict[Hashable, Timed] = defaultdict(list)
         self._untimed: dict[Hashable, list[CallRecord]] = defaultdict(list)
         self._probes: dict[Hashable, Probe | None] = {}
+        self._vram = VramMeter()
 
     def start_passed_through(self, call: ComfyCall, entry: CallRecord) -> Stopwatch | None:
         """The caller stops it. None if the call is short, or if enough like it have been timed."""
@@ -40,20 +40,22 @@ class Timing:
         if len(self._passed_through[signature]) >= MOST_CALLS:
             self._untimed[signature].append(entry)
             return None
-        if (watch := self.start(call)) is not None:
+        if (watch := _start_stopwatch(call)) is not None:
             self._passed_through[signature].append((entry, watch))
         return watch
 
-    def start(self, call: ComfyCall) -> Stopwatch | None:
-        with log_and_ignore("time a call"):
-            return Stopwatch(call.q.device) if can_time(call.q.device) else None
-        return None
+    def start(self, call: ComfyCall, path: Route) -> Stopwatch | None:
+        """For a call that goes to the kernels."""
+        with log_and_ignore("measure a call's VRAM"):
+            self._vram.before_call((call.signature(), path), call.q.device)
+        return _start_stopwatch(call)
 
     def stop(self, watch: Stopwatch | None, call: ComfyCall, entry: CallRecord, backend: AttentionFn) -> None:
         if watch is None:
             return
         with log_and_ignore("time a call"):
             watch.stop()
+            self._vram.after_call(call.q.device, call.q.nbytes)
             signature = call.signature()
             self._served[signature].append((entry, watch))
             if (
@@ -68,7 +70,7 @@ class Timing:
                     self._probes[signature] = probe(backend, call)
 
     def close(self) -> None:
-        """Write the times into the record's entries."""
+        """Write the times into the record's entries, and the VRAM into the record."""
         for timed in self._passed_through.values():
             for entry, watch in timed:
                 entry.seconds = entry.dense_seconds = watch.seconds()
@@ -83,7 +85,8 @@ class Timing:
                 entry.dense_seconds = dense_seconds
                 kinds[entry.path, entry.precision, entry.planned].append((entry, watch))
             for kind in kinds.values():
-                self._settle(kind)
+                self._discount_warm_up(kind)
+        self._record.vram = self._vram.read(self._record.plan_bytes)
 
     def _dense_seconds(self, signature: Hashable) -> float | None:
         """Whole calls that were passed through are the best measure: they ran through any other pack's override too."""
@@ -94,7 +97,7 @@ class Timing:
         self._record.estimate_skips_override = self._skips_override
         return probed.seconds()
 
-    def _settle(self, kind: Timed) -> None:
+    def _discount_warm_up(self, kind: Timed) -> None:
         """Calls that compiled count as usual ones. A call with no other of its kind cannot be told from its compile."""
         times = [watch.seconds() for _, watch in kind]
         if len(times) == 1:
@@ -103,3 +106,9 @@ class Timing:
         for index, ((entry, _), seconds) in enumerate(zip(kind, times, strict=True)):
             entry.seconds = min(seconds, usual) if index == 0 or seconds > STALL * usual else seconds
             self._record.warm_up_seconds += seconds - entry.seconds
+
+
+def _start_stopwatch(call: ComfyCall) -> Stopwatch | None:
+    with log_and_ignore("time a call"):
+        return Stopwatch(call.q.device) if can_time(call.q.device) else None
+    return None

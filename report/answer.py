@@ -12,10 +12,12 @@ class Answer:
     headline: str  # may be empty
     sentences: tuple[str, ...] = ()
     tone: Tone = "plain"
+    command: str | None = None  # one to copy into a terminal
 
     @property
     def text(self) -> str:
-        return " ".join(filter(None, [f"{self.label}:", self.headline and f"{self.headline}.", *self.sentences]))
+        parts = [f"{self.label}:", self.headline and f"{self.headline}.", *self.sentences, self.command]
+        return " ".join(filter(None, parts))
 
 
 def counted(number: int, noun: str) -> str:

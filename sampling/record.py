@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +48,14 @@ class CallRecord:
     dense_seconds: float | None = None  # what the attention that Winnow replaced takes for such a call
 
 
+class Vram(NamedTuple):
+    """In bytes, on one GPU."""
+
+    peak: int
+    winnow: int  # its part of that: working memory and plans
+    total: int
+
+
 @dataclass
 class RunRecord:
     steps: int = 0
@@ -61,6 +70,8 @@ class RunRecord:
     winner: str | None = None  # the name of a patch that kept self-attention from Winnow; a note says what to do
     warm_up_seconds: float = 0.0  # what the first calls of the kernels took beyond the later ones
     estimate_skips_override: bool = False  # a dense estimate is of the backend alone, without another pack's override
+    plan_bytes: int = 0  # in VRAM when the pass ended
+    vram: Vram | None = None
     _unread: list[tuple[CallRecord, Tensor]] = field(default_factory=list, repr=False)
 
     def on(self, path: Route) -> list[CallRecord]:

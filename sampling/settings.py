@@ -37,7 +37,7 @@ class NodeInputs:
 
 _DENSE: dict[str, list[bool | str]] = {"sparsity": [False]}
 # For each input, the values of other inputs of which any one leaves it without effect.
-IGNORED_WHEN = {
+IGNORED_WHEN: dict[str, dict[str, list[bool | str]]] = {
     **{field.name: _DENSE for field in fields(NodeInputs) if field.name not in ("sparsity", "precision")},
     **dict.fromkeys(("density", "error_limit"), _DENSE | {"quality": list(PRESETS)}),
 }

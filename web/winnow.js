@@ -2,10 +2,14 @@
 
 import { app } from "./comfyui.js";
 import { convertEverything } from "./conversion/convert.js";
-import { openingHooks, watchOpenings } from "./conversion/opening.js";
+import { loaded, openingHooks, watchOpenings } from "./conversion/opening.js";
 import { greyIgnoredInputs } from "./nodes/ignored_inputs.js";
 import { applyPreferences } from "./nodes/new_nodes.js";
+import { addPanel, showPanels } from "./nodes/panels.js";
+import { followReports } from "./report/latest.js";
 import { SETTINGS } from "./settings.js";
+import { element } from "./sidebar/dom.js";
+import { watchPrecisions } from "./sidebar/nodes.js";
 import { sidebarTab } from "./sidebar/tab.js";
 import { sortTemplates } from "./templates.js";
 
@@ -22,15 +26,22 @@ app.registerExtension({
   init: sortTemplates,
 
   setup() {
+    document.head.append(element("link", { rel: "stylesheet", href: new URL("winnow.css", import.meta.url) }));
     watchOpenings();
     app.extensionManager.registerSidebarTab(sidebarTab());
+    followReports();
+    loaded.addEventListener("workflow", showPanels);
+    loaded.addEventListener("workflow", watchPrecisions);
   },
 
   nodeCreated(node) {
+    addPanel(node);
     if (node.comfyClass !== "WinnowAttention") return;
     applyPreferences(node);
     greyIgnoredInputs(node);
   },
 
   ...openingHooks,
+
+  onNodeOutputsUpdated: () => queueMicrotask(showPanels), // a change of tab calls it while the nodes are being replaced
 });

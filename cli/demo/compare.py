@@ -16,7 +16,8 @@ from ...nodes import WinnowAttention, WinnowDemoDecode, WinnowDemoModel
 from ...nodes.demo import PIXELS_PER_TOKEN
 from ...patches.install import last_record
 from ...report.heatmap import draw_report
-from ...report.passes import PassReport, Report
+from ...report.passes import PassReport
+from ...report.summary import Report
 from .pictures import save_animation, save_comparison
 
 

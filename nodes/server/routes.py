@@ -1,6 +1,7 @@
 """What the browser asks of the server. Each route takes and gives JSON, and none takes a path."""
 
 import asyncio
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from aiohttp import web
 
 from ...migration import parse_aliases
 from ...migration.parsing import check_size, parse_json
-from ...patches.history import latest_report
+from ...patches.reporting.finished import latest_panel
 from . import migrate, static, validation
 
 
@@ -17,7 +18,7 @@ def serve(server: Any) -> None:
     server.routes.post("/winnow/migrate")(_migrate)
     server.routes.post("/winnow/aliases")(_aliases)
     server.routes.post("/winnow/doctor")(_doctor)
-    server.routes.get("/winnow/report")(_report)
+    server.routes.get("/winnow/report")(functools.partial(_report, server))
     server.add_on_prompt_handler(migrate.on_prompt)
     server.add_on_prompt_handler(validation.on_prompt)
     static.serve_if_needed(server.routes)
@@ -44,10 +45,8 @@ async def _doctor(request: web.Request) -> web.Response:
     return web.json_response(await asyncio.to_thread(examine))
 
 
-async def _report(request: web.Request) -> web.Response:
-    report = latest_report()
-    passes = [{"title": one.title(n), "warnings": one.warnings, "lines": one.lines} for n, one in report.numbered]
-    return web.json_response({"prompt_id": report.prompt_id, "text": report.text, "passes": passes})
+async def _report(server: Any, request: web.Request) -> web.Response:
+    return web.json_response(await asyncio.to_thread(latest_panel, server.prompt_queue))
 
 
 async def _answer(request: web.Request, work: Callable[[dict[str, Any]], Any]) -> web.Response:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...report.answer import Answer, Tone, counted
 from ...sampling.call import CallSite
 from ...sampling.schedule import Schedule
 from ...sampling.tokens import TokenLayout
@@ -22,7 +23,7 @@ FILES_IN_COMMAND = 8
 
 logger = logging.getLogger("winnow")
 
-PROMPT = 0  # the host's number for the positive condition
+PROMPT = 0  # ComfyUI's number for the positive condition
 
 
 class Recorder:
@@ -30,6 +31,7 @@ class Recorder:
         self, request: CaptureRequest, schedule: Schedule, layers: int, family: str | None, model: str
     ) -> None:
         self._request, self._schedule, self._layers = request, schedule, layers
+        self.node = request.node
         self._labels = {"family": family, "model": model}
         self._files: dict[tuple[int, int], Path] = {}  # by step and layer
         self._number: int | None = None  # in the names of this pass's files
@@ -60,30 +62,33 @@ class Recorder:
                     "folder is writable and has room, or lower max_megabytes. The render is not affected."
                 )
 
-    def finish(self, interrupted: bool) -> None:
-        """The pass's one log line."""
+    def finish(self, interrupted: bool) -> Answer:
+        """Logs the pass's one line, and returns the same for the node to show."""
         paths, problem = list(self._files.values()), self._why_stopped
         if not paths:
             why = problem or ("The pass stopped first." if interrupted else self._why_idle())
             logger.warning("Winnow Capture saved nothing. %s", why)
-            return
-        size = _megabytes(sum(self._request.saved[path] for path in paths))
-        saved = f"Winnow Capture saved {len(paths)} call{'s' * (len(paths) > 1)} ({size}) in {paths[0].parent}."
+            return Answer("Capture", "Saved nothing", (why,), "warning")
+        amount = f"{counted(len(paths), 'call')} ({_megabytes(sum(self._request.saved[path] for path in paths))})"
         which = f"the first {FILES_IN_COMMAND}" if len(paths) > FILES_IN_COMMAND else "what it saved"
-        bench = f"To bench {which}, run: {command_line('bench', *paths[:FILES_IN_COMMAND])}"
-        logger.log(logging.WARNING if problem else logging.INFO, "%s", " ".join(filter(None, (saved, problem, bench))))
+        sentences = *filter(None, [problem]), f"To bench {which}, run:"
+        command, folder = command_line("bench", *paths[:FILES_IN_COMMAND]), paths[0].parent
+        line = " ".join([f"Winnow Capture saved {amount} in {folder}.", *sentences, command])
+        logger.log(logging.WARNING if problem else logging.INFO, "%s", line)
+        tone: Tone = "warning" if problem else "good"
+        return Answer("Capture", f"Saved {amount}", (f"In {folder}.", *sentences), tone, command)
 
     def _save(self, capture: Capture, step: int, layer: int) -> None:
         request, room, size = self._request, self._request.room(), capture.file_bytes
         if size <= room:
             self._write(capture, step, layer)
             return
-        cures = "raise it, or delete this node's earlier captures" if room < request.limit else "raise it"
+        fix = "raise it, or delete this node's earlier captures" if room < request.limit else "raise it"
         needs = f"step {step}, layer {layer} needs {_megabytes(size)}"
         if size > request.limit and (part := heads_within(capture, room)) is not None:
             self._write(part, step, layer)
             needs += f", so its file has {part.q.shape[1]} of the {capture.q.shape[1]} heads"
-        self._why_stopped = f"It stopped at max_megabytes, {request.max_megabytes:.10g}: {needs}. For more, {cures}."
+        self._why_stopped = f"It stopped at max_megabytes, {request.max_megabytes:.10g}: {needs}. For more, {fix}."
 
     def _write(self, capture: Capture, step: int, layer: int) -> None:
         prefix = self._request.prefix
@@ -104,7 +109,7 @@ class Recorder:
         if self._request.steps.misses(self._schedule.steps):
             return f"steps names none of this sampler's steps, which are 0 to {self._schedule.steps - 1}."
         if not self._saw_main_attention:
-            return "It saw no self-attention that Winnow could take: Winnow's own line says why."
+            return "It saw no self-attention that Winnow could take: Winnow Report says why."
         if self._request.layers.misses(self._layers):
             return f"layers names none of this model's layers, which are 0 to {self._layers - 1}."
         return "Those layers did not reach it at those steps, as when a cache skips them. Name others."

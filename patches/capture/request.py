@@ -69,17 +69,18 @@ def _refusal(fault: str) -> ValueError:
 
 @dataclass(frozen=True, eq=False)
 class CaptureRequest:
-    """It lives until the host runs the node again, which a new seed does not cause. So the limit spans runs."""
+    """It lives until ComfyUI runs the node again, which a new seed does not cause. So the limit spans runs."""
 
     layers: IndexList
     steps: IndexList
     prefix: Prefix
     max_megabytes: float
+    node: str | None = None  # its signature, by which the browser's message finds it
     saved: dict[Path, int] = field(default_factory=dict)  # each file's bytes
 
     @classmethod
     def from_inputs(cls, layers: str, steps: str, filename_prefix: str, max_megabytes: float) -> "CaptureRequest":
-        """Raises ValueError, naming the input. The host checks typed values, but not those that come over a link."""
+        """Raises ValueError, naming the input. ComfyUI checks typed values, but not those that come over a link."""
         if not (isinstance(max_megabytes, int | float) and 0 < max_megabytes <= MOST_MEGABYTES):
             raise ValueError(f"max_megabytes is {max_megabytes!r}. Give a number from 1 to {MOST_MEGABYTES}.")
         return cls(_or_all(layers, "layers"), _or_all(steps, "steps"), Prefix.parse(filename_prefix), max_megabytes)

@@ -88,3 +88,11 @@ def winnow_log(caplog):
     """A function that gives the lines that Winnow has logged so far."""
     caplog.set_level("INFO", logger="winnow")
     return lambda: [record.getMessage() for record in caplog.records if record.name == "winnow"]
+
+
+@pytest.fixture
+def pass_details(comfyui):
+    """A function that gives the details of the latest pass, as its report folds them away."""
+    from winnow_attention.patches.history import latest_report
+
+    return lambda: " ".join(latest_report().passes[-1].lines)

@@ -1,5 +1,6 @@
 """WinnowCompare: its figures, its picture, and the clips that it refuses."""
 
+import json
 import math
 
 import pytest
@@ -34,7 +35,7 @@ def test_the_node_gives_the_psnr_of_the_clip_and_its_worst_frame_and_previews_th
     left, middle, right = (images[:, -6:, start : start + 128] for start in (0, 130, 260))
     assert torch.equal(left, reference) and torch.equal(middle, result)
     assert right.mean((1, 2, 3)).tolist() == pytest.approx([0, 0, DIFFERENCE_GAIN * 0.1, 0])
-    with Image.open(tmp_path / output.ui["winnow"][0]["picture"]["file"]["filename"]) as preview:
+    with Image.open(tmp_path / json.loads(output.ui["winnow"][0])["picture"]["file"]["filename"]) as preview:
         assert preview.getpixel((300, preview.height - 1))[0] == pytest.approx(255 * DIFFERENCE_GAIN * 0.1, abs=1)
 
 

@@ -4,7 +4,6 @@ import functools
 import gc
 import json
 import os
-import re
 import subprocess
 import sys
 import weakref
@@ -112,7 +111,7 @@ def warnings_in(caplog):
     ("keywords", "said"),
     [
         ({"transformer_options": {}}, "cannot reach Winnow"),
-        ({"attn_precision": torch.float32}, f"{2 * LAYERS} x due to be sparse"),
+        ({"attn_precision": torch.float32}, f"{2 * LAYERS} attention calls ran without Winnow"),
     ],
     ids=["it skips the hook", "every call is passed through"],
 )
@@ -146,10 +145,10 @@ def test_a_short_clip_at_the_defaults_costs_no_extra_attention(toy, unpatched_cl
     assert torch.equal(toy.sample(WinnowAttention.execute(toy.model)[0]), unpatched_clip)
     assert sdpa_calls == expected and len(expected) == 4 * LAYERS
     (line,) = warnings_in(caplog)
-    assert "Set min_tokens to 264 or less" in line
+    assert "has 264 tokens, too few for min_tokens" in line
 
 
-def test_the_dense_warm_up_keeps_the_users_backend_and_every_run_says_so(toy, winnow_log):
+def test_the_dense_warm_up_keeps_the_users_backend_and_every_run_says_so(toy, pass_details):
     def fast_backend(backend, *args, **kwargs):
         layers.append(kwargs["transformer_options"]["block_index"])
         return backend(*args, **kwargs)
@@ -157,14 +156,13 @@ def test_the_dense_warm_up_keeps_the_users_backend_and_every_run_says_so(toy, wi
     model = toy.model.clone()
     model.model_options["transformer_options"][SLOT] = fast_backend
     patched = toy.patch(model, precision="auto", start_percent=0.5, **FEW_LAYERS)
-    for run in range(2):
+    for _ in range(2):
         layers = []
         toy.sample(patched)
         assert layers[: 2 * LAYERS] == sorted(2 * list(range(LAYERS)))
-        line = winnow_log()[run]
-        counts = [int(re.search(rf"(\d+) {path.value}", line)[1]) for path in Route]
+        counts = [len(toy.record(patched).on(path)) for path in Route]
         assert counts == [3, 0, len(layers)] and sum(counts) == 4 * LAYERS
-        assert f"{LAYERS} x before start_percent" in line
+        assert "3 sparse calls" in pass_details() and f"{LAYERS} x before start_percent" in pass_details()
 
 
 def with_cache(model):

@@ -1,4 +1,4 @@
-"""The figures in a run's record and log line, and that taking them leaves the render alone."""
+"""The figures in a run's record and report, and that taking them leaves the render alone."""
 
 import pytest
 import torch
@@ -6,12 +6,17 @@ import torch
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.kernels.pipeline import attend
 from winnow_attention.patches.call import ComfyCall
-from winnow_attention.report.text import speedup_warning, summarize
+from winnow_attention.report.passes import PassReport
 from winnow_attention.sampling.record import CallRecord, Route, RunRecord
+from winnow_attention.sampling.settings import VIDEO_MIN_TOKENS
 
 pytestmark = pytest.mark.usefixtures("comfyui")
 
 FEW_BLOCKS = {"quality": "custom", "density": 0.2, "block_size": "32x32"}
+
+
+def details(record):
+    return " ".join(PassReport.of(record, "model").lines)
 
 
 class Clock:
@@ -45,15 +50,15 @@ def with_slow_override(model, clock, calls):
     return clone
 
 
-def test_the_line_gives_the_mean_and_worst_error_and_the_raised_heads():
+def test_the_details_give_the_mean_and_worst_error_and_the_raised_heads():
     record = RunRecord(entries=[CallRecord(step, 5, Route.SPARSE, precision="int8") for step in (0, 1)])
     findings = [[[0.1, 0.1]], [[0.1, 0.1]], [[0, 0]]], [[[0.1, 0.9]], [[0.1, 0.3]], [[0, 4]]]
     for entry, found in zip(record.entries, findings, strict=True):
         record.defer_stats(entry, *torch.tensor(found))
     record.close()
-    line = summarize(record)
+    line = details(record)
     assert "density 0.30" in line
-    assert "error 0.150 on average, 0.300 at worst (step 1, layer 5); the guard raised 1 of 4 heads" in line
+    assert "error 0.150 on average, 0.300 at worst (step 1, layer 5). 1 of 4 heads" in line
 
 
 @pytest.mark.parametrize("method", ["clustered", "sla"])
@@ -67,28 +72,28 @@ def test_the_guard_trades_density_for_error_and_the_record_shows_it(toy, method)
     assert sum(entry.error for entry in free) > sum(entry.error for entry in guarded)
 
 
-def test_a_slow_first_call_counts_as_warming_up(toy, clock, monkeypatch, winnow_log):
+def test_a_slow_first_call_counts_as_warming_up(toy, clock, monkeypatch):
     run, delays = attend.run, iter([1.0])
     monkeypatch.setattr(attend, "run", lambda *args: clock.sleep(next(delays, 0)) or run(*args))
     record = toy.run(toy.patch(method="sla"), steps=1)
     assert record.warm_up_seconds > 0.7
     assert all(0 < entry.seconds < 0.7 and entry.dense_seconds > 0 for entry in record.on(Route.SPARSE))
-    assert "compiling and warming up took" in winnow_log()[0]
+    assert "to compile and warm up" in PassReport.of(record, "model").speed.answer().text
     assert {entry.seconds for entry in record.on(Route.PASSED_THROUGH)} == {None}
 
 
-def test_long_passed_through_calls_measure_the_override_that_winnow_replaced(toy, clock, monkeypatch, winnow_log):
+def test_long_passed_through_calls_measure_the_override_that_winnow_replaced(toy, clock, monkeypatch):
     monkeypatch.setattr("winnow_attention.patches.timing.TIMED_TOKENS", 100)
     record = toy.run(toy.patch(with_slow_override(toy.model, clock, []), dense_steps="0"))
     assert [entry.dense_seconds > 0.04 for entry in record.on(Route.SPARSE)] == [True] * LAYERS
-    assert "without Winnow" in winnow_log()[0]
+    assert not record.estimate_skips_override
 
 
-def test_an_override_never_sees_the_probe_and_the_line_says_so(toy, winnow_log):
+def test_an_override_never_sees_the_probe_and_the_details_say_so(toy):
     calls = []
-    toy.sample(toy.patch(with_slow_override(toy.model, Clock(), calls)), steps=1)
+    record = toy.run(toy.patch(with_slow_override(toy.model, Clock(), calls)), steps=1)
     assert len(calls) == LAYERS  # the cross-attention
-    assert "with neither Winnow nor the other override" in winnow_log()[0]
+    assert "measured without that other patch" in details(record)
 
 
 @pytest.mark.parametrize("skip_reshape", [False, True])
@@ -116,6 +121,7 @@ def test_a_probe_runs_a_slice_and_scales_its_time(tensor_options, clock, monkeyp
     [
         "patches.timing.probe",
         "patches.timing.Stopwatch",
+        "patches.timing.VramMeter.before_call",
         "sampling.record.RunRecord.defer_stats",
         "sampling.record.RunRecord.close",
     ],
@@ -128,42 +134,42 @@ def test_a_fault_in_measuring_changes_no_bit_and_the_line_is_still_logged(toy, m
     expected = toy.sample(patched, steps=1)
     monkeypatch.setattr(f"winnow_attention.{part}", fail)
     assert torch.equal(toy.sample(patched, steps=1), expected)
-    assert "2 sparse" in winnow_log()[1]
+    assert winnow_log()[1].startswith("Winnow: ") and "2 sparse" in details(toy.record(patched))
 
 
 @pytest.mark.parametrize(
-    ("inputs", "cure"),
+    ("inputs", "fix"),
     [
-        ({"min_tokens": 9999}, "Set min_tokens to 264 or less"),
+        ({"min_tokens": 9999}, "has 264 tokens, too few for min_tokens"),
         ({"sparsity": False}, "Turn sparsity on"),
         ({"start_percent": 0.9}, "Lower start_percent"),
         ({"dense_steps": "0"}, "fewer steps in dense_steps"),
     ],
 )
-def test_a_pass_in_which_winnow_did_nothing_warns_with_the_cure(toy, caplog, inputs, cure):
+def test_a_pass_in_which_winnow_did_nothing_warns_with_the_fix(toy, caplog, inputs, fix):
     toy.sample(toy.patch(**inputs), steps=1)
     (said,) = (record for record in caplog.records if record.name == "winnow")
     assert said.levelname == "WARNING"
-    assert "Winnow did nothing" in said.message and cure in said.message
+    assert "Winnow did nothing" in said.message and fix in said.message
 
 
 @pytest.mark.parametrize(
-    ("call", "cure"),
+    ("call", "fix"),
     [
         ({"path": Route.SPARSE, "triton": False}, "use an NVIDIA GPU"),
-        ({"path": Route.SPARSE, "triton": True}, "min_tokens above 5000"),
+        ({"path": Route.SPARSE, "triton": True}, "min_tokens above 9000"),
         ({"path": Route.SPARSE, "triton": True, "raised_heads": 2}, "a higher error_limit"),
+        ({"path": Route.SPARSE, "triton": True, "tokens": 900}, f"set min_tokens to {VIDEO_MIN_TOKENS}"),
         ({"path": Route.DENSE, "triton": True}, "Set precision to 16-bit"),
     ],
 )
-def test_only_a_slower_pass_is_called_slower_with_the_cure_for_its_cause(call, cure):
+def test_only_a_slower_pass_is_called_slower_with_the_fix_for_its_cause(call, fix):
     def judged(seconds):
-        return speedup_warning(
-            RunRecord(entries=[CallRecord(0, 0, tokens=5000, heads=2, seconds=seconds, dense_seconds=1, **call)])
-        )
+        entry = CallRecord(0, 0, heads=2, seconds=seconds, dense_seconds=1, **{"tokens": 9000} | call)
+        return " ".join(PassReport.of(RunRecord(entries=[entry]), "model").warnings)
 
-    assert judged(0.5) is None and judged(1.05) is None
-    assert "slower than the attention it replaced" in judged(1.5) and cure in judged(1.5)
+    assert judged(0.5) == judged(1.05) == ""
+    assert "slower than the attention it replaced" in judged(1.5) and fix in judged(1.5)
 
 
 def test_a_stopwatch_reads_the_devices_own_time(tensor_options):
@@ -173,3 +179,21 @@ def test_a_stopwatch_reads_the_devices_own_time(tensor_options):
     torch.ones(300, 300, **tensor_options).sum()
     watch.stop()
     assert watch.seconds() > 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="VRAM needs a GPU")
+def test_the_vram_meter_finds_the_peak_and_the_part_that_a_call_adds_to_its_output():
+    from winnow_attention.patches.reporting.vram import VramMeter
+
+    def megabytes(count):
+        return torch.empty(count * 2**20, dtype=torch.uint8, device=device)
+
+    meter, device = VramMeter(), torch.device("cuda", 0)
+    meter.before_call("first kind", device)
+    out = [megabytes(64), megabytes(16)][1]
+    meter.after_call(device, out.nbytes)
+    megabytes(512)  # another layer's
+    meter.before_call("second kind", device)
+    vram = meter.read(plan_bytes=2**20)
+    assert vram.winnow == pytest.approx(65 * 2**20, rel=0.05)
+    assert 528 * 2**20 <= vram.peak <= vram.total

@@ -125,7 +125,7 @@ def test_the_library_runs_a_missing_mode_in_pytorch(pretend_gpu, before_kernels,
 
 
 JOB_ON_THE_CPU_WITHOUT_TRITON = """
-import importlib.util, logging, sys
+import importlib.util, sys
 sys.modules["triton"] = None
 spec = importlib.util.spec_from_file_location("winnow_attention", sys.argv[1])
 pack = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -136,10 +136,10 @@ import asyncio, comfy.sample
 nodes = {node.__name__: node for node in asyncio.run(pack.comfy_entrypoint().get_node_list())}
 model, text, latent = nodes["WinnowDemoModel"].execute(width=44, height=32, frames=3).result
 model = nodes["WinnowAttention"].execute(model, precision="fp8", min_tokens=0, start_percent=0.0)[0]
-logging.getLogger("winnow").addHandler(logging.StreamHandler(sys.stdout))
-logging.getLogger("winnow").setLevel("INFO")
 noise = comfy.sample.prepare_noise(latent["samples"], 0)
 assert comfy.sample.sample(model, noise, 1, 1.0, "euler", "simple", text, text, latent["samples"]).isfinite().all()
+from winnow_attention.patches.history import latest_report
+print(latest_report().text)
 """
 
 
@@ -147,7 +147,7 @@ def test_on_a_cpu_without_triton_the_nodes_load_and_the_reference_finishes_a_job
     command = [sys.executable, "-c", JOB_ON_THE_CPU_WITHOUT_TRITON, PACK / "__init__.py"]
     done = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "sparse (fp8 on the torch twins" in done.stdout
+    assert "sparse calls (fp8 on the PyTorch reference" in done.stdout
 
 
 @pytest.mark.parametrize(

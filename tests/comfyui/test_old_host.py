@@ -30,9 +30,9 @@ def test_the_oldest_host_loads_the_pack_and_runs_the_demo_workflow_sparse(tmp_pa
     result = json.loads(done.stdout.splitlines()[-1])
     report, saved = result["outputs"]["report"], result["outputs"]["save"]
     assert result["version"] == "{}.{}.0".format(*environment.OLDEST)
-    assert f"\n{LAYERS - 1} sparse (int8" in report["text"][0]
+    assert f"\n{LAYERS - 1} sparse calls (int8" in report["text"][0]
     assert f"{LAYERS} x in dense_steps" in report["text"][0]
-    assert (tmp_path / "temp" / report["images"][0]["filename"]).is_file()
+    assert len(json.loads(report["winnow"][0])["passes"][0]["maps"]) == 2
     with Image.open(tmp_path / "output" / saved["images"][0]["filename"]) as clip:
         assert (clip.size, clip.n_frames) == ((64, 32), 2)
 

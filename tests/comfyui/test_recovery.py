@@ -91,4 +91,4 @@ def test_a_pass_that_fails_before_any_attention_does_not_blame_the_node(toy, win
     patched.set_model_unet_function_wrapper(lambda apply_model, arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         toy.sample(patched)
-    assert winnow_log() == ["Winnow: the pass stopped before its first attention call."]
+    assert winnow_log() == ["Winnow: the pass stopped with an error before its first attention call."]

@@ -41,7 +41,7 @@ def test_a_scripts_prompt_runs_with_its_missing_node_converted_and_the_report_is
     notes = [line for line in server.log()[earlier:].splitlines() if "H3SLAAttention" in line]
     assert notes and len(notes) == len(set(notes))
     report = server.request("/api/winnow/report")
-    assert report["text"] == text and [one["title"] for one in report["passes"]] == ["Pass 1: WAN21, 2 steps"]
+    assert report["text"] == text and len(report["passes"]) == 1
 
 
 def test_an_installed_node_in_a_prompt_is_left_alone(server):

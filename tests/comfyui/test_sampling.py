@@ -67,11 +67,9 @@ def test_fewer_blocks_move_the_clip_further_and_a_seed_repeats(toy, unpatched_cl
 @pytest.mark.parametrize(
     ("inputs", "why"), [({"sparsity": False}, "sparsity is off"), ({"min_tokens": 265}, "under min_tokens")]
 )
-def test_passing_every_call_through_changes_no_bit_and_says_why(toy, unpatched_clip, winnow_log, inputs, why):
+def test_passing_every_call_through_changes_no_bit_and_says_why(toy, unpatched_clip, pass_details, inputs, why):
     assert torch.equal(toy.sample(toy.patch(**inputs)), unpatched_clip)
-    (line,) = winnow_log()
-    assert f"0 sparse; 0 dense; {4 * LAYERS} passed through" in line
-    assert why in line
+    assert pass_details().startswith(f"{4 * LAYERS} calls passed through") and why in pass_details()
 
 
 @pytest.mark.parametrize(

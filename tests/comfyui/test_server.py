@@ -5,7 +5,7 @@ from copy import deepcopy
 from urllib.error import HTTPError
 
 import pytest
-from live_server import NEEDS_SERVER
+from live_server import NEEDS_SERVER, install_packs, running_server
 from PIL import Image
 
 from winnow_attention.cli.find_comfyui import PACK
@@ -27,34 +27,64 @@ def test_the_demo_workflow_runs_sparse_and_saves_a_clip(server, workflow):
     with Image.open(server.base / "output" / outputs["save"]["images"][0]["filename"]) as clip:
         assert (clip.size, clip.n_frames) == ((64, 32), 4)
     (line,) = (line for line in server.log()[earlier:].splitlines() if "Winnow:" in line)
-    assert "64 sparse (int8" in line
-    assert "16 x before start_percent" in line
-    assert "64 sparse (int8" in outputs["report"]["text"][0]
-    assert (server.base / "temp" / outputs["report"]["images"][0]["filename"]).is_file()
+    text = outputs["report"]["text"][0]
+    assert "; the result is " in line and "sparse" not in line
+    assert "64 sparse calls (int8" in text and "16 x before start_percent" in text
 
 
-def test_the_report_has_this_prompts_passes_in_order_cached_ones_too(server, workflow):
-    def titles():
-        return [line for line in server.run(workflow)["report"]["text"][0].splitlines() if line.startswith("Pass")]
+def test_the_report_has_this_prompts_passes_in_order_cached_ones_too_and_names_a_sampler_without_winnow(
+    server, workflow
+):
+    def report():
+        text = server.run(workflow)["report"]["text"][0]
+        assert server.request("/winnow/report")["text"] == text
+        return [line.split(": ")[1] for line in text.splitlines() if line.startswith("Pass")], text
 
     workflow["model"]["inputs"].update(width=32, height=32, frames=2)
+    workflow["winnow"]["inputs"].update(quality="high")
     workflow["other model"], workflow["other winnow"] = deepcopy((workflow["model"], workflow["winnow"]))
     workflow["other model"]["inputs"].update(frames=1)
-    workflow["other winnow"]["inputs"].update(model=["other model", 0])
+    workflow["other winnow"]["inputs"].update(model=["other model", 0], quality="draft")
     first, second = workflow["sampler"], workflow.setdefault("second", deepcopy(workflow["sampler"]))
+    first["_meta"], second["_meta"] = {"title": "Early"}, {"title": "Late"}
     first["inputs"].update(steps=1)
     second["inputs"].update(model=["other winnow", 0], latent_image=["sampler", 0], steps=2, denoise=0.5)
     workflow["report"]["inputs"].update(latent=["second", 0])
-    assert titles() == ["Pass 1: WAN21, 1 step", "Pass 2: WAN21, 2 steps"]
+    titles, text = report()
+    assert titles == ["Early, quality high, 1 step", "Late, quality draft, 2 steps"] and "ran without" not in text
 
     second["inputs"].update(steps=3)
-    assert titles() == ["Pass 1: WAN21, 1 step (cached from an earlier prompt)", "Pass 2: WAN21, 3 steps"]
+    assert report()[0] == ["Early, quality high, 1 step (cached from an earlier run)", "Late, quality draft, 3 steps"]
 
-    first["inputs"].update(model=["model", 0])  # the same node, now without Winnow
-    assert titles() == ["Pass 1: WAN21, 3 steps"]
+    first["inputs"].update(model=["model", 0])
+    titles, text = report()
+    assert titles == ["Late, quality draft, 3 steps"] and '"Early" ran without Winnow' in text
 
     second["inputs"].update(model=["model", 0])
-    assert titles() == []
+    assert report()[0] == []
+
+
+@pytest.fixture(params=["default cache", pytest.param("--cache-lru", marks=pytest.mark.exhaustive)])
+def cached_runs(request, tmp_path):
+    """A server, and qualities of which it has the last in its cache."""
+    if request.param == "default cache":
+        yield request.getfixturevalue("server"), ("high", "draft", "draft")
+        return
+    with running_server(install_packs(tmp_path), options=[request.param, "50"]) as started:
+        yield started, ("draft", "high", "draft")
+
+
+def test_a_prompt_that_comes_wholly_from_the_cache_gets_its_own_report_beside_the_other_run(cached_runs, workflow):
+    server, qualities = cached_runs
+    workflow["model"]["inputs"].update(width=32, height=32, frames=1)
+    workflow["sampler"]["inputs"].update(steps=1)
+    for quality in qualities:
+        workflow["winnow"]["inputs"].update(quality=quality)
+        outputs = server.run(workflow)
+    report = server.request("/winnow/report")
+    (title,), (earlier,) = ([one["title"] for one in run["passes"]] for run in (report, report["earlier"]))
+    assert title.endswith("quality draft, 1 step (cached from an earlier run)") and "quality high" in earlier
+    assert "quality draft" in outputs["report"]["text"][0]
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,16 @@
 import { app, widgetOf } from "../comfyui.js";
 
 /**
- * One `{ node, hosts, key }` for each use of a node. `hosts` are the subgraph nodes around it, outermost first, and
- * `key` is its id in a prompt.
+ * One `{ node, hosts, key }` for each use of a node of these types. `hosts` are the subgraph nodes around it, outermost
+ * first, and `key` is its id in a prompt.
  */
-export function winnowNodes(graph = app.rootGraph, hosts = []) {
+export function findNodes(types, graph = app.rootGraph, hosts = []) {
   return graph.nodes.flatMap((node) => {
     if (node.isSubgraphNode?.()) {
       const circular = hosts.some((host) => host.subgraph === node.subgraph);
-      return circular ? [] : winnowNodes(node.subgraph, [...hosts, node]);
+      return circular ? [] : findNodes(types, node.subgraph, [...hosts, node]);
     }
-    if (node.constructor.nodeData?.category?.split("/")[0] !== "Winnow") return [];
-    return [{ node, hosts, key: [...hosts, node].map(({ id }) => id).join(":") }];
+    return types.includes(node.comfyClass) ? [{ node, hosts, key: [...hosts, node].map(({ id }) => id).join(":") }] : [];
   });
 }
 

@@ -1,64 +1,41 @@
-// The sidebar's "Check my GPU": the findings of `winnow doctor`.
+// The sidebar's "Check my GPU": the verdict and the next step, then each precision, then the facts for a bug report.
 
+import { answerView, fold } from "../report/view.js";
 import { doctor } from "../server.js";
 import { button, element, hint, section, warning } from "./dom.js";
 
-const distinct = (values) => [...new Set(values)];
+const HEADLINES = { ready: "Ready", limited: "Partly ready", unavailable: "No speed-up on this machine" };
 
-function table(checks) {
-  const methods = distinct(checks.map(({ method }) => method));
-  const heading = (scope, text) => element("th", { scope }, text);
-  const cell = ({ status }) => element("td", { "data-status": status }, status);
-  const rows = distinct(checks.map(({ precision }) => precision)).map((precision) =>
-    element("tr", {}, heading("row", precision), checks.filter((check) => check.precision === precision).map(cell)),
-  );
-  return element("table", {}, element("tr", {}, ["", ...methods].map((text) => heading("col", text))), rows);
+function modeRow({ name, result, detail }) {
+  const cell = element("td", { "data-result": result }, result, detail ? hint(detail) : null);
+  return element("tr", {}, element("th", { scope: "row" }, name), cell);
 }
 
-function problems(checks) {
-  return distinct(checks.map(({ problem }) => problem).filter(Boolean)).map((problem) => {
-    const modes = checks.filter((check) => check.problem === problem).map((one) => `${one.precision} ${one.method}`);
-    return warning(`${modes.length === checks.length ? "Every mode" : modes.join(", ")}: ${problem}`);
-  });
-}
-
-function deviceCard(device, { machine, checks }) {
-  const here = checks.filter((check) => check.device === device);
-  const gpu = machine.gpus.find((one) => one.device === device);
-  return element(
-    "div",
-    { class: "winnow-card" },
-    element("h4", {}, gpu?.name ?? (machine.gpus.length ? "CPU" : "No GPU found")),
-    hint(`On ${device} with ${here[0].engine} · PyTorch ${machine.torch} (${machine.torch_build})`),
-    device === "cpu" ? warning("No kernel ran on a GPU. These results are the CPU's.") : null,
-    table(here),
-    problems(here),
-  );
-}
-
-function findings(answer) {
-  const { machine, checks, text } = answer;
-  const explained = checks.some(({ problem }) => problem?.includes(machine.triton_problem));
-  return [
-    ...distinct(checks.map(({ device }) => device)).map((device) => deviceCard(device, answer)),
-    ...(machine.triton_problem && !explained ? [warning(machine.triton_problem)] : []),
-    element("details", {}, element("summary", {}, "Full text, for a bug report"), element("pre", { tabindex: 0 }, text)),
+function findings({ status, verdict, next_step, modes, command, text }) {
+  const tone = status === "ready" ? "good" : "warning";
+  const forReport = [
+    element("pre", { tabindex: 0 }, text),
+    hint("To compile and test every mode, run:"),
+    element("code", {}, command),
   ];
+  return [
+    answerView({ label: "Verdict", headline: HEADLINES[status], sentences: [verdict], tone }),
+    next_step ? answerView({ label: "Next step", sentences: [next_step], tone: "plain" }) : null,
+    modes.length ? element("table", {}, modes.map(modeRow)) : null,
+    fold("Full text, for a bug report", false, forReport),
+  ].filter(Boolean);
 }
 
 export function doctorSection() {
   const result = element("div", { class: "winnow-stack", role: "status" });
   const start = button("Check my GPU", async () => {
-    if (start.getAttribute("aria-disabled")) return;
-    start.setAttribute("aria-disabled", true); // `disabled` would drop the keyboard's focus
-    result.replaceChildren(hint("Checking. The first time compiles each mode, which can take minutes."));
+    result.replaceChildren(hint("Checking…"));
     try {
       result.replaceChildren(...findings(await doctor()));
     } catch (error) {
       result.replaceChildren(warning(`The check did not finish: ${error.message}`));
-    } finally {
-      start.removeAttribute("aria-disabled");
     }
+    result.scrollIntoView({ block: "nearest" });
   });
   return section("This machine", start, result);
 }

@@ -1,17 +1,35 @@
-// The sidebar's list of Winnow nodes, with their switches.
+// The sidebar's list of Winnow Attention nodes, with their switches.
 
 import { app } from "../comfyui.js";
-import { controlOf, setControl, showOnCanvas, winnowNodes } from "../nodes/graph_nodes.js";
+import { controlOf, findNodes, setControl, showOnCanvas } from "../nodes/graph_nodes.js";
 import { element, hint, section } from "./dom.js";
 
 const IDLE_MODES = { 2: "muted", 4: "bypassed" };
-const SWITCHES = [
-  { label: "Sparsity", name: "sparsity", on: true, off: false },
-  { label: "FP8", name: "precision", on: "fp8", off: "auto" },
-];
+const FP8 = { label: "FP8", name: "precision", on: "fp8", off: "auto" };
+const SWITCHES = [{ label: "Sparsity", name: "sparsity", on: true, off: false }, FP8];
 
-/** What a switch replaced when it went on, so that FP8 on and off again leaves int8 as it was. */
+/** By id: the graph moves a node to the end of its list when it is clicked. */
+const attentionNodes = () =>
+  findNodes(["WinnowAttention"]).sort((a, b) => a.key.localeCompare(b.key, "en", { numeric: true }));
+
+/** The precision that each node had when last seen. Undo makes the nodes anew, so it is not taken for an edit. */
+const lastSeen = new WeakMap();
+/** The precision that fp8 replaced, by the place of the node that holds the widget. */
 const replaced = new Map();
+const placeOf = ({ owner, widget }) => [app.rootGraph.id, owner.graph.id, owner.id, widget.name].join(" ");
+
+/** fp8 can be chosen anywhere, also while the sidebar is closed. */
+export function watchPrecisions() {
+  for (const use of attentionNodes()) {
+    const control = controlOf(use, FP8.name);
+    if (!control.widget) continue;
+    const { owner, widget } = control;
+    const seen = lastSeen.get(owner) ?? {};
+    const before = seen[widget.name] ?? FP8.on;
+    if (widget.value === FP8.on && before !== FP8.on) replaced.set(placeOf(control), before);
+    lastSeen.set(owner, { ...seen, [widget.name]: widget.value });
+  }
+}
 
 function describeSwitch(use, kind) {
   const { widget, owner, source } = controlOf(use, kind.name);
@@ -29,21 +47,20 @@ function describe(use) {
     key,
     title: node.title,
     details: [`#${key}`, place, idle].filter(Boolean).join(" · "),
-    switches: node.comfyClass === "WinnowAttention" ? SWITCHES.map((kind) => describeSwitch(use, kind)) : [],
+    switches: SWITCHES.map((kind) => describeSwitch(use, kind)),
   };
 }
 
 /** Undo makes every node anew, so a row holds only its key. */
-const find = (key) => winnowNodes().find((use) => use.key === key);
+const find = (key) => attentionNodes().find((use) => use.key === key);
 
 function flip(key, { name, on, off }) {
   const use = find(key);
   const control = use && controlOf(use, name);
   if (!control?.widget) return;
-  const { value } = control.widget;
-  const memory = `${app.rootGraph.id} ${key} ${name}`;
-  if (value !== on) replaced.set(memory, value);
-  setControl(control, value === on ? (replaced.get(memory) ?? off) : on);
+  watchPrecisions();
+  setControl(control, control.widget.value === on ? (replaced.get(placeOf(control)) ?? off) : on);
+  watchPrecisions();
 }
 
 // A button, as ComfyUI ignores Ctrl+Z while a checkbox has the focus.
@@ -78,14 +95,15 @@ export function nodesSection() {
   let shown;
 
   function refresh() {
-    const described = winnowNodes().map(describe);
+    watchPrecisions();
+    const described = attentionNodes().map(describe);
     if (JSON.stringify(described) === shown) return; // a button that is replaced mid-click loses the click
     shown = JSON.stringify(described);
     const focus = cards.contains(document.activeElement) && document.activeElement.dataset.focus;
-    const none = hint("This workflow has none. Add Winnow Attention between the model's loader and the sampler.");
+    const none = hint("This workflow has none. Add one between the model's loader and the sampler.");
     cards.replaceChildren(...(described.length ? described.map(card) : [none]));
     [...cards.querySelectorAll("button")].find((one) => one.dataset.focus === focus)?.focus();
   }
 
-  return { element: section("Nodes", cards), refresh };
+  return { element: section("Winnow Attention", cards), refresh };
 }

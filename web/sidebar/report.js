@@ -1,23 +1,33 @@
-// The sidebar's report of the latest prompt that sampled with Winnow.
+// The sidebar's report of the latest prompt that had to do with Winnow.
 
-import { latestReport } from "../server.js";
-import { element, hint, list, section, warning } from "./dom.js";
+import { app } from "../comfyui.js";
+import { latest } from "../report/latest.js";
+import { panelView, timeOf } from "../report/view.js";
+import { element, hint, section, warning } from "./dom.js";
 
-const passCard = ({ title, warnings, lines }) =>
-  element("div", { class: "winnow-card" }, element("h4", {}, title), warnings.map(warning), list(lines));
+/** By a workflow's id, which is all that the server knows of it. A name outlasts its tab. */
+const names = new Map();
+
+function caption({ workflow, time }) {
+  const { activeWorkflow, openWorkflows } = app.extensionManager.workflow;
+  const open = [activeWorkflow, ...openWorkflows].find((one) => workflow && one?.activeState?.id === workflow);
+  if (open) names.set(workflow, open.filename);
+  return `${names.get(workflow) ?? (workflow ? "Another workflow" : "A prompt from the API")} · ${timeOf(time)}`;
+}
 
 export function reportSection() {
-  const cards = element("div", { class: "winnow-stack" });
-  let requests = 0;
+  const content = element("div", { class: "winnow-stack" });
+  let shown = {};
 
-  async function refresh() {
-    const request = ++requests;
-    const content = await latestReport().then(
-      ({ passes }) => (passes.length ? passes.map(passCard) : [hint("No prompt has sampled with Winnow yet.")]),
-      (error) => [warning(`The report could not be fetched: ${error.message}`)],
-    );
-    if (request === requests) cards.replaceChildren(...content);
+  function refresh() {
+    const { report, error } = shown;
+    if (error) content.replaceChildren(warning(`The report could not be fetched: ${error}`));
+    else content.replaceChildren(report?.time ? panelView(report, caption) : hint("Nothing has run with Winnow yet."));
   }
 
-  return { element: section("Last report", cards), refresh };
+  latest.addEventListener("change", ({ detail }) => {
+    shown = detail;
+    refresh();
+  });
+  return { element: section("Last report", content), refresh };
 }

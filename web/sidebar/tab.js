@@ -1,14 +1,14 @@
 // The Winnow tab: its sections, and when they are brought up to date. They keep their content while it is closed.
 
 import { api } from "../comfyui.js";
-import { loaded } from "../conversion/opening.js";
 import { conversionSection } from "./conversion.js";
 import { doctorSection } from "./doctor.js";
 import { element } from "./dom.js";
-import { nodesSection } from "./nodes.js";
+import { nodesSection, watchPrecisions } from "./nodes.js";
 import { reportSection } from "./report.js";
 
-const PROMPT_ENDINGS = ["execution_success", "execution_error", "execution_interrupted"];
+// The Parameters panel and Nodes 2.0 announce an edit only at the next click, so the open tab looks for itself.
+const POLL_MS = 250;
 
 /** The frontend's shortcuts and the canvas listen on the whole page, and would take these keys from a control. */
 function keepActivationKeys(event) {
@@ -16,12 +16,11 @@ function keepActivationKeys(event) {
 }
 
 export function sidebarTab() {
-  document.head.append(element("link", { rel: "stylesheet", href: new URL("sidebar.css", import.meta.url) }));
   const nodes = nodesSection();
   const report = reportSection();
   const root = element(
     "div",
-    { class: "winnow-sidebar", onkeydown: keepActivationKeys },
+    { class: "winnow winnow-sidebar", onkeydown: keepActivationKeys },
     element("h2", {}, "Winnow"),
     nodes.element,
     report.element,
@@ -30,9 +29,9 @@ export function sidebarTab() {
   );
 
   const refresh = () => root.isConnected && nodes.refresh();
+  setInterval(refresh, POLL_MS);
   api.addEventListener("graphChanged", refresh);
-  loaded.addEventListener("workflow", refresh);
-  for (const ending of PROMPT_ENDINGS) api.addEventListener(ending, () => root.isConnected && report.refresh());
+  api.addEventListener("graphChanged", watchPrecisions);
 
   // The frontend calls this at each of its own renders, and may hand over an element that another tab has filled.
   function render(container) {

@@ -88,6 +88,6 @@ def test_an_example_on_the_toy_model_runs_sparse(ui, server, name, captures):
         if node["class_type"] == "KSampler":
             node["inputs"].update(steps=3)
     outputs = server.run(prompt)
-    assert "24 sparse (int8" in outputs[numbers["WinnowReport"]]["text"][0]
+    assert "24 sparse calls (int8" in outputs[numbers["WinnowReport"]]["text"][0]
     assert (server.base / "output" / "video" / outputs[numbers["SaveVideo"]]["images"][0]["filename"]).is_file()
     assert not captures or len(list(server.base.glob("output/winnow/capture_*.safetensors"))) == captures

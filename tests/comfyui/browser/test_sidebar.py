@@ -1,27 +1,77 @@
-"""The sidebar, the report, and the nodes as the canvas shows them."""
+"""The sidebar's switches and GPU check, and finding and editing the node."""
 
+import pytest
 from live_server import NEEDS_SERVER
 
 from winnow_attention.sampling.settings import NodeInputs
 
-from .workflows import (
-    MARKUP,
-    NODE,
-    WINNOW,
-)
+from .workflows import MARKUP, NODE, WINNOW
 
 pytestmark = NEEDS_SERVER
 
 
-def test_the_report_of_a_run_appears_in_the_sidebar(ui, demo, server):
-    ui.open(demo(widgets_values=[True, "16-bit", "custom", "sla", 0.5, 0, 0, 1, "", "", 0]))
+def test_searching_for_sparse_sage_fp8_or_winnow_finds_the_node_first(ui, demo):
+    ui.open(demo())
+    ui.command("Workspace.SearchBox.Toggle")
+    first = ui.page.get_by_test_id("result-item").first
+    for query in ("sparse", "sage", "fp8", "winnow"):
+        ui.page.get_by_role("dialog").get_by_role("combobox").fill("ksampler")
+        first.filter(has_text="KSampler").wait_for()
+        ui.page.get_by_role("dialog").get_by_role("combobox").fill(query)
+        first.filter(has_text="Winnow Attention").wait_for()
+    ui.page.keyboard.press("Escape")
+    first.wait_for(state="detached")
+
+
+def test_a_bad_list_marks_only_its_own_input_and_blocks_nothing_once_it_is_greyed_out(ui, demo, server):
+    ui.open(demo(widgets_values=[True, "auto", "high", "clustered", 0.1, 0.2, 0, 1, "0", "3-x"]))
+    with ui.page.expect_response("**/api/prompt"):
+        ui.command("Comfy.QueuePrompt")
+    ui.until(f"{NODE}.inputs.some(input => input.hasErrors)")
+    marked = ui.page.evaluate(f"{NODE}.inputs.filter(input => input.hasErrors).map(input => input.name)")
+    assert marked == ["dense_layers"]
+
     ui.show_sidebar()
+    ui.sidebar.get_by_role("switch", name="Sparsity", checked=True).click()
     _, prompt_id = ui.queue()
-    server.wait_for(f"/history/{prompt_id}")
-    (only,) = server.request("/winnow/report")["passes"]
-    assert "16 sparse" in only["lines"][0]
-    for text in (only["title"], *only["warnings"], *only["lines"]):
-        ui.sidebar.get_by_role("region", name="Last report").get_by_text(text, exact=True).wait_for()
+    assert server.wait_for(f"/history/{prompt_id}")[prompt_id]["status"]["completed"]
+
+
+def test_the_sidebar_lists_only_nodes_with_switches_in_a_steady_order(ui, demo):
+    ui.open(demo())
+    ui.show_sidebar()
+    ui.page.evaluate(f"""() => {{
+        const first = {NODE};
+        app.rootGraph.add(LiteGraph.createNode("{WINNOW}", "Second"));
+        app.canvas.bringToFront(first);  // as a click does
+    }}""")
+    ui.sidebar.get_by_role("button", name="Second").wait_for()
+    assert ui.sidebar.locator(".winnow-title").all_inner_texts() == ["Winnow Attention", "Second"]
+
+
+@pytest.mark.parametrize("place", ["Parameters", pytest.param("Nodes 2.0", marks=pytest.mark.exhaustive)])
+def test_the_sidebar_follows_edits_made_elsewhere_and_fp8_off_restores_what_was_really_replaced(ui, demo, place):
+    def choose(precision):
+        controls.get_by_role("combobox", name="precision").dispatch_event("click")
+        ui.page.get_by_role("option", name=precision, exact=True).click()
+        ui.sidebar.locator(".winnow-row").get_by_text(precision, exact=True).wait_for()
+
+    ui.open(demo(widgets_values=[True, "int8"]))
+    ui.show_sidebar()
+    ui.sidebar.get_by_role("button", name="Winnow Attention").click()
+    fp8, toggle = ui.sidebar.get_by_role("switch", name="FP8"), ui.page.get_by_label("Toggle properties panel").first
+    fp8.click()
+    if place == "Parameters":
+        controls = ui.page.get_by_test_id("properties-panel")
+        toggle.click()
+    else:
+        controls = ui.page.locator("[data-node-id='2']")
+        ui.set({"Comfy.VueNodes.Enabled": True})
+    choose("16-bit")
+    choose("fp8")
+    fp8.click()
+    assert ui.winnow_inputs()[0]["precision"] == "16-bit"
+    toggle.click() if place == "Parameters" else ui.set({"Comfy.VueNodes.Enabled": False})
 
 
 def test_the_switches_change_the_queued_prompt_by_keyboard_and_can_be_undone(ui, demo, server):
@@ -69,19 +119,26 @@ def test_a_switch_sets_one_instances_promoted_widget_and_leaves_a_linked_one(ui,
     ui.until(f"app.canvas.subgraph && [...app.canvas.selectedItems][0]?.type === '{WINNOW}'")
 
 
-def test_check_my_gpu_shows_each_mode_and_each_cure(ui):
-    ui.show_sidebar()
-    with ui.page.expect_response("**/winnow/doctor") as response:
-        ui.sidebar.get_by_role("button", name="Check my GPU").press("Enter")
-    answer = response.value.json()
-    ui.sidebar.get_by_role("table").first.wait_for()
-    assert ui.sidebar.locator("td").all_inner_texts() == [check["status"] for check in answer["checks"]]
-    assert ui.sidebar.locator("pre").text_content() == answer["text"]
+def test_check_my_gpu_leads_with_the_verdict_and_the_next_step_and_shows_no_mode_without_a_gpu(ui):
+    def check():
+        with ui.page.expect_response("**/winnow/doctor") as response:
+            ui.sidebar.get_by_role("button", name="Check my GPU").press("Enter")
+        result.get_by_role("group", name="Verdict").wait_for()
+        return response.value.json()
 
-    answer["checks"][-1].update(status="unavailable", problem=MARKUP)  # this machine may lack nothing
-    ui.page.route("**/winnow/doctor", lambda route: route.fulfill(json=answer))
-    ui.sidebar.get_by_role("button", name="Check my GPU").click()
-    ui.sidebar.get_by_text(f"fp8 clustered: {MARKUP}").wait_for()
+    ui.show_sidebar()
+    result = ui.sidebar.get_by_role("status")
+    answer = check()
+    verdict, next_step = result.get_by_role("group").all_inner_texts()[:2]
+    assert answer["verdict"] in verdict and (answer["next_step"] or "") in next_step
+    assert result.locator("pre").text_content() == answer["text"]
+    if answer["status"] == "unavailable":
+        assert "No speed-up" in verdict and result.locator("td, [data-tone=good]").count() == 0
+
+    modes = [{"name": "int8", "result": "works", "detail": None}, {"name": "fp8", "result": "wrong", "detail": MARKUP}]
+    ui.page.route("**/winnow/doctor", lambda route: route.fulfill(json=answer | {"status": "limited", "modes": modes}))
+    check()
+    result.get_by_role("row", name="fp8").get_by_text(MARKUP).wait_for()
 
 
 def test_ignored_inputs_are_grey_in_both_renderers_and_still_queued(ui, demo):

@@ -1,0 +1,158 @@
+"""What Report, Compare and Capture show on their nodes, and the report in the sidebar."""
+
+import json
+import re
+from uuid import uuid4
+
+import pytest
+from live_server import NEEDS_SERVER
+
+from winnow_attention.cli.find_comfyui import PACK
+
+from .workflows import MARKUP, NODE
+
+pytestmark = NEEDS_SERVER
+
+NODES_2, THEME = "Comfy.VueNodes.Enabled", "Comfy.ColorPalette"
+REPORT = "app.rootGraph.findNodesByType('WinnowReport')[0]"
+# The WCAG ratio between an element's text and the panel behind it. A canvas turns any CSS colour into bytes.
+CONTRAST = """text => {
+    const context = new OffscreenCanvas(1, 1).getContext("2d");
+    const luminance = colour => {
+        context.fillStyle = colour;
+        context.fillRect(0, 0, 1, 1);
+        const [r, g, b] = [...context.getImageData(0, 0, 1, 1).data].map(byte => (byte / 255) ** 2.2);
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    const behind = luminance(getComputedStyle(text.closest(".winnow-scroll")).backgroundColor);
+    const ink = luminance(getComputedStyle(text).color);
+    return Math.max(ink / behind, behind / ink);
+}"""
+
+
+def open_template(ui, name, title="KSampler", steps=2):
+    """A new copy, small enough to run in a moment. `title` is for the sampler that has Winnow."""
+    workflow = json.loads((PACK / "example_workflows" / f"{name}.json").read_text(encoding="utf-8"))
+    workflow |= {"id": str(uuid4()), "extra": {"ds": {"scale": 0.7, "offset": [60, 130]}}}
+    for node in workflow["nodes"]:
+        if node["type"] == "WinnowDemoModel":
+            node["widgets_values"] = [32, 32, 3]
+        elif node["type"] == "KSampler":
+            node["widgets_values"][1:3] = ["fixed", steps]
+            node["title"] = node.get("title", title)
+        elif node["type"] == "SaveVideo":
+            node["mode"] = 2  # muted
+    ui.open(workflow, f"{name} {workflow['id'][:8]}")
+    ui.until(f"app.rootGraph.id === '{workflow['id']}'")
+    ui.wait_for_type("WinnowReport")
+    ui.show_sidebar()
+    return f"{name} {workflow['id'][:8]}"
+
+
+def run(ui, server):
+    prompt, prompt_id = ui.queue()
+    server.wait_for(f"/history/{prompt_id}")
+    return prompt
+
+
+def edit(ui, script):
+    """As one step that Undo takes back."""
+    ui.page.evaluate(f"() => {{ app.canvas.emitBeforeChange(); {script}; app.canvas.emitAfterChange(); }}")
+
+
+def on_a_node(ui, text):
+    panel = ui.page.locator(".winnow-scroll:visible").filter(has_text=text)
+    panel.wait_for()
+    return panel
+
+
+def in_the_sidebar(ui, text):
+    section = ui.sidebar.get_by_role("region", name="Last report").filter(has_text=text)
+    section.wait_for()
+    return section
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((False, "dark"), id="canvas, dark"),
+        pytest.param((False, "light"), id="canvas, light", marks=pytest.mark.exhaustive),
+        pytest.param((True, "dark"), id="Nodes 2.0, dark", marks=pytest.mark.exhaustive),
+        pytest.param((True, "light"), id="Nodes 2.0, light", marks=pytest.mark.exhaustive),
+    ]
+)
+def look(request, ui):
+    ui.set(dict(zip((NODES_2, THEME), request.param, strict=True)))
+    yield
+    ui.set({NODES_2: False, THEME: "dark"})
+
+
+def test_the_report_and_the_comparison_are_readable_and_outlast_undo_and_a_change_of_tab(ui, server, demo, look):
+    name = open_template(ui, "winnow_demo_compare")
+    prompt = run(ui, server)
+    assert [list(node["inputs"]) for node in prompt.values() if node["class_type"] == "WinnowReport"] == [["latent"]]
+
+    report, comparison = on_a_node(ui, "Pass 1: With Winnow, quality balanced"), on_a_node(ui, "PSNR")
+    sidebar = in_the_sidebar(ui, re.compile(rf"{name} · \d+:\d\d"))
+    for place in (report, sidebar):
+        labels = place.locator(".winnow-answer .winnow-label").all_inner_texts()
+        assert labels[:3] == ["Speed", "Closeness", "What to try"]
+        assert not place.get_by_text("sparse calls").is_visible()
+        assert "ran without Winnow" not in place.inner_text()  # the reference is meant to
+    assert report.locator("h4").all_inner_texts() == sidebar.locator("h4").all_inner_texts()
+    assert min(text.evaluate(CONTRAST) for text in report.locator("h4, p:visible").all()) > 4.5
+    assert report.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
+    ui.until("[...document.querySelectorAll('.winnow-scroll a img')].some(picture => picture.naturalWidth)")
+    assert "worst frame" in comparison.inner_text()
+
+    report.locator("summary").dispatch_event("click")
+    heat_map = report.get_by_role("img", name="Largest error")
+    width = heat_map.evaluate("map => map.clientWidth")
+    edit(ui, f"{REPORT}.setSize([840, 620])")
+    ui.until(f"document.querySelector('.winnow-scroll [alt=\"Largest error\"]').clientWidth > {1.8 * width}")
+
+    ui.command("Comfy.Undo")
+    ui.until(f"{REPORT}?.size[0] === 420")
+    on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "PSNR")
+    ui.open(demo())
+    on_a_node(ui, "After a run")
+    ui.page.locator(".workflow-tab").filter(has_text=name).dispatch_event("click")
+    on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "PSNR")
+
+
+def test_a_bypassed_node_is_called_bypassed_beside_the_earlier_report_and_a_cached_run_gets_its_own(ui, server):
+    open_template(ui, "winnow_demo", title=MARKUP, steps=1)
+    run(ui, server)
+    edit(ui, f"{NODE}.mode = 4")
+    run(ui, server)
+    for place in (on_a_node(ui, "is bypassed"), in_the_sidebar(ui, "is bypassed")):
+        assert "Earlier run" in place.inner_text() and f"Pass 1: {MARKUP}, quality high" in place.inner_text()
+
+    edit(ui, f"{NODE}.mode = 0")
+    run(ui, server), run(ui, server)
+    assert "is bypassed" not in in_the_sidebar(ui, "cached from an earlier run").inner_text()
+    ui.page.locator(".winnow-scroll").filter(has_text="is bypassed").wait_for(state="detached")
+
+
+def test_a_cancelled_pass_says_so_on_the_node_and_in_the_sidebar(ui):
+    open_template(ui, "winnow_demo", steps=2000)
+    ui.page.evaluate("app.api.addEventListener('progress', () => app.api.interrupt(), {once: true})")
+    ui.queue()
+    for place in (on_a_node(ui, "Did not finish"), in_the_sidebar(ui, "Did not finish")):
+        assert re.search(r'"KSampler" was cancelled in step \d+ of 2000', place.inner_text())
+
+
+def test_capture_says_on_its_node_what_it_saved_or_why_nothing(ui, server):
+    def capture(name, value):
+        node = "app.rootGraph.findNodesByType('WinnowCapture')[0]"
+        edit(ui, f"{node}.widgets.find(widget => widget.name === '{name}').value = '{value}'")
+        run(ui, server)
+
+    open_template(ui, "winnow_demo_with_capture")
+    prefix = f"panel/{uuid4()}"
+    capture("filename_prefix", prefix)
+    files = list(server.base.glob(f"output/{prefix}_*.safetensors"))
+    command = on_a_node(ui, f"Saved {len(files)} calls").locator("code").inner_text()
+    assert files and all(file.name in command for file in files)
+
+    capture("layers", "99")
+    assert "layers names none of this model's layers" in on_a_node(ui, "Saved nothing").inner_text()
