@@ -17,6 +17,7 @@ from .session import Session
 COMMANDS = {  # Each module has `add_arguments` and `run`.
     "targets": (".targets", "measure the project's targets, and say which are met"),
     "clips": (".studies", "clip PSNR on the two small models, and the studies behind the defaults"),
+    "batching": (".batching", "how far a clip moves when its conditions are not batched"),
     "dinov2": (".dinov2", "the error on the attention of a model that Winnow was not tuned on"),
     "calls": (".speed.calls", "time, memory and kernels of single calls"),
     "project": (".speed.projection", "the same calls, projected onto an RTX 3090, 4090 and 5090"),

@@ -33,8 +33,11 @@ class Tiny:
         with torch.no_grad():
             self.model = tiny_models.build(*workflow.model, dtype)
 
-    def sample(self, model, negate=None, where=..., steps=1, sampler="euler"):
-        """The finished latent, flat. The inputs of the kind `negate` change their sign, at `where`."""
+    def sample(self, model, negate=None, where=..., steps=1, sampler="euler", negative=None):
+        """The finished latent, flat. The inputs of the kind `negate` change their sign, at `where`.
+
+        `negative` is the length of another prompt, for a guidance of 2.
+        """
         import comfy.nested_tensor
         import comfy.sample
         import comfy.samplers
@@ -54,7 +57,8 @@ class Tiny:
         elif latent is None:
             latent = torch.zeros_like(noise)
         sigmas = comfy.samplers.calculate_sigmas(model.get_model_object("model_sampling"), "simple", steps)
-        guidance = (1.0, comfy.samplers.ksampler(sampler), sigmas, conds, conds)
+        other = [[draw("negative", 1, negative, conds[0][0].shape[2]), conds[0][1]]] if negative else conds
+        guidance = (2.0 if negative else 1.0, comfy.samplers.ksampler(sampler), sigmas, conds, other)
         with torch.inference_mode():
             out = comfy.sample.sample_custom(model, noise, *guidance, latent, mask, disable_pbar=True, seed=0)
         return torch.cat([stream.flatten() for stream in out.unbind()]).float()
