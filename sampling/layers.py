@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 Layers = Sequence[Sequence[nn.Module]]  # for each layer, its block and any other that shares its number
 
-_ATTENTION = re.compile("attn|attention", re.IGNORECASE)
+_ATTENTION = re.compile("attn|attention|qkv", re.IGNORECASE)
 _SIDE_STACK = re.compile("refiner|text|txt|audio|vace|control|adapter|connector|encoder|embed", re.IGNORECASE)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -20,22 +20,23 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 def find_layers(model: nn.Module) -> Layers:
-    """For a model that is not known: the blocks of its outermost lists whose every item has attention in it."""
+    """For a model that is not known: the items of its outermost lists that have attention in them."""
     level = [uncompiled(model)]
     while level:
         children = [
             child for module in level for name, child in module.named_children() if not _SIDE_STACK.search(name)
         ]
         stacks = [child for child in children if isinstance(child, _CONTAINERS)]
-        stacks = [stack for stack in stacks if all(map(_has_attention, stack.children()))]
-        if layers := [[block] for stack in stacks for block in stack.children()]:
+        if layers := [[block] for stack in stacks for block in stack.children() if _has_attention(block)]:
             return layers
         level = children
     return []
 
 
 def _has_attention(block: nn.Module) -> bool:
-    return any(_ATTENTION.search(name + type(module).__name__) for name, module in block.named_modules())
+    """Some blocks, such as Flux's single ones, have no module for it, only a number of heads."""
+    names = (name + type(module).__name__ for name, module in block.named_modules())
+    return hasattr(block, "num_heads") or any(map(_ATTENTION.search, names))
 
 
 @functools.cache

@@ -7,12 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from other_packs import PARTS, head_by_head, not_at_all, whole, with_attention, with_block_runs
-from tiny_sampling import Tiny, on_top
+from tiny_sampling import Tiny, on_top, tiny_of
 from tiny_workflows import WORKFLOWS
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from workflow_parts import compiled
 
+from winnow_attention.patches.families import layers_of
 from winnow_attention.sampling.causes import Cause
 from winnow_attention.sampling.layers import find_layers
 from winnow_attention.sampling.record import Route
@@ -125,6 +126,12 @@ def test_blocks_that_are_run_without_their_hooks_fall_back_on_comfyuis_index(dee
         assert main_calls(record) == [(0, True), (1, True), (2, True), (3, False)]
     else:
         assert {entry.why_dense for entry in record.entries if entry.token_layout} == {Cause.UNKNOWN_LAYER}
+
+
+@pytest.mark.parametrize("name", ["Flux", "HunyuanVideo", "Z-Image", "Wan VACE", "LTX-2", "MiniMax-H3, keyframe"])
+def test_searching_a_model_as_an_unknown_one_finds_its_familys_blocks(tensor_options, name):
+    model = tiny_of(name, tensor_options["dtype"]).model.model.diffusion_model
+    assert find_layers(model) == [blocks[:1] for blocks in layers_of(model)]
 
 
 def test_an_unknown_models_layers_are_its_lists_of_attention_blocks_without_side_stacks():

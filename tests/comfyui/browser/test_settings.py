@@ -1,6 +1,5 @@
 """Winnow's page of settings."""
 
-
 from live_server import NEEDS_SERVER
 
 from winnow_attention.sampling.settings import PRECISIONS, QUALITIES, NodeInputs
