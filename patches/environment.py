@@ -1,4 +1,4 @@
-"""The oldest ComfyUI that the nodes support. This file imports nothing of the host that an old one could lack."""
+"""The oldest ComfyUI that the nodes support. This file imports nothing from it that an old one could lack."""
 
 import logging
 import os

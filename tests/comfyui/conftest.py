@@ -1,4 +1,4 @@
-"""A real ComfyUI in this process, on the GPU if there is one. Host modules import only once `comfyui` has run."""
+"""A real ComfyUI in this process, on the GPU if there is one. Its modules import only once `comfyui` has run."""
 
 import pytest
 import torch
@@ -45,7 +45,7 @@ def comfyui():
 
 @pytest.fixture(scope="session")
 def tensor_options(comfyui):
-    """The device and dtype that the host would run a model in."""
+    """The device and dtype that ComfyUI would run a model in."""
     on_gpu = torch.cuda.is_available()
     return {"device": "cuda" if on_gpu else "cpu", "dtype": torch.float16 if on_gpu else torch.float32}
 

@@ -18,7 +18,7 @@ CONTAINERS = (dict, list, set)
 
 
 def watched_names():
-    """Each global of the host and of the parts of torch that attention packs patch, and each member of a class."""
+    """Each global of ComfyUI and of the parts of torch that attention packs patch, and each member of a class."""
     modules = {name: module for name, module in sys.modules.items() if name == "torch" or name.startswith(WATCHED)}
     for name, module in modules.items():
         for key, value in list(vars(module).items()):
@@ -76,7 +76,7 @@ def main(root, pack):
 
     with torch.inference_mode():
         model, text, latent = run("WinnowDemoModel", width=44, height=32, frames=3)
-        nodes.common_ksampler(model, 0, 1, 1.0, "euler", "simple", text, text, latent)  # the host's own first changes
+        nodes.common_ksampler(model, 0, 1, 1.0, "euler", "simple", text, text, latent)  # ComfyUI's own first changes
         sampled = Snapshot()
         (patched,) = run("WinnowAttention", model=model, min_tokens=0, dense_layers="2-7")
         nodes.common_ksampler(patched, 0, 1, 1.0, "euler", "simple", text, text, latent)

@@ -55,9 +55,9 @@ def with_block_runs(model, runs):
     clone = model.clone()
     for layer, times in enumerate(runs):
 
-        def run_block(arguments, host, times=times):
+        def run_block(arguments, extra, times=times):
             for _ in range(times):
-                arguments = arguments | host["original_block"](arguments)
+                arguments = arguments | extra["original_block"](arguments)
             return arguments
 
         if times != 1:

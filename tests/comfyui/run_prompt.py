@@ -15,7 +15,7 @@ async def main(root, base, pack, workflow):
     from comfy.cli_args import args
 
     args.cpu, args.use_pytorch_cross_attention, args.base_directory = True, True, base
-    importlib.import_module("utils")  # the host's package, before `nodes` puts comfy/utils.py ahead of it
+    importlib.import_module("utils")  # ComfyUI's package, before `nodes` puts comfy/utils.py ahead of it
     execution, nodes, server = map(importlib.import_module, ("execution", "nodes", "server"))
 
     prompt_server = server.PromptServer(asyncio.get_running_loop())

@@ -1,4 +1,4 @@
-"""The host's compile node, before and after ours."""
+"""ComfyUI's compile node, before and after ours."""
 
 import pytest
 import torch
@@ -83,7 +83,7 @@ def test_another_override_still_reads_the_options_that_the_model_sets(
 
 
 @pytest.mark.gpu
-def test_the_hosts_own_node_with_inductor(toy):
+def test_comfyuis_own_node_with_inductor(toy):
     from comfy_extras.nodes_torch_compile import TorchCompileModel
 
     torch._dynamo.reset()

@@ -21,8 +21,8 @@ def own_forward(self, x, freqs, transformer_options={}):
 def polite_forward(self, x, freqs, transformer_options={}):
     return type(self).forward(self, x, freqs, transformer_options)
 
-def block_without_options(arguments, host):
-    return host["original_block"](arguments | {"transformer_options": {}})
+def block_without_options(arguments, extra):
+    return extra["original_block"](arguments | {"transformer_options": {}})
 
 def model_without_options(self, *args, transformer_options, **kwargs):
     return type(self).forward_orig(self, *args, **kwargs)

@@ -105,7 +105,7 @@ def test_it_acts_on_every_step_with_the_hosts_kv_cache(comfyui, tensor_options):
 
 
 def test_it_acts_in_a_block_that_a_patch_runs_itself(flux):
-    def own_block(inputs, host):
+    def own_block(inputs, extra):
         names = ("img", "txt", "vec", "pe", "attn_mask", "transformer_options")
         block = flux.model.model.diffusion_model.double_blocks[0]
         return dict(zip(("img", "txt"), block(**{name: inputs.get(name) for name in names}), strict=True))

@@ -176,7 +176,7 @@ def test_autoregressive_wan_is_sparse_over_its_cache_once_its_calls_are_seen(dty
     assert relative_error(tiny.sample(unreached, sampler="ar_video"), expected) < SAME
     assert not last_record(unreached).entries
 
-    # This host gives the cached blocks no options, so no override sees their calls. A hook supplies them here.
+    # ComfyUI 0.30 gives the cached blocks no options, so no override sees their calls. A hook supplies them here.
     wan, given = tiny.model.model.diffusion_model, {}
     wan.register_forward_pre_hook(lambda _, args, kwargs: given.update(kwargs), with_kwargs=True)
     for block in wan.blocks:

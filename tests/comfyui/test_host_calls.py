@@ -1,4 +1,4 @@
-"""Calls as other model families make them, served by a run and judged by the host's own attention."""
+"""Calls as other model families make them, served by a run and judged by ComfyUI's own attention."""
 
 import weakref
 from types import SimpleNamespace
@@ -60,7 +60,7 @@ def randn(*shape, seed=0):
     skip_output_reshape=st.booleans(),
     scale=st.sampled_from([None, 0.05]),
 )
-def test_every_layout_matches_the_host(
+def test_every_layout_matches_comfyuis_attention(
     tensor_options, layout, batch, length, kv_heads, mask_dims, skip_output_reshape, scale
 ):
     if layout == "flat with a 4-D v":

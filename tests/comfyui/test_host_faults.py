@@ -90,7 +90,7 @@ def test_a_deleted_node_is_gone_even_if_its_run_failed(toy, unpatched_clip):
 
 @pytest.fixture
 def sdpa_calls(comfyui, monkeypatch):
-    """The query shapes of the calls that reach the host's own attention."""
+    """The query shapes of the calls that reach ComfyUI's own attention."""
     import comfy.ops
 
     shapes, sdpa = [], comfy.ops.scaled_dot_product_attention

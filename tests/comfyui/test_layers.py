@@ -101,7 +101,7 @@ def test_a_cache_that_runs_the_blocks_from_inside_one_patch_keeps_them_sparse(de
     tiny = deep("Wan Camera")
     blocks = tiny.model.model.diffusion_model.blocks
 
-    def first_block(arguments, host):
+    def first_block(arguments, extra):
         x, keywords = arguments["img"], {"e": arguments["vec"], "freqs": arguments["pe"], "context": arguments["txt"]}
         for block in blocks[::2]:
             x = block(x, **keywords, transformer_options=arguments["transformer_options"])

@@ -1,4 +1,4 @@
-"""What hosts newer than the tested one do to the attention hook, played out on the tested one."""
+"""What newer ComfyUI does to the attention hook, played out on the tested one."""
 
 import pytest
 import torch

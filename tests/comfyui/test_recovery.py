@@ -69,19 +69,19 @@ def test_ten_runs_leave_no_tensor_behind(toy):
 
 
 def test_the_cancel_button_stops_a_call_midway_and_leaves_nothing(toy, monkeypatch, winnow_log):
-    import comfy.model_management as host
+    from comfy import model_management
 
     patched, audit, finished = toy.patch(), attend.audit, []
     expected = toy.sample(patched)
 
     def press_cancel(*args):
-        host.interrupt_current_processing()
+        model_management.interrupt_current_processing()
         finished.append(audit(*args))
 
-    with monkeypatch.context() as patch, pytest.raises(host.InterruptProcessingException):
+    with monkeypatch.context() as patch, pytest.raises(model_management.InterruptProcessingException):
         patch.setattr(attend, "audit", press_cancel)
         toy.sample(patched)
-    assert not finished and not host.processing_interrupted()
+    assert not finished and not model_management.processing_interrupted()
     assert len(toy.record(patched).entries) == 1 and "did nothing" not in winnow_log()[-1]
     assert torch.equal(toy.sample(patched), expected)
 

@@ -69,7 +69,7 @@ def test_heun_is_sparse_in_both_evaluations_of_a_step(toy, model, clip_of, witho
     ("negative_tokens", "forwards", "batch"), [(7, (0, 1), 2), (64, (0, 0, 1, 1), 1)], ids=["batched", "split"]
 )
 def test_cfg_keeps_its_conditions_apart(toy, model, clip_of, without_winnow, negative_tokens, forwards, batch):
-    guided = {"cfg": 3.0, "negative": prompt(negative_tokens, seed=2)}  # the host batches only prompts of like length
+    guided = {"cfg": 3.0, "negative": prompt(negative_tokens, seed=2)}  # ComfyUI batches only prompts of like length
     patched, expected = toy.patch(model, **EVERY_BLOCK), clip_of(model, **guided)
     assert psnr(clip_of(patched, **guided), expected) > SAME
     assert psnr(expected, without_winnow()) < CHANGED

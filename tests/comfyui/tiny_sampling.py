@@ -18,7 +18,7 @@ SAME, SAME_ROW = 0.01, 0.004
 
 
 class Seen(NamedTuple):
-    """The output of one attention call, (batch, queries, channels), and the host's own for the same q, k and v."""
+    """The output of one attention call, (batch, queries, channels), and ComfyUI's own for the same q, k and v."""
 
     out: torch.Tensor
     dense: torch.Tensor

@@ -102,7 +102,7 @@ def hunyuan15_image(draw):
 
 
 def ltx_guided(frames=1, strength=1.0, downscale=1, audio=False):
-    """A guide as the host's own node appends it. A smaller one is spread over whole frames, with gaps."""
+    """A guide as ComfyUI's own node appends it. A smaller one is spread over whole frames, with gaps."""
 
     def inputs(draw):
         from comfy_extras.nodes_lt import LTXVAddGuide

@@ -48,7 +48,7 @@ def at_steps(*steps):
 
 
 def tower(x, options):
-    """A control tower's block: self-attention over as many tokens as the model has, through the host's hook."""
+    """A control tower's block: self-attention over as many tokens as the model has, through ComfyUI's hook."""
     from comfy.ldm.modules.attention import optimized_attention
 
     x = torch.nn.functional.layer_norm(x, x.shape[-1:])
@@ -56,9 +56,9 @@ def tower(x, options):
 
 
 def with_replaced_block(model):
-    def block(arguments, host):
+    def block(arguments, extra):
         control = tower(arguments["img"], arguments["transformer_options"])
-        out = host["original_block"](arguments)["img"]
+        out = extra["original_block"](arguments)["img"]
         return {"img": out + control + tower(out, arguments["transformer_options"])}
 
     clone = model.clone()
