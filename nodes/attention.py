@@ -18,9 +18,8 @@ from ..sampling.settings import (
     Settings,
 )
 
-# "winnow" is an exact match, which puts this node first among the pack's.
 SEARCH_ALIASES = (
-    "winnow, sparse, sparse attention, sage, sage attention, sageattention, fp8, int8, 8-bit attention, sla, "
+    "sparse, sparse attention, sage, sage attention, sageattention, fp8, int8, 8-bit attention, sla, "
     "radial attention, speed up, faster, accelerate"
 )
 

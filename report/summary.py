@@ -32,7 +32,8 @@ class Report:
         if not self.passes:
             return [self._why_empty()]
         speed = Speed.total([one.speed for one in self.passes]).answer(len(self.passes))
-        found = [self._unfinished(), speed, self._closeness(), self._what_to_try(), self._memory(), self._notes()]
+        closeness = None if any(one.ending for one in self.passes) else self._closeness()
+        found = [self._unfinished(), speed, closeness, self._what_to_try(), self._memory(), self._notes()]
         return [answer for answer in found if answer is not None]
 
     @property

@@ -3,6 +3,7 @@
 import { app } from "./comfyui.js";
 import { convertEverything } from "./conversion/convert.js";
 import { loaded, openingHooks, watchOpenings } from "./conversion/opening.js";
+import { rankAttentionFirst, sortTemplates } from "./finding.js";
 import { greyIgnoredInputs } from "./nodes/ignored_inputs.js";
 import { applyPreferences } from "./nodes/new_nodes.js";
 import { addPanel, showPanels } from "./nodes/panels.js";
@@ -11,7 +12,6 @@ import { SETTINGS } from "./settings.js";
 import { element } from "./sidebar/dom.js";
 import { watchPrecisions } from "./sidebar/nodes.js";
 import { sidebarTab } from "./sidebar/tab.js";
-import { sortTemplates } from "./templates.js";
 
 const CONVERT = "Winnow.ConvertAttentionNodes";
 
@@ -24,6 +24,7 @@ app.registerExtension({
   menuCommands: [{ path: ["Edit"], commands: [CONVERT] }],
 
   init: sortTemplates,
+  beforeRegisterVueAppNodeDefs: rankAttentionFirst,
 
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("winnow.css", import.meta.url) }));

@@ -8,7 +8,7 @@ import { findNodes } from "./graph_nodes.js";
 
 const KINDS = {
   WinnowReport: { size: [420, 620], empty: "After a run: how much sooner it finished, how close it is, what to try." },
-  WinnowCompare: { size: [420, 420], empty: "After a run: the two clips beside their difference, and how close they are." },
+  WinnowCompare: { size: [420, 500], empty: "After a run: the two clips beside their difference, and how close they are." },
   WinnowCapture: { size: [320, 330], empty: "After a run: what was saved, and the command that measures it." },
 };
 const MIN_HEIGHT = 140;

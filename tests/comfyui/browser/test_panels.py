@@ -58,6 +58,7 @@ def run(ui, server):
 def edit(ui, script):
     """As one step that Undo takes back."""
     ui.page.evaluate(f"() => {{ app.canvas.emitBeforeChange(); {script}; app.canvas.emitAfterChange(); }}")
+    ui.page.evaluate("app.canvas.setDirty(true, true)")
 
 
 def on_a_node(ui, text):
@@ -86,7 +87,7 @@ def look(request, ui):
     ui.set({NODES_2: False, THEME: "dark"})
 
 
-def test_the_report_and_the_comparison_are_readable_and_outlast_undo_and_a_change_of_tab(ui, server, demo, look):
+def test_the_report_and_the_comparison_are_readable_and_outlast_undo_and_a_change_of_tab(ui, server, look):
     name = open_template(ui, "winnow_demo_compare")
     prompt = run(ui, server)
     assert [list(node["inputs"]) for node in prompt.values() if node["class_type"] == "WinnowReport"] == [["latent"]]
@@ -113,7 +114,7 @@ def test_the_report_and_the_comparison_are_readable_and_outlast_undo_and_a_chang
     ui.command("Comfy.Undo")
     ui.until(f"{REPORT}?.size[0] === 420")
     on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "PSNR")
-    ui.open(demo())
+    open_template(ui, "winnow_demo")
     on_a_node(ui, "After a run")
     ui.page.locator(".workflow-tab").filter(has_text=name).dispatch_event("click")
     on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "PSNR")
@@ -134,11 +135,11 @@ def test_a_bypassed_node_is_called_bypassed_beside_the_earlier_report_and_a_cach
 
 
 def test_a_cancelled_pass_says_so_on_the_node_and_in_the_sidebar(ui):
-    open_template(ui, "winnow_demo", steps=2000)
+    open_template(ui, "winnow_demo", steps=500)
     ui.page.evaluate("app.api.addEventListener('progress', () => app.api.interrupt(), {once: true})")
     ui.queue()
     for place in (on_a_node(ui, "Did not finish"), in_the_sidebar(ui, "Did not finish")):
-        assert re.search(r'"KSampler" was cancelled in step \d+ of 2000', place.inner_text())
+        assert re.search(r'"KSampler" was cancelled in step \d+ of 500', place.inner_text())
 
 
 def test_capture_says_on_its_node_what_it_saved_or_why_nothing(ui, server):

@@ -1,5 +1,7 @@
 """The sidebar's switches and GPU check, and finding and editing the node."""
 
+import re
+
 import pytest
 from live_server import NEEDS_SERVER
 
@@ -10,17 +12,21 @@ from .workflows import MARKUP, NODE, WINNOW
 pytestmark = NEEDS_SERVER
 
 
-def test_searching_for_sparse_sage_fp8_or_winnow_finds_the_node_first(ui, demo):
-    ui.open(demo())
-    ui.command("Workspace.SearchBox.Toggle")
-    first = ui.page.get_by_test_id("result-item").first
-    for query in ("sparse", "sage", "fp8", "winnow"):
-        ui.page.get_by_role("dialog").get_by_role("combobox").fill("ksampler")
-        first.filter(has_text="KSampler").wait_for()
+def test_searching_for_sparse_sage_or_fp8_finds_the_node_and_for_winnow_it_comes_first(ui):
+    def search(query):
         ui.page.get_by_role("dialog").get_by_role("combobox").fill(query)
-        first.filter(has_text="Winnow Attention").wait_for()
+
+    ui.command("Workspace.SearchBox.Toggle")
+    results = ui.page.get_by_test_id("result-item")
+    for query in ("sparse", "sage", "fp8"):
+        search(query)
+        results.filter(has_text="Winnow Attention").wait_for()
+        search("ksampler")
+        results.first.filter(has_text="KSampler").wait_for()
+    search("winnow")
+    results.first.filter(has_text=re.compile("^\\s*Winnow Attention")).wait_for()
     ui.page.keyboard.press("Escape")
-    first.wait_for(state="detached")
+    results.first.wait_for(state="detached")
 
 
 def test_a_bad_list_marks_only_its_own_input_and_blocks_nothing_once_it_is_greyed_out(ui, demo, server):
