@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .diffusers_adapter.api import patch_diffusers
     from .kernels.library.api import (
         Sparsity,
         attention,
@@ -39,11 +40,13 @@ __all__ = [
     "comfy_entrypoint",
     "merge_attention",
     "migrate_workflow",
+    "patch_diffusers",
     "quantize_fp8",
     "sink_attention",
     "unsupported_reason",
 ]
 _HOMES = {
+    ".diffusers_adapter.api": ("patch_diffusers",),
     ".kernels.library.api": (
         "Sparsity",
         "attention",

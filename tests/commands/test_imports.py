@@ -21,6 +21,7 @@ MAY_IMPORT = {
     "migration": set(),
     "sampling": {".kernels", "torch"},
     "report": {".sampling", ".kernels", "numpy", "PIL", "torch"},
+    "diffusers_adapter": {".report", ".sampling", ".kernels", "diffusers", "torch"},
     "patches": {".report", ".sampling", ".kernels", *COMFYUI, *COMFYUIS_PACKAGES},
     "nodes": {".patches", ".report", ".sampling", ".kernels", ".demo", ".migration", *COMFYUI, *COMFYUIS_PACKAGES},
 }

@@ -1,0 +1,1 @@
+"""Runs the self-attention of a diffusers transformer on Winnow."""

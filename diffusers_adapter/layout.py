@@ -1,0 +1,64 @@
+"""The order in which attention sees a forward's tokens, on one GPU or after Ulysses has gathered them."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..sampling.tokens import Grid, Kind, Span, TokenLayout
+
+Part = tuple[Kind | None, int]  # a number of tokens; the kind is None for the picture or video that is being made
+
+
+class Tokens(NamedTuple):
+    """A stream is a tensor of tokens that the model joins to the others only for attention, as Flux does its text."""
+
+    streams: list[list[Part]]
+    grid: Grid | None
+
+    @property
+    def count(self) -> int:
+        return sum(count for stream in self.streams for _, count in stream)
+
+    def layout(self, ranks: int) -> TokenLayout:
+        """Ulysses splits each stream among the ranks, and attention sees all of one rank's tokens before the next's."""
+        spans, at = [], 0
+        for rank in range(ranks):
+            for stream in self.streams:
+                for kind, count in _shard(stream, rank, ranks):
+                    if kind is not None and count:
+                        spans.append(Span(at, at + count, kind))
+                    at += count
+        return TokenLayout(tuple(spans), self.grid)
+
+
+def parts_of(kinds: list[Kind | None]) -> list[Part]:
+    """From each token's kind."""
+    return [(kind, len(list(run))) for kind, run in groupby(kinds)]
+
+
+def grid_of(positions: Tensor) -> Grid | None:
+    """From (tokens, 3) frames, rows and columns. None unless they fill a grid, row by row."""
+    frames, rows, columns = axes = [axis.unique() for axis in positions.unbind(1)]
+    grid = len(frames), len(rows), len(columns)
+    is_full = grid[0] * grid[1] * grid[2] == len(positions)
+    return grid if is_full and torch.equal(torch.cartesian_prod(*axes), positions) else None
+
+
+def longest_ascent(positions: Tensor) -> slice:
+    """The longest run of (tokens, 3) positions in which each follows the one before, row by row."""
+    ascends = positions.diff(dim=0).sign().float() @ torch.tensor([4.0, 2.0, 1.0], device=positions.device) > 0
+    starts = [0, *((~ascends).nonzero().flatten() + 1).tolist()]
+    return max(map(slice, starts, [*starts[1:], len(positions)]), key=lambda run: run.stop - run.start)
+
+
+def _shard(stream: list[Part], rank: int, ranks: int) -> list[Part]:
+    """As `torch.tensor_split` cuts it: the first ranks take the remainder."""
+    each, remainder = divmod(sum(count for _, count in stream), ranks)
+    start, stop = (index * each + min(index, remainder) for index in (rank, rank + 1))
+    parts, at = [], 0
+    for kind, count in stream:
+        parts.append((kind, max(0, min(stop, at + count) - max(start, at))))
+        at += count
+    return parts
