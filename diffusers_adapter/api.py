@@ -15,4 +15,5 @@ def patch_diffusers(transformer: Any, **inputs: Any) -> "DiffusersPatch":
     """
     from .patch import DiffusersPatch
 
+    inputs |= {name: str(inputs[name]) for name in ("dense_steps", "dense_layers") if name in inputs}  # [0, 1] too
     return DiffusersPatch(transformer, Settings.from_inputs(NodeInputs(**inputs)))

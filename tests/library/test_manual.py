@@ -12,5 +12,5 @@ def test_the_examples_run_in_order_and_use_every_name(full_speed):
     names = {}
     for example in re.findall(r"^```python\n(.*?)^```", MANUAL.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE):
         exec(example, names)
-    assert set(winnow_attention.__all__) - names.keys() == {"comfy_entrypoint"}
+    assert set(winnow_attention.__all__) - names.keys() == {"comfy_entrypoint", "patch_diffusers"}
     assert names["out"].isfinite().all()

@@ -1,0 +1,14 @@
+"""These tests need the optional diffusers, which scripts/test installs on the Pythons that it supports."""
+
+import importlib.util
+
+import pytest
+import torch
+
+collect_ignore_glob = [] if importlib.util.find_spec("diffusers") else ["*.py"]
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield

@@ -1,0 +1,194 @@
+"""patch_diffusers on single forwards of diffusers' own transformers."""
+
+import diffusers
+import pytest
+import torch
+from diffusers.models import attention_dispatch
+from hypothesis import given
+from hypothesis import strategies as st
+from numerics import DEVICE, error
+from tiny_diffusers import CASES, CLOSE, EVERY_BLOCK, LAYERS, SPARSE, flux_kontext, hunyuan_video, ltx, sparse_calls, wan
+
+from winnow_attention import patch_diffusers
+from winnow_attention.diffusers_adapter.families import FAMILIES
+from winnow_attention.diffusers_adapter.layout import Tokens
+from winnow_attention.kernels.spec.spans import merged
+from winnow_attention.sampling.causes import Cause
+
+
+def test_every_known_transformer_has_a_case():
+    assert {type(make().model).__name__ for make in CASES} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("make", CASES)
+def test_keeping_every_block_equals_the_unpatched_model(make):
+    case = make()
+    dense = case()
+    with patch_diffusers(case.model, **EVERY_BLOCK) as patch:
+        assert error(case(), dense) < CLOSE
+    assert [call.density for call in patch.record.entries] == [pytest.approx(1)] * case.calls
+
+
+@pytest.mark.parametrize("make", CASES)
+def test_only_the_main_attention_is_sparse_its_plans_are_reused_and_removal_is_exact(make):
+    case = make()
+    dense, keys = case(), list(case.model.state_dict())
+    later = case.inputs["timestep"] * (1.0005 if "position_ids" in case.inputs else 0.9)  # MiniMax-H3's rise
+    with patch_diffusers(case.model, **SPARSE) as patch:
+        assert not torch.equal(case(), dense)
+        case(timestep=later)
+    calls = patch.record.entries
+    assert calls == sparse_calls(patch) and {call.layer for call in calls} == set(range(LAYERS))
+    assert [(call.step, call.planned) for call in calls] == [(0, True)] * case.calls + [(1, False)] * case.calls
+    assert {call.token_layout for call in calls} == {case.layout}
+    assert {call.protected for call in calls} == {merged(span[:2] for span in case.layout.spans)}
+    assert all(call.density < 0.9 and call.error > 0 for call in calls)
+    assert torch.equal(case(), dense) and list(case.model.state_dict()) == keys
+
+
+def test_masked_text_has_no_effect_on_sparse_attention():
+    case = hunyuan_video()
+    padded, reworded = (case.inputs["encoder_hidden_states"].clone() for _ in range(2))
+    padded[:, 4:], reworded[:, :4] = 3, 3
+    with patch_diffusers(case.model, **EVERY_BLOCK):
+        assert error(case(encoder_hidden_states=padded), case()) < CLOSE
+        assert error(case(encoder_hidden_states=reworded), case()) > CLOSE
+
+
+@pytest.mark.parametrize("make", [wan, flux_kontext])
+def test_the_window_method_gets_the_grid(make):
+    case = make()
+    with patch_diffusers(case.model, **SPARSE, method="window") as patch:
+        case()
+    assert len(sparse_calls(patch)) == LAYERS and patch.record.notes == []
+
+
+def test_positional_arguments_are_read_as_keywords_are():
+    case = ltx()
+    names = "hidden_states", "encoder_hidden_states", "timestep", "encoder_attention_mask"
+    with patch_diffusers(case.model, **SPARSE) as patch:
+        case.model(*(case.inputs[name] for name in names), *case.layout.grid)
+    assert [call.token_layout for call in sparse_calls(patch)] == [case.layout] * LAYERS
+
+
+def test_a_short_clip_is_untouched_at_the_defaults_and_the_user_is_told():
+    case = wan()
+    dense = case()
+    with pytest.warns(RuntimeWarning, match="240 tokens, too few"), patch_diffusers(case.model) as patch:
+        assert patch.report() == "The transformer has not run since it was patched."
+        assert torch.equal(case(), dense)
+    assert "Unchanged" in patch.report()
+
+
+def test_another_backend_keeps_the_calls_that_are_not_sparse(monkeypatch):
+    case, lengths = wan(), []
+
+    def sage(query, key, value, **options):
+        lengths.append(key.shape[1])
+        return (torch.einsum("bqhd,bkhd->bhqk", query, key).softmax(3) @ value.transpose(1, 2)).transpose(1, 2)
+
+    name = attention_dispatch.AttentionBackendName.SAGE
+    monkeypatch.setitem(attention_dispatch._AttentionBackendRegistry._backends, name, sage)
+    for processor in case.model.attn_processors.values():
+        processor._attention_backend = name
+    with patch_diffusers(case.model, **SPARSE, dense_layers=[-1]) as patch:
+        case()
+    assert lengths == [6, 240, 6]
+    assert [call.why_dense for call in patch.record.entries] == [None, Cause.IN_DENSE_LAYERS]
+    assert {processor._attention_backend for processor in case.model.attn_processors.values()} == {name}
+
+
+def test_autocast_gives_winnow_the_precision_that_sdpa_would_have_had():
+    case = flux_kontext()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        dense = case()
+        with patch_diffusers(case.model, **EVERY_BLOCK) as patch:
+            assert error(case(), dense) < 0.02
+    assert len(sparse_calls(patch)) == LAYERS
+
+
+def test_training_runs_dense_and_says_so():
+    case = wan()
+    with torch.enable_grad():
+        dense = case()
+        with pytest.warns(RuntimeWarning, match="no gradients"), patch_diffusers(case.model, **SPARSE):
+            out = case()
+        out.sum().backward()
+    assert torch.equal(out, dense) and case.model.blocks[0].attn1.to_q.weight.grad.any()
+
+
+def test_a_processor_that_never_calls_sdpa_is_reported():
+    case = wan()
+
+    class Skipping:
+        def __call__(self, attention, hidden_states, *others, **options):
+            return hidden_states
+
+    with pytest.warns(RuntimeWarning, match="No attention call reached"), patch_diffusers(case.model, **SPARSE):
+        case.model.set_attn_processor(Skipping())
+        case()
+
+
+def test_inputs_that_winnow_cannot_read_raise_the_models_own_error():
+    case = ltx()
+    with patch_diffusers(case.model, **SPARSE), pytest.warns(RuntimeWarning, match="could not read"):
+        with pytest.raises(TypeError, match="arange"):
+            case(num_frames=None)
+
+
+def test_patching_again_replaces_the_earlier_patch():
+    case = wan()
+    dense = case()
+    first, second = patch_diffusers(case.model, **SPARSE), patch_diffusers(case.model, **EVERY_BLOCK)
+    first.remove()
+    case()
+    second.remove()
+    assert first.record is None and len(second.record.entries) == LAYERS
+    assert torch.equal(case(), dense)
+
+
+def test_removal_leaves_a_later_hook_on_the_same_attention_working():
+    case = wan()
+    dense, patch = case(), patch_diffusers(case.model, **SPARSE)
+    plain = wan()
+    for model in (case.model, plain.model):
+        hook = diffusers.hooks.layer_skip.AttentionProcessorSkipHook(lambda module, states, *rest: states * 0)
+        diffusers.hooks.HookRegistry.check_if_exists_or_initialize(model.blocks[0].attn1).register_hook(hook, "skip")
+    patch.remove()
+    assert torch.equal(case(), plain()) and not torch.equal(case(), dense)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"quality": "best"}, "quality cannot be 'best'"),
+        ({"qualty": "high"}, "qualty"),
+        ({"dense_steps": "0, -1"}, "Give patch_diffusers the pipeline"),
+        ({"dense_layers": [0.5]}, "dense_layers.*'0-2, 7, -1'"),
+    ],
+)
+def test_a_bad_input_is_refused_and_the_model_is_left_alone(inputs, message):
+    model = wan().model
+    with pytest.raises((TypeError, ValueError), match=message):
+        patch_diffusers(model, **inputs)
+    assert not model._forward_pre_hooks
+
+
+@pytest.mark.parametrize("target", [torch.nn.Linear(1, 1), None, "Wan-AI/Wan2.1"])
+def test_an_unknown_model_is_refused_with_the_known_ones(target):
+    with pytest.raises(TypeError, match=f"cannot patch a {type(target).__name__}.*WanTransformer3DModel"):
+        patch_diffusers(target)
+
+
+PARTS = st.tuples(st.sampled_from([None, "text", "audio", "reference"]), st.integers(0, 9))
+
+
+@given(st.lists(st.lists(PARTS, max_size=3), min_size=1, max_size=2), st.integers(1, 4))
+def test_spans_follow_their_tokens_through_ulysses(streams, ranks):
+    kinds = [[kind for kind, count in stream for _ in range(count)] for stream in streams]
+    shards = [torch.arange(len(stream)).tensor_split(ranks) for stream in kinds]
+    due = [kinds[stream][at] for rank in range(ranks) for stream in range(len(kinds)) for at in shards[stream][rank]]
+    found = [None] * len(due)
+    for start, stop, kind in Tokens(streams, None).layout(ranks).spans:
+        found[start:stop] = [kind] * (stop - start)
+    assert found == due
