@@ -22,8 +22,8 @@ from ..kernels.spec.call import wants_gradients
 from ..sampling.call import AttentionCall
 from .families import Family, Inputs
 
-# A CUDA graph would replay one step's route.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
+NATIVE = AttentionBackendName.NATIVE.value
+_TAGS = (torch.Tag.cudagraph_unsafe,)  # a CUDA graph would replay one step's route
 _numbers = itertools.count()
 _hooks: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
@@ -113,17 +113,19 @@ class _AttentionHook(ModelHook):
             return forward(*args, **kwargs)
         chosen = getattr(processor, "_attention_backend", None)
         backend = chosen or _AttentionBackendRegistry.get_active_backend()[0]
-        # Other backends do not call SDPA. They get back the calls that Winnow passes through.
-        processor._attention_backend = AttentionBackendName.NATIVE
+        backend = backend.value if isinstance(backend, AttentionBackendName) else backend
+        if backend != NATIVE:  # it may not call SDPA. It gets back the calls that Winnow passes through
+            processor._attention_backend = NATIVE
         try:
-            with _TakeSdpa(self, backend if type(backend) is str else backend.value):
+            with _TakeSdpa(self, backend):
                 return forward(*args, **kwargs)
         finally:
-            processor._attention_backend = chosen
+            if backend != NATIVE:
+                processor._attention_backend = chosen
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, backend: str) -> Tensor:
         call = AttentionCall(q, k, v, mask, scale)
-        out = self.transformer.listener.attend(call, self.layer, other_backend="native" not in backend)
+        out = self.transformer.listener.attend(call, self.layer, other_backend=NATIVE not in backend)
         if out is not None:
             return out
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))

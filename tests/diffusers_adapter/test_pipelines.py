@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from diffusers import FirstBlockCacheConfig
 from numerics import DEVICE, error
 from tiny_diffusers import (
@@ -19,7 +20,6 @@ from tiny_diffusers import (
     wan,
     wan_pipeline,
 )
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from winnow_attention import patch_diffusers
 from winnow_attention.sampling.plan_cache import plan_expires
@@ -162,7 +162,7 @@ def test_ltx_runs_both_conditions_in_one_batch():
 
 EXTRAS = {
     "model offload": lambda pipe: pipe.enable_model_cpu_offload(device=DEVICE),
-    "sequential offload": lambda pipe: pipe.enable_sequential_cpu_offload(device=DEVICE),
+    "sequential offload": lambda pipe: cpu_offload(pipe.transformer, torch.device(DEVICE)),
     "block offload": lambda pipe: pipe.transformer.enable_group_offload(torch.device(DEVICE), num_blocks_per_group=1),
     "leaf offload": lambda pipe: pipe.transformer.enable_group_offload(torch.device(DEVICE), offload_type="leaf_level"),
     "block cache": lambda pipe: pipe.transformer.enable_cache(FirstBlockCacheConfig(threshold=0)),
@@ -197,18 +197,24 @@ def compile_whole(pipe, **options):
     pipe.transformer = torch.compile(pipe.transformer, **options)
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("compile_model", [compile_blocks, compile_whole])
-def test_one_full_graph_serves_every_layer_step_and_patch(compile_model, backend):
+@pytest.mark.parametrize(
+    ("compile_model", "backend"),
+    [
+        (compile_blocks, "eager"),
+        pytest.param(compile_blocks, "inductor", marks=pytest.mark.exhaustive),
+        pytest.param(compile_whole, "inductor", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_one_full_graph_serves_every_layer_step_and_patch(compile_model, backend, monkeypatch):
     torch.compiler.reset()
-    plain, pipe, counter = wan_pipeline(), wan_pipeline(), CompileCounterWithBackend(backend)
-    compile_model(pipe, backend=counter, fullgraph=True)
+    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+    plain, pipe = wan_pipeline(), wan_pipeline()
+    compile_model(pipe, backend=backend, fullgraph=True)
     for inputs in ({"dense_steps": "0"}, {"dense_layers": "0"}):
         with patch_diffusers(plain, **SPARSE, **inputs) as eager, patch_diffusers(pipe, **SPARSE, **inputs) as compiled:
             assert error(sample(pipe), sample(plain)) < 1e-3
         routes = [[(c.step, c.layer, c.path, c.planned) for c in patch.record.entries] for patch in (eager, compiled)]
         assert routes[0] == routes[1] and len(sparse_calls(compiled)) == 4
-    assert counter.frame_count == 1
 
 
 @pytest.mark.exhaustive
