@@ -23,6 +23,7 @@ COMMANDS = {  # Each module has `add_arguments` and `run`.
     "project": (".speed.projection", "the same calls, projected onto an RTX 3090, 4090 and 5090"),
     "count": (".speed.count", "the process that project runs under Nsight Compute"),
     "step": (".speed.step", "whole sampling steps in ComfyUI, with random weights at real sizes"),
+    "diffusers": (".speed.diffusers_step", "whole steps of diffusers' Wan 1.3B, with and without patch_diffusers"),
     "overhead": (".speed.overhead", "the time added to a call that the node passes on"),
     "first-run": (".speed.first_run", "the time spent compiling with an empty cache"),
     "library": (".speed.library", "the FP8 modes and FusedSelfAttention"),

@@ -54,7 +54,11 @@ def _ltx(config: Any, inputs: Inputs) -> Tokens:
         return Tokens([[(None, count)]], (int(inputs["num_frames"]), int(inputs["height"]), int(inputs["width"])))
     positions = coordinates[0].reshape(3, count, -1)[..., 0].T.cpu()  # LTX-2 gives each patch's start and end
     video = longest_ascent(positions)
-    parts: list[Part] = [("reference", video.start), (None, video.stop - video.start), ("reference", count - video.stop)]
+    parts: list[Part] = [
+        ("reference", video.start),
+        (None, video.stop - video.start),
+        ("reference", count - video.stop),
+    ]
     return Tokens([parts], grid_of(positions[video]))
 
 

@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 
 from ..clips.jobs import CPU_GRID, GRID, Grid
 
+STEPS = 5  # The first is not timed. At the node's defaults one of the others plans again.
+# Random weights give attention no structure, so a usual limit would make every head dense. None reaches this one.
+FIXED_TENTH: dict[str, Any] = {"quality": "custom", "density": 0.1, "error_limit": 100.0, "min_tokens": 0}
+
 
 class ModelSize(NamedTuple):
     supported: str  # its class in comfy.supported_models

@@ -19,12 +19,9 @@ from ...cli.bench.measure import now, require_finite
 from ...nodes import WinnowAttention
 from ...patches.install import last_record
 from ..session import Row
-from .model_sizes import ModelSize
+from .model_sizes import FIXED_TENTH, STEPS, ModelSize
 from .overhead import OVERRIDE
 
-STEPS = 5  # The first is not timed. At the node's defaults one of the others plans again.
-# Random weights give attention no structure, so a usual limit would make every head dense. None reaches this one.
-FIXED_TENTH = {"quality": "custom", "density": 0.1, "error_limit": 100.0, "min_tokens": 0}
 NODE_INPUTS: dict[str, dict[str, Any]] = {
     "winnow": FIXED_TENTH,
     "winnow-sla": FIXED_TENTH | {"method": "sla", "error_limit": 0.0},

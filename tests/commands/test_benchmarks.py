@@ -152,6 +152,7 @@ def test_targets_that_share_a_measurement_share_one_process():
         "--geforce calls --input ltx tenfold --only sdpa balanced balanced-kept renewed-plan --rounds 1",
         "count --only sdpa balanced first-plan",
         "step --models wan1.3b h3 --layers 1 --only unpatched winnow winnow-sla",
+        "diffusers",
         "overhead",
         "first-run",
         "library",
@@ -160,6 +161,8 @@ def test_targets_that_share_a_measurement_share_one_process():
 def test_a_command_runs_to_its_end_with_no_failed_row(tmp_path, command):
     if "start-frame" in command and not importlib.util.find_spec("skimage"):
         pytest.skip("needs scikit-image")
+    if command == "diffusers" and not importlib.util.find_spec("diffusers"):
+        pytest.skip("needs diffusers")
     run = [sys.executable, PACK / "benchmarks" / "run", f"--cache={tmp_path}", *command.split()]
     done = subprocess.run(run, env=without_interpreter(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from diffusers import ContextParallelConfig
 from diffusers.models import attention_dispatch
 from manual_examples import FOR_A_TINY_CLIP, SEVERAL_GPUS, run_example
-from tiny_diffusers import EVERY_BLOCK, SPARSE, flux_kontext, ltx, minimax_h3, sample, wan, wan_pipeline
+from tiny_diffusers import EVERY_BLOCK, SPARSE, flux_kontext, ltx_with_a_guide, minimax_h3, sample, wan, wan_pipeline
 
 from winnow_attention import patch_diffusers
 
@@ -48,7 +48,7 @@ torch.set_grad_enabled(False)
 torch.accelerator.device_count = lambda: 1  # diffusers divides by it
 results = {"manual": the_manuals_example()}
 results["wan"] = split_and_alone(wan(), SPARSE, ulysses_degree=2)
-results["ltx"] = split_and_alone(ltx(), SPARSE, ulysses_degree=2)
+results["ltx"] = split_and_alone(ltx_with_a_guide(), SPARSE, ulysses_degree=2)
 results["minimax_h3"] = split_and_alone(minimax_h3(), SPARSE, ulysses_degree=2)
 results["flux"] = split_and_alone(flux_kontext(), EVERY_BLOCK, ulysses_degree=2)
 attention_dispatch._native_attention_forward_op = sdpa_with_lse

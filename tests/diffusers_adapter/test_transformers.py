@@ -7,7 +7,18 @@ from diffusers.models import attention_dispatch
 from hypothesis import given
 from hypothesis import strategies as st
 from numerics import DEVICE, error
-from tiny_diffusers import CASES, CLOSE, EVERY_BLOCK, LAYERS, SPARSE, flux_kontext, hunyuan_video, ltx, sparse_calls, wan
+from tiny_diffusers import (
+    CASES,
+    CLOSE,
+    EVERY_BLOCK,
+    LAYERS,
+    SPARSE,
+    flux_kontext,
+    hunyuan_video,
+    ltx,
+    sparse_calls,
+    wan,
+)
 
 from winnow_attention import patch_diffusers
 from winnow_attention.diffusers_adapter.families import FAMILIES

@@ -1,0 +1,77 @@
+"""Whole steps of diffusers' Wan at the 1.3B size, with random weights: unpatched, and with `patch_diffusers`."""
+
+import argparse
+import statistics
+
+import torch
+
+from diffusers import WanTransformer3DModel
+
+from ...cli.bench.measure import now, require_finite
+from ...diffusers_adapter.api import patch_diffusers
+from ..session import Row, Session
+from .model_sizes import FIXED_TENTH, MODELS, STEPS, ModelSize
+
+NOTE = (
+    "Random weights, so this shows speed and not quality; Winnow's density is fixed at a tenth, and its audit runs. "
+    "All layers, bf16, CFG 1, the mean of four steps after the first. VRAM is PyTorch's peak, in GB."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(session: Session, args: argparse.Namespace) -> None:
+    size = MODELS["wan1.3b"] if session.on_gpu else MODELS["wan1.3b"].tiny()
+    model = _random_wan(size, session.device)
+    with session.table("diffusers", NOTE) as table:
+        unpatched = None
+        with table.row(model="wan1.3b", name="unpatched") as row:
+            row |= _sample(model, size)
+            unpatched = row["seconds"]
+        with table.row(model="wan1.3b", name="winnow") as row:
+            row |= _sample_with_winnow(model, size)
+            row["speed"] = unpatched and unpatched / row["seconds"]
+
+
+def _random_wan(size: ModelSize, device: torch.device) -> WanTransformer3DModel:
+    """Its weights have the types that `from_pretrained` gives them."""
+    torch.manual_seed(0)
+    with device:
+        heads, width = size.config["num_heads"], size.config["ffn_dim"]
+        model = WanTransformer3DModel(num_attention_heads=heads, ffn_dim=width, num_layers=size.layers).eval()
+    for name, weight in model.named_parameters():
+        if device.type == "cuda" and set(name.split(".")).isdisjoint(model._keep_in_fp32_modules):
+            weight.data = weight.data.bfloat16()
+    return model
+
+
+def _sample_with_winnow(model: WanTransformer3DModel, size: ModelSize) -> Row:
+    """The row gets figures only if every self-attention call was sparse."""
+    with patch_diffusers(model, **FIXED_TENTH) as patch:
+        _sample(model, size)  # This compiles the kernels, those of a later step's plan included.
+        row = _sample(model, size)
+    assert patch.record is not None
+    calls = patch.record.entries
+    densities = [call.density for call in calls if call.density is not None]
+    if len(densities) != size.layers * STEPS:
+        raise RuntimeError(f"It served {len(densities)} of {size.layers * STEPS} calls. {patch.report()}")
+    plans = sum(call.planned for call in calls if call.step) // size.layers
+    return row | {"precision": calls[-1].precision, "plans": plans, "density": statistics.fmean(densities)}
+
+
+def _sample(model: WanTransformer3DModel, size: ModelSize) -> Row:
+    device, dtype = model.patch_embedding.weight.device, model.patch_embedding.weight.dtype
+    frames, rows, columns = size.grid
+    torch.manual_seed(0)
+    latent = torch.randn(1, 16, frames, 2 * rows, 2 * columns, device=device)
+    text, step_ends = torch.randn(1, *size.text, device=device, dtype=dtype), []
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    for timestep in torch.linspace(1000, 1000 / STEPS, STEPS, device=device):
+        latent = latent - model(latent.to(dtype), timestep[None], text).sample / STEPS
+        step_ends.append(now(device))
+    require_finite(latent)
+    row: Row = {"tokens": size.tokens, "seconds": (step_ends[-1] - step_ends[0]) / (STEPS - 1)}
+    return row | {"vram": torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else None}
