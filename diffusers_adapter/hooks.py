@@ -1,7 +1,7 @@
 """Takes the SDPA call beneath a transformer's attention processors.
 
-The processors stay, so fused projections, adapters and Ulysses' exchange of heads all still run. Under torch.compile each
-hook becomes one op, which finds its hook by number when it runs: a graph holds nothing of a step, a layer or a patch.
+The processors stay, so fused projections, adapters and Ulysses' exchange of heads all still run. Under torch.compile
+each hook becomes an op that finds the hook by number as it runs: a graph holds nothing of a step, a layer or a patch.
 """
 
 import inspect

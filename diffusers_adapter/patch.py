@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.library.fallback import warn_once
-from ..report.passes import PassReport
+from ..report.answer import counted
+from ..report.passes import MEASURE_IT, PassReport
 from ..sampling.call import AttentionCall, CallSite, Forward
 from ..sampling.causes import Cause
 from ..sampling.layers import uncompiled
@@ -70,7 +71,9 @@ class DiffusersPatch:
         if (record := self.record) is None:
             return NOT_RUN
         one = PassReport.of(record, str(record.family))
-        return "\n".join([one.title(1), one.closeness.text, *one.warnings, *one.suggestions, *one.lines])
+        title = f"{one.name}, {one.preset}, {counted(one.steps, 'step')}."
+        closeness = one.closeness.text.removesuffix(f" {MEASURE_IT}")  # which names a node
+        return "\n".join([title, closeness, *one.warnings, *one.suggestions, *one.lines])
 
     def remove(self) -> None:
         """The model then computes exactly what it did before. The latest report stays."""

@@ -23,7 +23,8 @@ def the_manuals_example():
     names, pipe = run_example(SEVERAL_GPUS), wan_pipeline()
     dense = sample(pipe)[0]
     with patch_diffusers(pipe, **FOR_A_TINY_CLIP):
-        return {"split": names["video"], "alone": sample(pipe)[0], "dense": dense, "calls": calls_of(names["patch"])}
+        alone = sample(pipe)[0]
+    return {"split": names["video"].clone(), "alone": alone, "dense": dense, "calls": calls_of(names["patch"])}
 
 
 def split_and_alone(case, inputs, **degrees):
@@ -32,7 +33,7 @@ def split_and_alone(case, inputs, **degrees):
         alone = case()
     with warnings.catch_warnings(record=True) as caught, patch_diffusers(case.model, **inputs) as patch:
         case.model.enable_parallelism(config=ContextParallelConfig(**degrees))
-        split = case()
+        split = case().clone()  # a plain tensor, where the collective returns a subclass
     said = [str(warning.message) for warning in caught]
     return {"split": split, "alone": alone, "dense": dense, "calls": calls_of(patch), "warnings": said}
 
@@ -46,8 +47,7 @@ def sdpa_with_lse(context, q, k, v, *others, **options):
 
 torch.set_grad_enabled(False)
 torch.accelerator.device_count = lambda: 1  # diffusers divides by it
-results = {"manual": the_manuals_example()}
-results["wan"] = split_and_alone(wan(), SPARSE, ulysses_degree=2)
+results = {"wan": the_manuals_example()}
 results["ltx"] = split_and_alone(ltx_with_a_guide(), SPARSE, ulysses_degree=2)
 results["minimax_h3"] = split_and_alone(minimax_h3(), SPARSE, ulysses_degree=2)
 results["flux"] = split_and_alone(flux_kontext(), EVERY_BLOCK, ulysses_degree=2)

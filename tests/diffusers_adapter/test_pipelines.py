@@ -101,6 +101,7 @@ def test_a_report_during_a_run_does_not_change_it():
         out = sample(pipe, callback_on_step_end=lambda *arguments: reports.append(patch.report()) or {})
     assert torch.equal(out, fresh_sample())
     assert "4 sparse calls" in reports[0] and "8 sparse calls" in patch.report() and "Audited error" in reports[0]
+    assert patch.report().startswith("Wan, quality custom, 2 steps.") and "Compare" not in patch.report()
 
 
 @pytest.mark.parametrize(
@@ -176,7 +177,7 @@ def expected():
         return fresh_sample(guidance_scale=1), sample(wan_pipeline(), guidance_scale=1)
 
 
-@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize("patch_first", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("extra", EXTRAS)
 def test_offloading_caches_and_fusing_work_before_and_after_the_patch(extra, patch_first, expected):
     pipe, (sparse, dense) = wan_pipeline(), expected

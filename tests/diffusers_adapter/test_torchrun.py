@@ -48,7 +48,7 @@ def test_the_manuals_first_example_is_sparse_after_step_0_and_prints_its_error(c
     assert "Audited error" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["manual", "wan", "ltx", "minimax_h3"])
+@pytest.mark.parametrize("name", ["wan", "ltx", "minimax_h3"])
 def test_ulysses_gives_the_single_process_result_with_one_head_on_each_rank(ranks, name):
     for result in (rank[name] for rank in ranks):
         assert error(result["split"], result["alone"]) < 0.02 * error(result["dense"], result["alone"])

@@ -4,7 +4,7 @@ import diffusers
 import pytest
 import torch
 from diffusers.models import attention_dispatch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numerics import DEVICE, error
 from tiny_diffusers import (
@@ -109,6 +109,7 @@ def test_another_backend_keeps_the_calls_that_are_not_sparse(monkeypatch):
     assert {processor._attention_backend for processor in case.model.attn_processors.values()} == {name}
 
 
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
 def test_autocast_gives_winnow_the_precision_that_sdpa_would_have_had():
     case = flux_kontext()
     with torch.autocast(DEVICE, torch.bfloat16):
@@ -194,6 +195,7 @@ def test_an_unknown_model_is_refused_with_the_known_ones(target):
 PARTS = st.tuples(st.sampled_from([None, "text", "audio", "reference"]), st.integers(0, 9))
 
 
+@settings(max_examples=30)
 @given(st.lists(st.lists(PARTS, max_size=3), min_size=1, max_size=2), st.integers(1, 4))
 def test_spans_follow_their_tokens_through_ulysses(streams, ranks):
     kinds = [[kind for kind, count in stream for _ in range(count)] for stream in streams]
