@@ -49,7 +49,7 @@ class TransformerHooks:
         stack = getattr(model, family.stacks[0])
         if earlier := HookRegistry.check_if_exists_or_initialize(stack).get_hook(_RunEnd.name):
             earlier.listener.remove()
-        self._registered: list[tuple[nn.Module, Any]] = [(stack, _RunEnd(listener))]
+        self._registered: list[tuple[Any, Any]] = [(stack, _RunEnd(listener))]
         for layer, modules in enumerate(self.layers):
             self._registered += [(module, _AttentionHook(self, layer)) for module in modules]
         for module, hook in self._registered:

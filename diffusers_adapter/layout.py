@@ -18,7 +18,7 @@ class Tokens(NamedTuple):
     grid: Grid | None
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         return sum(count for stream in self.streams for _, count in stream)
 
     def layout(self, ranks: int) -> TokenLayout:

@@ -103,7 +103,7 @@ class DiffusersPatch:
             run.record.winner = GRADIENTS
         # Wan 2.2's two transformers share a run, but not their plans.
         forward = run.begin_forward(schedule.move_to(position), inputs["hidden_states"], window=id(hooks))
-        self._current = CurrentForward(forward, tokens.layout(ulysses), tokens.count)
+        self._current = CurrentForward(forward, tokens.layout(ulysses), tokens.length)
 
     def attend(self, call: AttentionCall, layer: int, other_backend: bool) -> Tensor | None:
         """None to pass the call through. A processor may also attend to an adapter's tokens, or to a cache."""
