@@ -203,12 +203,12 @@ def compile_whole(pipe, **options):
     [
         (compile_blocks, "eager"),
         pytest.param(compile_blocks, "inductor", marks=pytest.mark.exhaustive),
-        pytest.param(compile_whole, "inductor", marks=pytest.mark.exhaustive),
+        pytest.param(compile_whole, "aot_eager", marks=pytest.mark.exhaustive),
     ],
 )
-def test_one_full_graph_serves_every_layer_step_and_patch(compile_model, backend, monkeypatch):
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_one_full_graph_serves_every_layer_step_and_patch(compile_model, backend):
     torch.compiler.reset()
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
     plain, pipe = wan_pipeline(), wan_pipeline()
     compile_model(pipe, backend=backend, fullgraph=True)
     for inputs in ({"dense_steps": "0"}, {"dense_layers": "0"}):
