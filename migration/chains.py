@@ -22,11 +22,13 @@ def resolve_chains(document: Any, rewrites: dict[Any, NodeRewrite], unconverted:
     sparse = [node for node, rewrite in running.items() if rewrite.is_sparse]
     quantised = [node for node, rewrite in running.items() if rewrite.values["precision"] != "16-bit"]
 
-    after_sparse = _reached([*sparse, *(node for node in present if node.sparsity)], forwards)
+    sparse += [node for node in present if node.sparsity]
+    after_sparse, before_sparse = _reached(sparse, forwards), _reached(sparse, backwards)
     before_dense = _reached([node for node in present if not node.sparsity], backwards)
     after_quantised = _reached(quantised, forwards)
     with_unconverted = _reached(unconverted, forwards) | _reached(unconverted, backwards)
     for node, rewrite in running.items():
+        rewrite.before_sparse = node.key in before_sparse
         if rewrite.is_sparse:
             if node.key in before_dense:
                 rewrite.remarks.append(f"A later {TITLE} switches its sparsity off: bypass that one")

@@ -42,10 +42,13 @@ def _what_to_expect(rewrite: NodeRewrite) -> str:
         return "It was switched off and stays off, so the picture and the speed do not change"
     if not rewrite.is_sparse:
         picture = "the same" if values["precision"] == "16-bit" else "nearly the same"
-        return (
-            f"Sparsity is off, so nothing is skipped and the picture stays {picture}. "
-            "For more speed, you can now switch sparsity on"
+        speed = "" if rewrite.conversion.differences else ", at a similar speed"  # a difference says how it changes
+        advice = (
+            "A later node switches sparsity on"
+            if rewrite.before_sparse
+            else "For more speed, you can now switch sparsity on"
         )
+        return f"Its sparsity is off, so the picture stays {picture}{speed}. {advice}"
     if values["quality"] != "custom":
         return (
             f"Its quality is {values['quality']}: density {DEFAULTS['density']:g}, and more where the picture needs "

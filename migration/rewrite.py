@@ -55,6 +55,7 @@ class NodeRewrite:
     densities: list[Any] = field(default_factory=list)  # one for each combination of fed values
     remarks: list[str] = field(default_factory=list)
     bypassed: bool = False
+    before_sparse: bool = False  # a later node on the same model decides sparsity
 
     @property
     def inputs(self) -> dict[str, Any]:

@@ -1,20 +1,23 @@
 """Finds room on the canvas for a WinnowAttention, which is larger than most of the nodes that it replaces."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .ui_graph import by_name, listed, objects
 
-SIZE = (300, 370)  # with every widget showing
+SIZE = (270, 370)  # the least that shows every widget
 _COLLAPSED_WIDTH = 200
 _TITLE_HEIGHT = 30  # the title bar is drawn above a node's position
 _CELL = 500  # of the grid that indexes the nodes
 _LARGEST = 5000  # a side counts up to this length, which bounds the work for each node
 _FARTHEST = 1e9
-_STEPS = range(-600, 601, 50)
-_OFFSETS = sorted(itertools.product(_STEPS, _STEPS), key=lambda offset: offset[0] ** 2 + offset[1] ** 2)
+_GAP = 10  # around a node that is moved
+_STEPS = range(-500, 501, 50)
+_OFFSETS = sorted(itertools.product(_STEPS, _STEPS), key=lambda offset: math.hypot(*offset))
+_SHORT_OFFSETS = [offset for offset in _OFFSETS if math.hypot(*offset) <= 200]  # farther, and the user would lose it
 
 
 class Box(NamedTuple):
@@ -31,6 +34,9 @@ class Box(NamedTuple):
         x, y = (other.left + other.right) / 2, (other.top + other.bottom) / 2
         return self.left <= x < self.right and self.top <= y < self.bottom
 
+    def with_gap(self) -> "Box":
+        return Box(self.left - _GAP, self.top - _GAP, self.right + _GAP, self.bottom + _GAP)
+
     def cells(self) -> Iterator[tuple[int, int]]:
         columns = range(int(self.left // _CELL), int(min(self.right, self.left + _LARGEST) // _CELL) + 1)
         rows = range(int(self.top // _CELL), int(min(self.bottom, self.top + _LARGEST) // _CELL) + 1)
@@ -45,35 +51,45 @@ class Canvas:
         for node in objects(graph, "nodes"):
             self._add(node)
 
-    def place(self, node: dict[str, Any], old: dict[str, Any]) -> None:
-        """Put `node` on the free spot nearest to `old`, which may be the node itself.
-
-        It stays in the groups of `old`, since people bypass nodes by their group. With no room, it is collapsed.
-        """
-        groups = self._groups_of(_box(old))
-        for cell in _box(node).cells():
+    def resize(self, node: dict[str, Any]) -> None:
+        """Give a converted node its size. If it would then cover another, it is moved a little, or else collapsed."""
+        old = _box(node)
+        for cell in old.cells():
             self._boxes[cell].pop(id(node), None)
-        x, y = _numbers(old, "pos", 2)
-        node["size"] = list(SIZE)
-        for collapsed in (True,) if _is_collapsed(node) else (False, True):
-            boxes = (_box_at(x + right, y + down, *SIZE, collapsed) for right, down in _OFFSETS)
-            if box := next((box for box in boxes if self._is_free(box) and self._groups_of(box) == groups), None):
-                break
-        if box is None:
-            node["pos"] = [x, y if node is old else y - _TITLE_HEIGHT]
-        elif node is not old or (box.left, box.top) != (x, y - _TITLE_HEIGHT):
-            node["pos"] = [box.left, box.top + _TITLE_HEIGHT]
-        if collapsed:
-            node["flags"] = by_name(node, "flags") | {"collapsed": True}
+        node["size"] = [max(_numbers(node, "size", 2)[0], SIZE[0]), SIZE[1]]
+        new = _box(node)
+        covers_more = any(new.overlaps(other) and not old.overlaps(other) for other in self._near(new))
+        if covers_more and not self._move(node, old, _SHORT_OFFSETS):
+            _collapse(node)
         self._add(node)
+
+    def place_beside(self, node: dict[str, Any], loader: dict[str, Any]) -> None:
+        """Put a new node on the nearest free spot. In a crowd it is collapsed, and may cover others."""
+        x, y = _numbers(loader, "pos", 2)
+        node.update(pos=[x, y - _TITLE_HEIGHT], size=list(SIZE))
+        if not self._move(node, _box(loader), _OFFSETS):
+            _collapse(node)
+            self._move(node, _box(loader), _OFFSETS)
+        self._add(node)
+
+    def _move(self, node: dict[str, Any], home: Box, offsets: list[tuple[int, int]]) -> bool:
+        """To the first free spot that is in the same groups as `home`, since people bypass nodes by their group."""
+        groups, (x, y) = self._groups_of(home), _numbers(node, "pos", 2)
+        for right, down in offsets:
+            box = _box(node | {"pos": [x + right, y + down]})
+            room = box.with_gap()
+            if not any(map(room.overlaps, self._near(room))) and self._groups_of(box) == groups:
+                node["pos"] = [x + right, y + down]
+                return True
+        return False
 
     def _add(self, node: dict[str, Any]) -> None:
         box = _box(node)
         for cell in box.cells():
             self._boxes[cell][id(node)] = box
 
-    def _is_free(self, box: Box) -> bool:
-        return not any(box.overlaps(other) for cell in box.cells() for other in self._boxes[cell].values())
+    def _near(self, box: Box) -> Iterator[Box]:
+        return (other for cell in box.cells() for other in self._boxes[cell].values())
 
     def _groups_of(self, box: Box) -> list[Box]:
         return [group for group in self._groups if group.holds_centre_of(box)]
@@ -81,17 +97,13 @@ class Canvas:
 
 def _box(node: dict[str, Any]) -> Box:
     (x, y), (width, height) = _numbers(node, "pos", 2), _numbers(node, "size", 2)
-    return _box_at(x, y, width, height, _is_collapsed(node))
-
-
-def _box_at(x: float, y: float, width: float, height: float, collapsed: bool) -> Box:
-    if collapsed:
+    if by_name(node, "flags").get("collapsed"):
         width, height = min(width, _COLLAPSED_WIDTH), 0
     return Box(x, y - _TITLE_HEIGHT, x + width, y + height)
 
 
-def _is_collapsed(node: dict[str, Any]) -> bool:
-    return bool(by_name(node, "flags").get("collapsed"))
+def _collapse(node: dict[str, Any]) -> None:
+    node["flags"] = by_name(node, "flags") | {"collapsed": True}
 
 
 def _numbers(owner: dict[str, Any], key: str, count: int) -> list[float]:

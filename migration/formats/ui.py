@@ -73,13 +73,14 @@ class UiWorkflow:
         self._rewire(node, rewrite, patch)
         if loader is None:
             record |= _retype(data, WINNOW, rewrite.inputs, 1)
+            self._canvases[node.graph].resize(data)
         else:
             replace_values(patch, rewrite.inputs)
+            self._canvases[node.graph].place_beside(patch, data)
             if rewrite.kept_for or loader.core_type is None:
                 change_values(data, rewrite.known_node, dict(loader.switch_off))
             else:
                 record |= _retype(data, loader.core_type, rewrite.loader_inputs, LOADER_OUTPUTS[loader.core_type])
-        self._canvases[node.graph].place(patch, data)
         if rewrite.bypassed:
             patch["mode"] = BYPASSED
         data["properties"][RECORD] = record

@@ -14,6 +14,7 @@ class Kernel(NamedTuple):
 
 
 _OWN_ATTENTION = "ComfyUI's own attention runs, which may be slower"
+_MORE_VRAM = "it may need more VRAM, at a similar speed"
 _SAGE = Kernel("auto", ("sageattention",))
 _SAGE_FP16 = Kernel("int8", ("sageattention",))
 _SAGE_FP8 = Kernel(
@@ -66,7 +67,7 @@ def sage(old: SavedValues) -> Conversion:
 
 
 def lean_sage(old: SavedValues) -> Conversion:
-    conversion = _dense(_SAGE._replace(difference="it may need more VRAM"))
+    conversion = _dense(_SAGE._replace(difference=_MORE_VRAM))
     conversion.drop(old.used("triton_kernels"))
     return conversion
 
@@ -76,9 +77,8 @@ def flash(old: SavedValues) -> Conversion:
 
 
 def h3_sage(old: SavedValues) -> Conversion:
-    conversion = _dense(old.choice("mode", _H3_SAGE_MODES, "auto"))
-    conversion.differences.append("it may need more VRAM")
-    return conversion
+    kernel = old.choice("mode", _H3_SAGE_MODES, "auto")
+    return _dense(kernel._replace(difference=kernel.difference or _MORE_VRAM))
 
 
 def lightning_sage(old: SavedValues) -> Conversion:

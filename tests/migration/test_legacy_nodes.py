@@ -105,6 +105,7 @@ def test_a_list_and_named_values_that_disagree_are_read_as_the_frontend_reads_th
         (fixture("promoted_ui.json"), ["is 0.4, as before", "similar picture and speed"]),
         (chain(node(2, "SolAttnPatch", SOL_8)), ["density 0.1", "the picture and the speed will change"]),
         (chain(node(2, SAGE, ["auto"])), ["picture stays nearly the same", "you can now switch sparsity on"]),
+        (chain(node(2, SAGE, ["auto"])), ["at a similar speed"]),
         (chain(node(2, SAGE, ["disabled"])), ["the picture and the speed do not change"]),
     ],
 )

@@ -195,6 +195,7 @@ def test_a_dense_patch_serves_a_later_sparse_one_and_never_undoes_an_earlier_one
     nodes = [node(1, SAGE, ["auto"]), node(2, H3, SLA_6), node(3, "LoraLoaderModelOnly"), node(4, "inner")]
     result = migrated(chain(*nodes, node(5, SAGE, ["auto"]), subgraphs=[inner]))
     assert [find(result.workflow, node_id)["mode"] for node_id in (1, 2, 10, 5)] == [0, 0, 4, 4]
+    assert "A later node switches sparsity on" in result.notes[0]
     assert sum("bypassed" in note for note in result.notes) == 2
     assert find(migrated(chain(node(2, H3, SLA_6, mode=4), node(5, SAGE, ["auto"]))).workflow, 5)["mode"] == 0
 

@@ -40,7 +40,7 @@ export async function propose(scope, signal) {
 export async function ask(answer, signal) {
   const broken = answer.broken.map(({ type, package: name }) => `${type} cannot run here: it needs ${name}.`);
   const title = `Convert ${nodeCount(answer.changed)} to Winnow?`;
-  const hint = "Undo takes it back, and your file stays as it is until you save. You can also convert later, from Edit.";
+  const hint = "Undo takes it back, and your file stays as it is until you save. The Edit menu can convert it later.";
   const agreed = await confirm({ title, notes: [...broken, ...answer.notes], hint }, signal);
   signal.throwIfAborted();
   markDecided();

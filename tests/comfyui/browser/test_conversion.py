@@ -6,6 +6,7 @@ from uuid import uuid4
 import pytest
 from live_server import NEEDS_SERVER
 
+from winnow_attention.migration.formats.placement import SIZE
 from winnow_attention.migration.rules.table import TABLE
 
 from .frontend import SETTLED
@@ -41,10 +42,8 @@ CASES = {  # a file, the inputs due on the Winnow Attention before its sampler, 
     "api_primitive": (API_FILE, {"density": 0.125, "min_tokens": 12228}, {"cfg": 4.5}),
     "old_promotion": (json.loads(OLD_PROMOTION), {"sparsity": False, "precision": "int8"}, {}),
 }
-COVERED = f"""app.rootGraph.findNodesByType("{WINNOW}").flatMap(node => app.rootGraph.nodes
-    .filter(other => other !== node && LiteGraph.overlapBounding(
-        ...[node, other].map(({{pos, size}}) => [pos[0] + 1, pos[1] - 29, size[0] - 2, size[1] + 28])))
-    .map(other => other.type))"""
+OUTGROWN = f"""app.rootGraph.findNodesByType("{WINNOW}").map(node => [...node.computeSize()])
+    .filter(([width, height]) => width > {SIZE[0]} || height > {SIZE[1]})"""
 WAYS_IN = ("at_once", "after_cancel", "after_undo", "after_reload", "after_saving")
 IN_CI = {("promoted_with_sampler", "after_cancel"), ("primitives", "after_undo"), ("small_share", "after_cancel")}
 
@@ -92,7 +91,7 @@ def test_a_workflow_converts_to_the_files_values_by_every_way_in(ui, case, way):
     ui.answer("Confirm")
     assert_converted(ui, winnow_due, sampler_due)
 
-    assert ui.page.evaluate(COVERED) == []
+    assert ui.page.evaluate(OUTGROWN) == []  # or the room that was made for the node would not hold it
     text = json.dumps(saved(ui))
     assert "winnow_migrated_from" in text and "winnow_kept_values" not in text
     others = [node for node in workflow.get("nodes", ()) if node["type"] not in TABLE and "-" not in node["type"]]
