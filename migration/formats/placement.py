@@ -52,14 +52,15 @@ class Canvas:
             self._add(node)
 
     def resize(self, node: dict[str, Any]) -> None:
-        """Give a converted node its size. If it would then cover another, it is moved a little, or else collapsed."""
+        """Give a converted node its size. If it does not fit there, it is moved a little, or else collapsed."""
         old = _box(node)
         for cell in old.cells():
             self._boxes[cell].pop(id(node), None)
         node["size"] = [max(_numbers(node, "size", 2)[0], SIZE[0]), SIZE[1]]
         new = _box(node)
         covers_more = any(new.overlaps(other) and not old.overlaps(other) for other in self._near(new))
-        if covers_more and not self._move(node, old, _SHORT_OFFSETS):
+        leaves_group = self._groups_of(new) != self._groups_of(old)
+        if (covers_more or leaves_group) and not self._move(node, old, _SHORT_OFFSETS):
             _collapse(node)
         self._add(node)
 
