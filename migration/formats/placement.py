@@ -58,9 +58,8 @@ class Canvas:
             self._boxes[cell].pop(id(node), None)
         node["size"] = [max(_numbers(node, "size", 2)[0], SIZE[0]), SIZE[1]]
         new = _box(node)
-        covers_more = any(new.overlaps(other) and not old.overlaps(other) for other in self._near(new))
-        leaves_group = self._groups_of(new) != self._groups_of(old)
-        if (covers_more or leaves_group) and not self._move(node, old, _SHORT_OFFSETS):
+        fits = not any(map(new.overlaps, self._near(new))) and self._groups_of(new) == self._groups_of(old)
+        if not fits and not self._move(node, old, _SHORT_OFFSETS):
             _collapse(node)
         self._add(node)
 

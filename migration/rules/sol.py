@@ -60,11 +60,11 @@ def _sol(old: SavedValues, int8: bool, needs: tuple[str, ...]) -> Conversion:
     if selection == "vsa":
         raise Unconvertible("vsa relies on trained weights, and Winnow has no such method")
     if selection == "share":
-        conversion.keep_share(old.number("selection.keep_percent", 0, 100, 10) / 100)
+        conversion.keep_share(old.number("selection.keep_percent", 0, 100) / 100)
         conversion.inputs["block_size"] = "64x64"
         conversion.differences.append("what is skipped is no longer estimated. Method clustered does estimate it")
     elif selection == "spark":
-        conversion.keep_share(old.number("selection.keep_percent", 0, 100, 20) / 100, "clustered")
+        conversion.keep_share(old.number("selection.keep_percent", 0, 100) / 100, "clustered")
     else:
         conversion.replace_threshold()
     for name in ("start_percent", "end_percent"):

@@ -169,6 +169,7 @@ LEFT = [
     (FUN_UI, [*FUN_19[:17], "veda"], "trained"),
     (FUN_PACK, [*FUN_4[:3], "sla_h3", "None"], "sla_h3"),
     ("DiffusionModelLoaderKJ", ["m", "default", "default", False, "disabled", False], "nothing to convert"),
+    ("BlockSparseAttention", ["sla", None, *BLOCK_9], "no saved value"),
     (SAGE, ["sageattn9"], "sageattn9"),
     (H3, ["64", 0.9], "no known version"),
     (H3, [90, "64"], "between 0 and 1"),
