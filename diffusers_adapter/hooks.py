@@ -75,7 +75,7 @@ class TransformerHooks:
         self.in_forward = True
 
     def _before_forward(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = dict(zip(self._parameters, args, strict=False)) | kwargs
+        given = {name: args[index] for index, name in enumerate(self._parameters[: len(args)])} | kwargs
         values = [_as_tensor(given.get(name)) for name in self._names]
         if torch.compiler.is_compiling():
             self.token = _begin_forward(self.marker, values)  # attention takes it, so that it cannot run earlier
@@ -141,6 +141,8 @@ class _TakeSdpa(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is scaled_dot_product_attention:
             return self._sdpa(*args, **(kwargs or {}))
+        if func is Tensor.unflatten:  # PyTorch 2.8 cannot trace this method inside a mode
+            return torch.unflatten(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
     def _sdpa(

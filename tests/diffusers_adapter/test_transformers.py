@@ -13,9 +13,12 @@ from tiny_diffusers import (
     EVERY_BLOCK,
     LAYERS,
     SPARSE,
+    flux2,
     flux_kontext,
     hunyuan_video,
     ltx,
+    ltx2_with_a_guide,
+    minimax_h3,
     sparse_calls,
     wan,
 )
@@ -55,6 +58,19 @@ def test_only_the_main_attention_is_sparse_its_plans_are_reused_and_removal_is_e
     assert {call.protected for call in calls} == {merged(span[:2] for span in case.layout.spans)}
     assert all(call.density < 0.9 and call.error > 0 for call in calls)
     assert torch.equal(case(), dense) and list(case.model.state_dict()) == keys
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("make", [hunyuan_video, ltx, ltx2_with_a_guide, flux_kontext, flux2, minimax_h3])
+def test_each_family_compiles_without_a_graph_break(make):
+    torch.compiler.reset()
+    case = make()
+    with patch_diffusers(case.model, **SPARSE):
+        eager = case()
+    with patch_diffusers(case.model, **SPARSE) as patch:
+        case.model.compile(backend="eager", fullgraph=True)
+        assert error(case(), eager) < CLOSE
+    assert [call.token_layout for call in sparse_calls(patch)] == [case.layout] * LAYERS
 
 
 def test_masked_text_has_no_effect_on_sparse_attention():
