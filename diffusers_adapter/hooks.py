@@ -11,12 +11,11 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
+from diffusers.hooks import HookRegistry, ModelHook
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry, dispatch_attention_fn
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
-
-from diffusers.hooks import HookRegistry, ModelHook
-from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry, dispatch_attention_fn
 
 from ..kernels.library.ops import NAMESPACE
 from ..kernels.spec.call import wants_gradients

@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..kernels.spec.precision import MODES
+from ..kernels.device.ladder import mode_for
 from ..kernels.spec.spans import merged, total
 from ..kernels.spec.sparsity import SparsityConfig
 from .call import AttentionCall, CallSite
@@ -41,7 +41,7 @@ def route(settings: Settings, layers: int, call: AttentionCall, site: CallSite, 
     if cause is None:
         assert settings.sparsity is not None and isinstance(site.tokens, TokenLayout)
         sparsity, notes = _fit_sparsity(settings.sparsity, settings.protect, site.tokens, call.q_len, call.kv_len)
-        precision = MODES[settings.precisions[0]].name if call.may_quantize else "16-bit"
+        precision = mode_for(settings.precisions[0], call.q.device) if call.may_quantize else "16-bit"
         return Decision(Route.SPARSE, precision=precision, sparsity=sparsity, notes=notes)
     if not settings.precisions and settings.captures and not any(settings.emphasis):
         return Decision(Route.PASSED_THROUGH, cause, Reason.ONLY_CAPTURING)
@@ -95,5 +95,5 @@ def _dense_precision(settings: Settings, call: AttentionCall, site: CallSite, gp
         elif precision == "auto" and not int8_is_faster(gpu, call):
             reason = Reason.NO_GAIN
         else:
-            return MODES[precision].name
+            return mode_for(precision, call.q.device)
     return reason

@@ -4,7 +4,6 @@ import argparse
 import statistics
 
 import torch
-
 from diffusers import WanTransformer3DModel
 
 from ...cli.bench.measure import now, require_finite

@@ -3,28 +3,33 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ..spec.call import Call
 from ..spec.kernel_config import KernelConfig
-from .amd import AMD_SHARED, amd_configs
 from .diagnose import KernelError
-from .support import amd_family, capability, device_kind, gfx_name
+from .support import capability
 
 GEFORCE_SHARED = 101_376  # bytes of shared memory for a block on sm_86, 89 and 120
 
-Work = Literal["attend", "sample", "block_mass"]  # the main loop, the audit's rows, the key blocks' mass
+Work = Literal["attend", "rows", "tail_bias", "block_mass"]  # the main loop, and the other kernels that loop over keys
 
 
 class Hardware(NamedTuple):
     warpgroups: bool  # Hopper's asynchronous products; GeForce cards multiply one warp at a time
     tma: bool
     shared: int  # bytes
-    amd: str | None = None  # the family of an AMD GPU, which takes no PTX and none of NVIDIA's options
+    auto: str = "int8"  # on GeForce cards a 16-bit P.V has a quarter of INT8's rate, so there it is int8-full
+    # With float32 sums, FP8 has half its rate on GeForce cards. An RTX 40 has the full rate with float16 sums, and an
+    # RTX 50 with block-scaled products.
+    fp8_sums: Literal["float32", "float16", "scaled"] = "float32"
 
 
-GEFORCE = Hardware(warpgroups=False, tma=False, shared=GEFORCE_SHARED)
+CPU = Hardware(warpgroups=False, tma=False, shared=GEFORCE_SHARED)
+GEFORCE = CPU._replace(auto="int8-full", fp8_sums="float16")  # an RTX 40
 
 
 class Shape(NamedTuple):
@@ -32,11 +37,10 @@ class Shape(NamedTuple):
 
     block_size: tuple[int, int]
     width: int  # the padded head dim
-    qk_bytes: int
-    pv_bytes: int
+    qk: torch.dtype
+    pv: torch.dtype
     lookup: bool  # reading a table doubles the stages that fetch one tile ahead
     work: Work = "attend"
-    tail: bool = False  # a second source of keys
 
 
 class NoConfigFits(KernelError):
@@ -63,45 +67,48 @@ _override: Hardware | None = None
 
 
 def configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
-    best = _hopper_configs(shape) if hardware.warpgroups else _geforce_configs(shape)
-    if hardware.amd:
-        best = amd_configs(hardware.amd, shape.width)
     block_q, block_k = shape.block_size
-    if shape.work == "sample":  # its rows come from many blocks, so its tiles need not fit one
-        block_q = min(block_q, 64) if hardware.warpgroups else 128
+    if shape.work != "attend":  # their rows come from many blocks, so a tile need not fit one
+        best, block_q = _small_configs(shape), 128
+    else:
+        best = _hopper_configs(shape) if hardware.warpgroups else _geforce_configs(shape)
     cut = (r._replace(tile_q=min(r.tile_q, block_q), tile_k=min(r.tile_k, block_k)) for r in (*best, *LAST_RESORTS))
     return list(dict.fromkeys(cut))
 
 
+def _small_configs(shape: Shape) -> list[KernelConfig]:
+    if shape.width > 128:
+        return [KernelConfig(64, 32, 4, 2)]
+    return [KernelConfig(64, 64, 4, 2 if shape.work == "rows" and shape.qk.itemsize > 1 else 3)]
+
+
 def _hopper_configs(shape: Shape) -> list[KernelConfig]:
     """Timed on an H100. Most let two programs share a multiprocessor: one multiplies while the other takes exp2."""
-    if shape.width > 128 and shape.pv_bytes == 1 and shape.block_size == (128, 128):
+    if shape.width > 128 and shape.pv.itemsize == 1 and shape.block_size == (128, 128):
         return [KernelConfig(128, 128, 8, 2)]
     if shape.width > 128:
-        return [KernelConfig(64, 64, 4, 2) if shape.qk_bytes == 1 else KernelConfig(128, 64, 8, 2)]
-    if shape.pv_bytes == 1:
+        return [KernelConfig(64, 64, 4, 2) if shape.qk.itemsize == 1 else KernelConfig(128, 64, 8, 2)]
+    if shape.pv.itemsize == 1:
         return [
             KernelConfig(64, 128, 4, 3) if shape.block_size[1] == 128 else KernelConfig(64, 64, 4, 3, registers=168)
         ]
-    if shape.qk_bytes == 2 and shape.width == 128:
-        whole = shape.work == "attend" and shape.block_size[0] == 128
-        return [KernelConfig(128, 64, 8, 2, registers=128) if whole else KernelConfig(64, 64, 4, 3)]
+    if shape.qk.itemsize > 1 and shape.width == 128:
+        return [
+            KernelConfig(128, 64, 8, 2, registers=128) if shape.block_size[0] == 128 else KernelConfig(64, 64, 4, 3)
+        ]
     return [KernelConfig(128, 64, 4, 5 if shape.lookup else 3), KernelConfig(128, 64, 4, 2)]
 
 
 def _geforce_configs(shape: Shape) -> list[KernelConfig]:
-    """Timed on the GeForce proxy, where wider tiles spill registers.
+    """Chosen by the projection from the GeForce proxy, where wider tiles spill registers.
 
-    The main loop's configs take under half of a GeForce multiprocessor's shared memory, so that it holds two
-    programs, as the proxy's does.
+    They take under half of a GeForce multiprocessor's shared memory, so that it holds as many programs as the proxy's.
     """
     if shape.width > 128:
         return [KernelConfig(64, 32, 4, 2)]
-    if shape.work == "block_mass":
-        return [KernelConfig(64, 64, 4, 3)]
-    if shape.work == "sample":  # a tile with fewer rows than channels passes p through shared memory
-        return [KernelConfig(128, 32, 4, 3) if shape.qk_bytes == 1 and not shape.tail else KernelConfig(128, 64, 8, 3)]
-    if shape.qk_bytes == 1:
+    if shape.pv == torch.int8:
+        return [KernelConfig(64, 64, 4, 3 if shape.lookup else 2, registers=168)]
+    if shape.qk.itemsize == 1:
         return [
             KernelConfig(128, 64, 4, 2) if shape.width < 128 else KernelConfig(128, 32, 4, 5 if shape.lookup else 3)
         ]
@@ -141,18 +148,33 @@ def launch_first_fit(
 
 
 def hardware_of(device: torch.device) -> Hardware:
+    """A precompiled call's tensors are on the meta device, and stand for the current GPU's."""
+    if device.type == "meta" and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
     return _override or _detect(device)
+
+
+def mode_for(precision: str, device: torch.device) -> str:
+    return hardware_of(device).auto if precision == "auto" else precision
+
+
+def resolve_auto(call: Call) -> Call:
+    return replace(call, precision=mode_for("auto", call.q.device)) if call.precision == "auto" else call
 
 
 @functools.cache
 def _detect(device: torch.device) -> Hardware:
-    if device.type != "cuda":  # the interpreter
-        return GEFORCE
-    if device_kind(device) == "ROCm":
-        return Hardware(warpgroups=False, tma=False, shared=AMD_SHARED, amd=amd_family(gfx_name(device)))
-    major = capability(device)[0]
+    if device.type != "cuda":
+        return CPU
     properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack this field
-    return Hardware(major in (9, 10), major >= 9, properties.shared_memory_per_block_optin)
+    return nvidia_hardware(capability(device), properties.shared_memory_per_block_optin)
+
+
+def nvidia_hardware(found: tuple[int, int], shared: int) -> Hardware:
+    hardware = Hardware(warpgroups=found[0] in (9, 10), tma=found[0] >= 9, shared=shared)
+    if found[0] == 12:
+        return hardware._replace(auto="int8-full", fp8_sums="scaled")
+    return GEFORCE._replace(shared=shared) if found in ((8, 6), (8, 9)) else hardware
 
 
 @contextlib.contextmanager
@@ -167,5 +189,5 @@ def override_hardware(hardware: Hardware) -> Iterator[None]:
 
 
 def geforce_proxy() -> contextlib.AbstractContextManager[None]:
-    """A GeForce card's limits. For its instructions too, start the process with DISABLE_MMA_V3=1."""
+    """An RTX 40's limits and choices. For its instructions too, start the process with DISABLE_MMA_V3=1."""
     return override_hardware(GEFORCE)

@@ -1,8 +1,7 @@
 """The main loop: FlashAttention's forward pass, for every precision, over all key blocks or over a lookup table.
 
-One program attends one tile of queries. `_inner_unmasked` takes the whole tiles of keys and does nearly all the work;
-`_inner_masked` takes the last, partial ones and the causal diagonal. Where v's type has float32's range, the first
-loop subtracts a fixed shift in place of a running maximum. If that overflows, the second loop redoes every tile.
+One program attends one tile of queries: to its keys, then to the pooled tail or a prefix. `key_loops` has the loops
+themselves.
 """
 
 import torch
@@ -10,41 +9,48 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import CORRECTION_GROUP
+from ..device.ladder import hardware_of
 from ..spec.kernel_config import KernelConfig
-from ..spec.operands import AttendAux, Operands, cdiv
-from .addressing import head_start, load_channels, load_rows, strides_of
-from .kv import KVSource, column_bias, is_transposed, kv_arguments, kv_offsets, load_tile, score_tile, tile_logits
+from ..spec.operands import AttendAux, Operands, TailTerms, cdiv
+from ..spec.precision import FP8
+from .addressing import head_start, is_finite, load_channels, strides_of
+from .key_loops import any_tiles, whole_tiles, with_first_shift
+from .kv import KVSource, formats, kv_arguments_for_tma, kv_offsets
 from .launch import Launch, launch_on_ladder
-from .softmax import UNSET, Softmax, add_tile, add_tile_with_fixed_shift, empty_state, finish, no_overflow
+from .queries import as_operand, load_queries, q_arguments, tokens_at
+from .replay import scratch
+from .softmax import UNSET, Softmax, empty_state, log_sum, no_overflow, normalized
+from .tail import add_first_order
 
-LN_2, GROUP = tl.constexpr(0.6931471805599453), tl.constexpr(CORRECTION_GROUP)
+LN_2 = tl.constexpr(0.6931471805599453)
+PV_LOOPS = {torch.float16: "running maximum", torch.int8: "int8", FP8: "fp8"}
+NO_TAIL = TailTerms(None, None, None, None, None)
 
 
 def attend(operands: Operands, out: Tensor, return_lse: bool) -> AttendAux:
     batch, heads, q_len, head_dim = out.shape
-    q, keys, lookup, (block_q, block_k) = operands.q, operands.keys, operands.lookup, operands.block_size
-    lse, row_sum = (
-        out.new_empty(batch, heads, q_len, dtype=torch.float32) if wanted else None
-        for wanted in (return_lse, not operands.normalize)
-    )
-    fixed_shift = operands.normalize and keys.v.values.dtype in (torch.bfloat16, torch.float32)
+    keys, lookup, tables, block_q = operands.keys, operands.lookup, operands.tables, operands.block_size[0]
+    lse = scratch(out, batch, heads, q_len) if return_lse else None
+    row_sum = None if operands.normalize else scratch(out, batch, heads, q_len)
+    pv_loop = PV_LOOPS.get(keys.v.dtype, "fixed shift") if operands.normalize else "running maximum"
     # A shift of zero saves scoring the first tile twice, and a subtraction. It slows dense calls on the GeForce proxy.
-    zero_shift = fixed_shift and operands.centred and lookup is not None
-    rows = q_len if operands.tile_order is None else cdiv(q_len, block_q) * block_q
+    zero_shift = operands.k_mean is not None and lookup is not None
+    is_staged = hardware_of(out.device).warpgroups and formats(operands)["Q_MAX"] is not None and head_dim >= 16
+    staged_scale = scratch(out, batch, heads, q_len) if is_staged else None
+    slots = operands.q.length if tables is None else cdiv(operands.q.length, block_q) * block_q
 
     def arguments(config: KernelConfig, tma: bool) -> Launch:
         return Launch.of(
-            batch * heads * cdiv(rows, config.tile_q),
-            q.values, strides_of(q.values), q.scale, operands.scale,
-            *kv_arguments(keys, config.tile_k, tma), *kv_arguments(operands.extra_kv, config.tile_k, tma),
-            *(lookup or (None, None)), operands.tile_order, lookup.blocks.shape[3] if lookup else 0,
-            operands.v_scale, operands.correction, operands.q_order, out, strides_of(out), lse, row_sum,
-            heads, keys.k.values.shape[1], q_len,
-            HEAD_DIM=head_dim, WIDTH=q.values.shape[3], BLOCK_Q=block_q, BLOCK_K=block_k,
-            TILE_Q=config.tile_q, TILE_K=config.tile_k, CAUSAL=operands.causal, FP8_PV=is_transposed(keys.v),
-            FIXED_SHIFT=fixed_shift, ZERO_SHIFT=zero_shift, OUT_MAX=torch.finfo(out.dtype).max,
-            EXTRA_STAGES=_stages_without_table(config) if lookup else config.stages,
+            batch * heads * cdiv(slots, config.tile_q),
+            *q_arguments(operands.q), operands.scale, staged_scale,
+            *kv_arguments_for_tma(keys, config.tile_k, tma),
+            *kv_arguments_for_tma(operands.extra_kv, config.tile_k, tma),
+            *(lookup or (None, None)), *((tables.launch_order, tables.dense_blocks) if tables else (None, None)),
+            operands.k_mean if return_lse else None, operands.v_mean, operands.v_scale, operands.tail_terms or NO_TAIL,
+            out, strides_of(out), lse, row_sum, heads, keys.k.values.shape[1], q_len,
+            **formats(operands), TILE_Q=config.tile_q, TILE_K=config.tile_k, CAUSAL=operands.causal,
+            PV=pv_loop, ZERO_SHIFT=zero_shift,
+            OUT_MAX=torch.finfo(out.dtype).max, EXTRA_STAGES=_stages_without_table(config) if lookup else config.stages,
         )  # fmt: skip
 
     return AttendAux(lse, row_sum, launch_on_ladder(_attend, operands, arguments, "attend"))
@@ -56,48 +62,46 @@ def _stages_without_table(config: KernelConfig) -> int:
 
 
 @triton.jit(
-    do_not_specialize=["bias_heads", "kv_len", "extra_heads", "extra_len", "lut_width", "heads", "kv_heads", "q_len"],
+    do_not_specialize=[
+        "slots", "bias_heads", "kv_len", "extra_heads", "extra_len", "dense_blocks", "heads", "kv_heads", "q_len",
+    ],
     do_not_specialize_on_alignment=["QOrder"],
-)
+)  # fmt: skip
 def _attend(
-    Q, q_strides, QScale, scale,
+    queries, QOrder, slots, scale, StagedScale,
     K, V, kv, bias_heads, kv_len, ExtraK, ExtraV, extra_kv, extra_heads, extra_len,
-    Lut, Counts, TileOrder, lut_width,
-    VScale, Correction, QOrder, Out, out_strides, Lse, RowSum,
-    heads, kv_heads, q_len,
+    Lut, Counts, LaunchOrder, dense_blocks, KMean, VMean, VScale, tail,
+    Out, out_strides, Lse, RowSum, heads, kv_heads, q_len,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, CAUSAL: tl.constexpr, FP8_PV: tl.constexpr,
-    FIXED_SHIFT: tl.constexpr, ZERO_SHIFT: tl.constexpr, OUT_MAX: tl.constexpr,
-    EXTRA_STAGES: tl.constexpr,
+    QK_TYPE: tl.constexpr, Q_MAX: tl.constexpr, ROTATE: tl.constexpr, FP8_SUMS: tl.constexpr,
+    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, CAUSAL: tl.constexpr, PV: tl.constexpr, ZERO_SHIFT: tl.constexpr,
+    OUT_MAX: tl.constexpr, EXTRA_STAGES: tl.constexpr,
 ):  # fmt: skip
-    kv = KVSource(K, V, kv[2], kv[3], kv[4], kv[5], kv[6], kv[7])
-    if ExtraK is not None:
-        extra_kv = KVSource(
-            ExtraK, ExtraV, extra_kv[2], extra_kv[3], extra_kv[4], extra_kv[5], extra_kv[6], extra_kv[7]
-        )
-    # A head's programs run together, so its keys stay in L2. With CAUSAL or TileOrder, the longest start first.
-    job, tiles = tl.program_id(0), tl.cdiv(q_len, TILE_Q)
-    if TileOrder is not None:
-        PARTS: tl.constexpr = BLOCK_Q // TILE_Q
-        job = tl.load(TileOrder + job // PARTS).to(tl.int32) * PARTS + job % PARTS
-        tiles = tl.cdiv(q_len, BLOCK_Q) * PARTS
-    batch_head, tile = job // tiles, job % tiles
-    if CAUSAL:
-        tile = tiles - 1 - tile
-    batch, head = batch_head // heads, batch_head % heads
-    q_block, q_blocks = tile * TILE_Q // BLOCK_Q, tl.cdiv(q_len, BLOCK_Q)
-    block_index = batch_head.to(tl.int64) * q_blocks + q_block
+    kv = KVSource(K, V, kv.k_strides, kv.v_strides, kv.KScale, kv.RowScale, kv.VScale, kv.Bias, kv.bias_strides)
+    batch_head, tile = _place(LaunchOrder, dense_blocks, slots, BLOCK_Q, TILE_Q, CAUSAL)
+    kv_index, q_block = batch_head // (heads // kv_heads), tile * TILE_Q // BLOCK_Q
+    block_index = batch_head.to(tl.int64) * tl.cdiv(slots, BLOCK_Q) + q_block
     rows = tile * TILE_Q + tl.arange(0, TILE_Q)  # [TILE_Q]
 
-    q = load_rows(head_start(Q, q_strides, batch, head), q_strides, rows, rows < q_len, WIDTH, WIDTH)  # [TILE_Q, WIDTH]
-    q_scale = tl.full([TILE_Q], scale, tl.float32)
-    if QScale is not None:
-        q_scale *= tl.load(QScale + batch_head.to(tl.int64) * q_blocks * BLOCK_Q + rows)
+    tokens = tokens_at(QOrder, batch_head, rows, slots)
+    x = load_queries(queries, batch_head, heads, tokens, HEAD_DIM, WIDTH)  # [TILE_Q, WIDTH]
+    q, q_scale = as_operand(x, queries.SmoothScale, kv_index, scale, HEAD_DIM, QK_TYPE, Q_MAX, ROTATE)
+    Out = head_start(Out, out_strides, batch_head // heads, batch_head % heads)
+    if StagedScale is not None:
+        StagedScale += batch_head.to(tl.int64) * q_len
+        q, q_scale = _through_memory(q, q_scale, Out, out_strides[2], StagedScale, tokens, HEAD_DIM)
+    given_scale = 1.0
+    if queries.Scale is not None:
+        given_scale = tl.load(queries.Scale + batch_head.to(tl.int64) * q_len + tokens, tokens >= 0, other=0.0)
+        q_scale *= given_scale
+    lse_offset = 0.0
+    if KMean is not None:  # what centring the keys took off each logit
+        lse_offset = scale * tl.sum(x.to(tl.float32) * load_channels(KMean, kv_index, HEAD_DIM, WIDTH)[None, :], 1)
     at = kv_offsets(kv.bias_strides, bias_heads, kv_len, batch_head, 0, heads, kv_heads, BLOCK_K)
 
     # Of `total` tiles of keys, the first `whole` need no mask. A table ascends, so only its last block can be partial.
     if Lut is not None:
-        Lut += block_index * lut_width
+        Lut += block_index * tl.cdiv(kv_len, BLOCK_K)
         count = tl.load(Counts + block_index)
         partial = tl.load(Lut + count - 1, count > 0, other=-1) == kv_len // BLOCK_K
         whole, total = (count - partial.to(tl.int32)) * (BLOCK_K // TILE_K), count * (BLOCK_K // TILE_K)
@@ -111,114 +115,101 @@ def _attend(
     if ZERO_SHIFT:
         state = Softmax(state.acc, state.row_sum, tl.zeros([TILE_Q], tl.float32))
     if whole > 0:  # a loop that might not run makes ptxas serialise Hopper's asynchronous products
-        if FIXED_SHIFT and not ZERO_SHIFT:
-            state = _with_first_shift(state, q, q_scale, kv, at, Lut, BLOCK_K, TILE_K)
-        state = _inner_unmasked(
-            state, q, q_scale, kv, at, Lut, whole, BLOCK_K, TILE_K, FP8_PV, FIXED_SHIFT, STAGES=None
-        )
+        if PV != "running maximum" and not ZERO_SHIFT:
+            state = with_first_shift(state, q, q_scale, kv, at, Lut, BLOCK_K, TILE_K, FP8_SUMS)
+        state = whole_tiles(state, q, q_scale, kv, at, Lut, whole, BLOCK_K, TILE_K, PV, FP8_SUMS, STAGES=None)
+    before_extra = log_sum(state)
     if ExtraK is not None:
-        extra_at = kv_offsets(
-            extra_kv.bias_strides, extra_heads, extra_len, batch_head, q_block, heads, kv_heads, BLOCK_K
-        )
+        extra = KVSource(
+            ExtraK, ExtraV, extra_kv.k_strides, extra_kv.v_strides, extra_kv.KScale, None, extra_kv.VScale,
+            extra_kv.Bias, extra_kv.bias_strides,
+        )  # fmt: skip
+        extra_at = kv_offsets(extra.bias_strides, extra_heads, extra_len, batch_head, q_block, heads, kv_heads, BLOCK_K)
+        if Lut is not None:  # a block that skips nothing has no tail
+            extra_len = tl.where(count < tl.cdiv(kv_len, BLOCK_K), extra_len, 0)
         extra_whole = extra_len // TILE_K
         if extra_whole > 0:
-            if FIXED_SHIFT and Lut is None:
+            if PV != "running maximum" and Lut is None:
                 if whole == 0:
-                    state = _with_first_shift(state, q, q_scale, extra_kv, extra_at, None, BLOCK_K, TILE_K)
-            state = _inner_unmasked(
-                state, q, q_scale, extra_kv, extra_at, None, extra_whole, BLOCK_K, TILE_K, FP8_PV, FIXED_SHIFT,
-                STAGES=EXTRA_STAGES,
-            )  # fmt: skip
+                    state = with_first_shift(state, q, q_scale, extra, extra_at, None, BLOCK_K, TILE_K, FP8_SUMS)
+            state = whole_tiles(
+                state, q, q_scale, extra, extra_at, None, extra_whole, BLOCK_K, TILE_K, PV, FP8_SUMS, EXTRA_STAGES
+            )
 
     # On overflow, empty the state and redo every tile with a running maximum.
     ok = no_overflow(state)
     state = Softmax(tl.where(ok, state.acc, 0.0), tl.where(ok, state.row_sum, 0.0), tl.where(ok, state.row_max, UNSET))
-    first = tl.where(ok, whole, 0)
-    state = _inner_masked(state, q, q_scale, kv, at, Lut, first, total, rows, BLOCK_K, TILE_K, FP8_PV, CAUSAL)
     if ExtraK is not None:
-        first, total = tl.where(ok, extra_whole, 0), tl.cdiv(extra_len, TILE_K)
-        state = _inner_masked(
-            state, q, q_scale, extra_kv, extra_at, None, first, total, rows, BLOCK_K, TILE_K, FP8_PV, CAUSAL=False
-        )
+        state = any_tiles(
+            state, q, q_scale, extra, extra_at, None, tl.where(ok, extra_whole, 0), tl.cdiv(extra_len, TILE_K), rows,
+            BLOCK_K, TILE_K, FP8_SUMS, CAUSAL=False,
+        )  # fmt: skip
+    before_extra, after_extra = tl.where(ok, before_extra, float("-inf")), log_sum(state)
+    first = tl.where(ok, whole, 0)
+    state = any_tiles(state, q, q_scale, kv, at, Lut, first, total, rows, BLOCK_K, TILE_K, FP8_SUMS, CAUSAL)
 
-    out, lse = finish(state)  # [TILE_Q, WIDTH], [TILE_Q]
-    if RowSum is not None:
-        out = state.acc
-        RowSum += batch_head.to(tl.int64) * q_len
-        tl.store(RowSum + rows, tl.where(state.row_sum == 0, 1.0, state.row_sum), rows < q_len)
+    out, lse = state.acc if RowSum is not None else normalized(state), log_sum(state)  # [TILE_Q, WIDTH], [TILE_Q]
+    tokens = tokens_at(QOrder, batch_head, rows, slots)
     if VScale is not None:
-        out *= load_channels(VScale, batch_head // (heads // kv_heads), HEAD_DIM, WIDTH)[None, :]
-    if Correction is not None:
-        group = batch_head * tl.cdiv(q_blocks, GROUP) + q_block // GROUP
-        correction = load_channels(Correction, group, HEAD_DIM, WIDTH)  # [WIDTH]
-        out += tl.where(count < tl.cdiv(kv_len, BLOCK_K), correction, 0.0)[None, :]
-    in_bounds = rows < q_len
-    if QOrder is not None:
-        rows = tl.load(QOrder + batch_head.to(tl.int64) * q_len + rows, in_bounds, other=0)
-    # Rounding p can carry an output near its type's maximum just past it.
-    out = tl.clamp(out, -OUT_MAX, OUT_MAX, tl.PropagateNan.ALL).to(Out.dtype.element_ty)
+        out *= load_channels(VScale, kv_index, HEAD_DIM, WIDTH)[None, :]
+    if VMean is not None:
+        out += load_channels(VMean, kv_index, HEAD_DIM, WIDTH)[None, :] * (state.row_sum != 0).to(tl.float32)[:, None]
+    if tail.slope is not None:
+        if extra_len > 0:
+            share = tl.where(state.row_sum > 0, tl.exp2(after_extra - lse) - tl.exp2(before_extra - lse), 0.0)
+            out += share[:, None] * load_channels(tail.offset, block_index, HEAD_DIM, WIDTH)[None, :]
+            out = add_first_order(
+                out, share * tl.load(tail.gain + batch_head), queries, batch_head, heads, tokens, given_scale,
+                tail.q_mean + block_index * HEAD_DIM, tail.slope, HEAD_DIM,
+            )  # fmt: skip
+            v_amax = tl.load(tail.v_amax + kv_index)
+            out = tl.where(tl.abs(out) <= v_amax, out, tl.where(out < 0, -v_amax, v_amax)) + 0 * state.row_sum[:, None]
+    # Rounding p can carry an output near its type's maximum just past it. A true infinity stays one.
+    out = tl.where(is_finite(out), tl.clamp(out, -OUT_MAX, OUT_MAX), out).to(Out.dtype.element_ty)
+
     channels = tl.arange(0, WIDTH)[None, :]
-    pointers = head_start(Out, out_strides, batch, head) + rows.to(tl.int64)[:, None] * out_strides[2] + channels
+    in_bounds, places = tokens >= 0, batch_head.to(tl.int64) * q_len + tokens
+    pointers = Out + tokens.to(tl.int64)[:, None] * out_strides[2] + channels
     tl.store(pointers, out, in_bounds[:, None] & (channels < HEAD_DIM))
     if Lse is not None:
-        tl.store(Lse + batch_head.to(tl.int64) * q_len + rows, lse * LN_2, in_bounds)
+        tl.store(Lse + places, (lse + lse_offset) * LN_2, in_bounds)
+    if RowSum is not None:
+        tl.store(RowSum + places, tl.where(state.row_sum == 0, 1.0, state.row_sum), in_bounds)
 
 
 @triton.jit
-def _inner_unmasked(
-    state, q, q_scale, kv, at, Lut, stop,
-    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr, FIXED_SHIFT: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    """The hot loop, over whole tiles. The caller checks its result with `no_overflow`."""
-    for index in tl.range(0, stop, num_stages=STAGES):
-        start = _tile_start(Lut, index, BLOCK_K, TILE_K)
-        logits, tile_max = tile_logits(q, q_scale, kv, at, start, BLOCK_K, TILE_K, MASKED=False)  # [TILE_Q, TILE_K]
-        v = load_tile(kv.V, kv.v_strides, at, start, TILE_K, WIDTH=q.shape[1], TRANSPOSED=FP8_PV, MASKED=False)
-        if FIXED_SHIFT:
-            state = add_tile_with_fixed_shift(state, logits, v)
-        else:
-            state = add_tile(state, logits, tile_max, v, FP8_PV)
-    return state
+def _through_memory(q, q_scale, Out, row_stride, Scale, tokens, HEAD_DIM: tl.constexpr):
+    """Stores quantised queries in the rows that their output will take, and loads them back.
 
-
-@triton.jit
-def _inner_masked(
-    state, q, q_scale, kv, at, Lut, first, stop, rows,
-    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr, CAUSAL: tl.constexpr,
-):  # fmt: skip
-    """The general loop, with masks and a running maximum. It has one stage, to leave registers to the hot loop."""
-    for index in tl.range(first, stop, num_stages=1):
-        start = _tile_start(Lut, index, BLOCK_K, TILE_K)
-        columns = start + tl.arange(0, TILE_K)  # [TILE_K]
-        qk, scale = score_tile(q, q_scale, kv, at, start, BLOCK_K, TILE_K, MASKED=True)
-        logits = qk * scale[:, None]  # [TILE_Q, TILE_K]
-        if kv.Bias is not None:
-            logits += column_bias(kv, at, start, TILE_K)[None, :]
-        visible = (columns < at.length)[None, :]
-        if CAUSAL:
-            visible &= columns[None, :] <= rows[:, None]
-        logits = tl.where(visible, logits, float("-inf"))
-        v = load_tile(kv.V, kv.v_strides, at, start, TILE_K, WIDTH=q.shape[1], TRANSPOSED=FP8_PV, MASKED=True)
-        state = add_tile(state, logits, tl.max(logits, 1), v, FP8_PV)
-    return state
-
-
-@triton.jit
-def _tile_start(Lut, index, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr):
-    """The first token of the loop's `index`-th tile of keys."""
-    PARTS: tl.constexpr = BLOCK_K // TILE_K
-    start = index * TILE_K
-    if Lut is not None:
-        start = tl.load(Lut + index // PARTS) * BLOCK_K + index % PARTS * TILE_K
-    return start
-
-
-@triton.jit
-def _with_first_shift(state, q, q_scale, kv, at, Lut, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr):
-    """Takes the first tile's maximum as the fixed shift of the whole row, or zero if padding hides that tile.
-
-    It is never above the row's maximum, so no p that matters underflows, and a sum overflows only where a later logit
-    is some 80 nats higher.
+    On Hopper, Triton keeps an operand in shared memory only if it was loaded. In registers it makes the loop spill.
     """
-    _, shift = tile_logits(q, q_scale, kv, at, _tile_start(Lut, 0, BLOCK_K, TILE_K), BLOCK_K, TILE_K, MASKED=False)
-    return Softmax(state.acc, state.row_sum, tl.where(shift == float("-inf"), 0.0, shift))
+    channels, in_bounds = tl.arange(0, q.shape[1])[None, :], tokens >= 0
+    STEP: tl.constexpr = 16 // q.dtype.primitive_bitwidth
+    pointers = Out.to(tl.pointer_type(q.dtype)) + tokens.to(tl.int64)[:, None] * row_stride * STEP + channels
+    fits = in_bounds[:, None] & (channels < STEP * HEAD_DIM)
+    tl.store(pointers, q, fits)
+    tl.store(Scale + tokens, q_scale, in_bounds)
+    tl.debug_barrier()
+    return tl.load(pointers, fits, other=0.0), tl.load(Scale + tokens, in_bounds, other=0.0)
+
+
+@triton.jit
+def _place(LaunchOrder, dense_blocks, slots, BLOCK_Q: tl.constexpr, TILE_Q: tl.constexpr, CAUSAL: tl.constexpr):
+    """This program's head and tile. The longest go first. Then a head's run together, so its keys stay in L2."""
+    if LaunchOrder is None:
+        tiles = tl.cdiv(slots, TILE_Q)
+        batch_head, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+        if CAUSAL:
+            tile = tiles - 1 - tile
+    else:
+        PARTS: tl.constexpr = BLOCK_Q // TILE_Q
+        blocks, job = tl.cdiv(slots, BLOCK_Q), tl.program_id(0) // PARTS
+        dense_jobs = tl.num_programs(0) // PARTS // blocks * dense_blocks
+        is_dense = job < dense_jobs
+        job, per_head = (
+            tl.where(is_dense, job, job - dense_jobs),
+            tl.where(is_dense, dense_blocks, blocks - dense_blocks),
+        )
+        batch_head, place = job // per_head, job % per_head + tl.where(is_dense, 0, dense_blocks)
+        tile = tl.load(LaunchOrder + place) * PARTS + tl.program_id(0) % PARTS
+    return batch_head, tile

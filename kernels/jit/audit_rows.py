@@ -1,198 +1,183 @@
-"""Attends the audit's rows. Each row has its own kept blocks, so they loop over every key under a mask.
+"""Attends single rows from many query blocks: the audit's rows, and each block's mean query.
 
-The rows are few, so the keys are split between programs (split-K), and `audit_reduce` joins the parts.
+Each row has its own kept blocks, so they loop over every key under a mask. The rows are few, so the keys are split
+between programs (split-K), and whoever reads the result joins the parts.
 """
-
-from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import AUDIT_PARTS, AUDIT_STEP
+from ..spec.constants import AUDIT_PARTS, AUDIT_ROWS
 from ..spec.kernel_config import KernelConfig
-from ..spec.operands import Operands, Ranking, cdiv, index_mask
-from .addressing import head_start, load_channels, load_rows, strides_of
-from .audit_reduce import needs_more
-from .kv import KVSource, is_transposed, kv_arguments, kv_offsets, load_tile, score_tile, tile_logits
-from .launch import Launch, launch_on_ladder, launcher
-from .select import count_at, load_sort_keys, topk_threshold
-from .softmax import add_tile, empty_state, finish
+from ..spec.operands import Operands, Tail, cdiv, padded_width
+from .addressing import head_start, load_channels, load_rows
+from .kv import block_scale, formats, kv_arguments, kv_offsets, load_values, score_tile, tile_logits
+from .launch import Launch, launch_on_ladder
+from .queries import as_operand, load_queries, q_arguments, tokens_at
+from .replay import scratch
+from .select import NO_GUARD, GuardState
+from .softmax import UNSET, add_8bit_tile, add_tile, at_least, empty_state, log_sum, normalized
 
-PARTS, STEP = tl.constexpr(AUDIT_PARTS), tl.constexpr(AUDIT_STEP)
-
-
-class AuditWorkspace(NamedTuple):
-    """Pass 0 is exact attention, and pass 1 + n the guard's level n."""
-
-    outs: Tensor  # (batch * heads, passes, parts, rows, width)
-    lses: Tensor  # (batch * heads, passes, parts, rows), log2 units
-    norms: Tensor  # (batch * heads, passes, row tiles, 4), as `reduce_errors` leaves them
+PARTS, ROWS = tl.constexpr(AUDIT_PARTS), tl.constexpr(AUDIT_ROWS)
 
 
-class Selection(NamedTuple):
-    """A row keeps the key blocks whose sort keys reach its threshold. With no `Scores` it keeps all."""
-
-    Scores: Any
-    thresholds: Any
-    key_blocks: Any
-    index_mask: Any
+def attend_audit_rows(operands: Operands) -> tuple[Tensor, Tensor]:
+    out, lse = empty_rows(operands, None, torch.float32)
+    attend_rows(operands, None, None, NO_GUARD, 0, None, out, lse)
+    return out, lse
 
 
-def attend_sample(
-    operands: Operands, ranking: Ranking | None, workspace: AuditWorkspace, passes: range, limit: float
+def empty_rows(operands: Operands, tail: Tail | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Outputs and LSEs. A tail adds a part, and a row for each mean query."""
+    q = operands.q.values
+    parts, rows = (AUDIT_PARTS, AUDIT_ROWS) if tail is None else (AUDIT_PARTS + 1, AUDIT_ROWS + tail.q_mean.shape[2])
+    shape = (*q.shape[:2], parts, rows)
+    return scratch(q, *shape, padded_width(q.shape[3]), dtype=dtype), scratch(q, *shape)
+
+
+def attend_rows(
+    operands: Operands,
+    tail: Tail | None,
+    skip_bias: Tensor | None,
+    state: GuardState,
+    this_round: int,
+    centre: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
 ) -> None:
-    """Without a ranking, every key counts. Passes after the first level skip the heads that are within `limit`."""
-    q, keys = operands.q, operands.keys
-    _, heads, _, q_dim = q.values.shape
-    batch_heads, all_passes, _, rows, width = workspace.outs.shape
-    chosen = (None,) * 5
-    if ranking is not None:
-        scores, (q_blocks, key_blocks) = ranking.scores, ranking.scores.shape[2:]
-        thresholds = scores.new_empty(batch_heads, len(passes), q_blocks, dtype=torch.int32)
-        chosen = scores, scores.stride(2), key_blocks, index_mask(key_blocks), thresholds
-        launcher(_thresholds, thresholds.numel())(
-            *chosen, ranking.kept, workspace.norms, limit, passes.start, len(passes), all_passes, rows, q_blocks,
-            num_warps=1,
-        )  # fmt: skip
-    parts = AUDIT_PARTS - (operands.extra_kv is None)
+    """The audit's rows attend to the blocks where `skip_bias` is -inf, or to all without it. Means take the others.
 
-    def arguments(config: KernelConfig, tma: bool) -> Launch:
+    `centre` is taken off the output, so that 16 bits can hold it.
+    """
+    batch, heads, parts, rows = lse.shape
+
+    def arguments(config: KernelConfig, _: bool) -> Launch:
         return Launch.of(
-            batch_heads * len(passes) * parts * cdiv(rows, config.tile_q),
-            q.values, strides_of(q.values), q.scale, operands.scale, operands.q_order if ranking is None else None,
-            *kv_arguments(keys, config.tile_k, tma), *kv_arguments(operands.extra_kv, config.tile_k, tma),
-            *chosen, operands.v_scale, *workspace, limit, passes.start, len(passes), all_passes,
-            rows // cdiv(q.length, operands.block_size[0]), heads, keys.k.values.shape[1], q.length,
-            Q_DIM=q_dim, V_DIM=width if operands.v_scale is None else operands.v_scale.shape[2], WIDTH=width,
-            BLOCK_Q=operands.block_size[0], BLOCK_K=operands.block_size[1], TILE_Q=config.tile_q, TILE_K=config.tile_k,
-            FP8_PV=is_transposed(keys.v),
+            batch * heads * parts * cdiv(rows, config.tile_q),
+            *q_arguments(operands.q), operands.tables.audit_slots, tail and tail.q_mean, operands.scale,
+            *kv_arguments(operands.keys), *kv_arguments(tail and tail.keys)[::2], skip_bias, state, this_round,
+            operands.v_mean, operands.v_scale, centre, out, lse, heads, operands.keys.k.values.shape[1], rows,
+            **formats(operands), TILE_Q=config.tile_q, TILE_K=config.tile_k,
         )  # fmt: skip
 
-    launch_on_ladder(_attend_sample, operands, arguments, "sample")
+    launch_on_ladder(_attend_rows, operands, arguments, "rows")
 
 
 @triton.jit(
-    do_not_specialize=[
-        "row_stride", "key_blocks", "index_mask", "count", "first", "passes", "all_passes", "rows", "q_blocks",
-    ]
-)  # fmt: skip
-def _thresholds(
-    Scores,
-    row_stride,
-    key_blocks,
-    index_mask,
-    Thresholds,
-    count,
-    Norms,
-    limit,
-    first,
-    passes,
-    all_passes,
-    rows,
-    q_blocks,
-):
-    q_block, batch_head = tl.program_id(0) % q_blocks, (tl.program_id(0) // q_blocks // passes).to(tl.int64)
-    this_pass = first + tl.program_id(0) // q_blocks % passes
-    if needs_more(Norms, batch_head, this_pass, all_passes, rows, limit):
-        count = count_at(this_pass - 1, count, key_blocks)
-        threshold = topk_threshold(
-            Scores + (batch_head * q_blocks + q_block) * row_stride, count, key_blocks, index_mask
-        )
-        tl.store(Thresholds + tl.program_id(0), threshold)
-
-
-@triton.jit(
-    do_not_specialize=[
-        "bias_heads", "kv_len", "tail_heads", "tail_len", "row_stride", "key_blocks", "index_mask",
-        "first", "passes", "all_passes", "per_block", "heads", "kv_heads", "q_len",
-    ],
+    do_not_specialize=["slots", "bias_heads", "kv_len", "tail_len", "this_round", "heads", "kv_heads", "rows"],
     do_not_specialize_on_alignment=["QOrder"],
-)  # fmt: skip
-def _attend_sample(
-    Q, q_strides, QScale, scale, QOrder,
-    K, V, kv, bias_heads, kv_len, TailK, TailV, tail_kv, tail_heads, tail_len,
-    Scores, row_stride, key_blocks, index_mask, Thresholds, VScale, Outs, Lses, Norms, limit, first, passes, all_passes,
-    per_block, heads, kv_heads, q_len,
-    Q_DIM: tl.constexpr, V_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr,
+)
+def _attend_rows(
+    queries, QOrder, slots, AuditSlots, QMean, scale, kv, bias_heads, kv_len, tail_kv, tail_len,
+    SkipBias, guard, this_round, VMean, VScale, Centre, Out, Lse, heads, kv_heads, rows,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    QK_TYPE: tl.constexpr, Q_MAX: tl.constexpr, ROTATE: tl.constexpr, FP8_SUMS: tl.constexpr,
+    TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    kv = KVSource(K, V, kv[2], kv[3], kv[4], kv[5], kv[6], kv[7])
-    if TailK is not None:
-        tail_kv = KVSource(TailK, TailV, tail_kv[2], tail_kv[3], tail_kv[4], tail_kv[5], tail_kv[6], tail_kv[7])
-    q_blocks = tl.cdiv(q_len, BLOCK_Q)
-    rows = q_blocks * per_block
-    tiles, parts = tl.cdiv(rows, TILE_Q), PARTS - (TailK is None)
-    tile, part, job = tl.program_id(0) % tiles, tl.program_id(0) // tiles % parts, tl.program_id(0) // tiles // parts
-    batch_head, this_pass = job // passes, first + job % passes
-    if not needs_more(Norms, batch_head.to(tl.int64), this_pass, all_passes, rows, limit):
-        return
+    ALL_PARTS: tl.constexpr = PARTS + (QMean is not None)
+    tile, job = tl.program_id(0) % tl.cdiv(rows, TILE_Q), tl.program_id(0) // tl.cdiv(rows, TILE_Q)
+    batch_head, part = job // ALL_PARTS, job % ALL_PARTS
+    if SkipBias is not None:
+        if this_round > 0:
+            if tl.load(guard.next_round + batch_head) != this_round:
+                return
 
-    index = tl.minimum(tile * TILE_Q + tl.arange(0, TILE_Q), rows - 1)
-    q_block = index // per_block
-    places = q_block * BLOCK_Q + index * STEP % tl.minimum(q_len - q_block * BLOCK_Q, BLOCK_Q)
-    q_scale = tl.full([TILE_Q], scale, tl.float32)
-    if QScale is not None:
-        q_scale *= tl.load(QScale + batch_head.to(tl.int64) * q_blocks * BLOCK_Q + places)
-    if QOrder is not None:
-        places = tl.load(QOrder + batch_head.to(tl.int64) * q_len + places)
-    q = load_rows(
-        head_start(Q, q_strides, batch_head // heads, batch_head % heads), q_strides, places, places >= 0, Q_DIM, WIDTH
-    )
-    thresholds = q_block
-    if Scores is not None:
-        Scores += (batch_head.to(tl.int64) * q_blocks + q_block) * row_stride
-        thresholds = tl.load(Thresholds + job * q_blocks + q_block)
+    kv_index, q_blocks = batch_head // (heads // kv_heads), tl.cdiv(slots, BLOCK_Q)
+    index, is_mean = tile * TILE_Q + tl.arange(0, TILE_Q), tile * TILE_Q >= ROWS
+    places = tl.load(AuditSlots + index, index < ROWS, other=slots)
+    x = load_queries(queries, batch_head, heads, tokens_at(QOrder, batch_head, places, slots), HEAD_DIM, WIDTH)
+    q_block = tl.where(is_mean, tl.minimum(index - ROWS, q_blocks - 1), places // BLOCK_Q)  # [TILE_Q]
+    if QMean is not None:
+        QMean += batch_head.to(tl.int64) * q_blocks * HEAD_DIM
+        x = x.to(tl.float32) + load_rows(QMean, (0, 0, HEAD_DIM, 1), q_block, index >= ROWS, HEAD_DIM, WIDTH)
+    q, q_scale = as_operand(x, queries.SmoothScale, kv_index, scale, HEAD_DIM, QK_TYPE, Q_MAX, ROTATE)
 
     state = empty_state(TILE_Q, WIDTH)
-    if part < PARTS - 1:
+    if part < PARTS:
         at = kv_offsets(kv.bias_strides, bias_heads, kv_len, batch_head, 0, heads, kv_heads, BLOCK_K)
-        selection = Selection(Scores, thresholds, key_blocks, index_mask)
+        if SkipBias is not None:
+            SkipBias += batch_head.to(tl.int64) * tl.cdiv(kv_len, BLOCK_K) * q_blocks
         whole = kv_len // TILE_K
-        for tile_k in range(part * whole // (PARTS - 1), (part + 1) * whole // (PARTS - 1)):
-            state = _add_kept(
-                state, q, q_scale, kv, at, selection, tile_k * TILE_K, BLOCK_K, TILE_K, FP8_PV, MASKED=False
-            )
+        for start in range(part * whole // PARTS * TILE_K, (part + 1) * whole // PARTS * TILE_K, TILE_K):
+            state = _add_keys(
+                state, q, q_scale, kv, at, start, SkipBias, q_block, q_blocks, is_mean, BLOCK_K, TILE_K, FP8_SUMS,
+                MASKED=False,
+            )  # fmt: skip
         if (part == 0) & (whole * TILE_K < kv_len):
-            state = _add_kept(
-                state, q, q_scale, kv, at, selection, whole * TILE_K, BLOCK_K, TILE_K, FP8_PV, MASKED=True
-            )
-    elif TailK is not None:
+            state = _add_keys(
+                state, q, q_scale, kv, at, whole * TILE_K, SkipBias, q_block, q_blocks, is_mean, BLOCK_K, TILE_K,
+                FP8_SUMS, MASKED=True,
+            )  # fmt: skip
+    elif QMean is not None:
         tail_at = kv_offsets(None, None, tail_len, batch_head, 0, heads, kv_heads, BLOCK_K)
         Biases = head_start(tail_kv.Bias, tail_kv.bias_strides, batch_head // heads, batch_head % heads)
         Biases += q_block.to(tl.int64) * tail_kv.bias_strides[2]
         for start in tl.range(0, tail_len, TILE_K, num_stages=1):
-            blocks = start + tl.arange(0, TILE_K)[None, :]
-            kept = load_sort_keys(Scores[:, None], blocks, key_blocks, index_mask) >= thresholds[:, None]
-            bias = tl.where(kept, float("-inf"), tl.load(Biases[:, None] + blocks))
-            products, factor = score_tile(q, q_scale, tail_kv, tail_at, start, BLOCK_K, TILE_K, MASKED=False)
-            logits = products * factor[:, None] + bias
-            v = load_tile(tail_kv.V, tail_kv.v_strides, tail_at, start, TILE_K, WIDTH, TRANSPOSED=FP8_PV, MASKED=False)
-            state = add_tile(state, logits, tl.max(logits, 1), v, FP8_PV)
+            qk, qk_scale = score_tile(q, q_scale, tail_kv, tail_at, start, BLOCK_K, TILE_K, FP8_SUMS, MASKED=False)
+            logits = qk * qk_scale[:, None] + tl.load(Biases[:, None] + start + tl.arange(0, TILE_K)[None, :])
+            state = _add_values(
+                state, logits, tl.max(logits, 1), None, tail_kv, tail_at, start, BLOCK_K, FP8_SUMS, MASKED=False
+            )
 
-    out, lse = finish(state)
+    out = normalized(state)  # [TILE_Q, WIDTH]
     if VScale is not None:
-        out *= load_channels(VScale, batch_head // (heads // kv_heads), V_DIM, WIDTH)[None, :]
-    index = tile * TILE_Q + tl.arange(0, TILE_Q)
-    places = ((batch_head.to(tl.int64) * all_passes + this_pass) * PARTS + part) * rows + index
-    tl.store(Lses + places, lse, index < rows)
-    tl.store(Outs + places[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], out, (index < rows)[:, None])
+        out *= load_channels(VScale, kv_index, HEAD_DIM, WIDTH)[None, :]
+    if VMean is not None:
+        out += load_channels(VMean, kv_index, HEAD_DIM, WIDTH)[None, :]
+    if Centre is not None:
+        out -= load_channels(Centre, kv_index, HEAD_DIM, WIDTH)[None, :]
+    stored = job.to(tl.int64) * rows + index
+    tl.store(Lse + stored, log_sum(state), index < rows)
+    tl.store(Out + stored[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], out, (index < rows)[:, None])
 
 
 @triton.jit
-def _add_kept(
-    state, q, q_scale, kv, at, selection, start,
-    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_PV: tl.constexpr, MASKED: tl.constexpr,
+def _add_keys(
+    state, q, q_scale, kv, at, start, SkipBias, q_block, q_blocks, is_mean,
+    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_SUMS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Adds a tile to the rows that keep its block."""
-    logits, tile_max = tile_logits(q, q_scale, kv, at, start, BLOCK_K, TILE_K, MASKED)
-    # A fused multiply-add may put a huge logit far above its own rounded maximum.
-    tile_max, row_mask = tl.maximum(tile_max * (1 + 2**-22), tile_max * (1 - 2**-22)), None
-    if selection.Scores is not None:
-        blocks = tl.full(tile_max.shape, start // BLOCK_K, tl.int32)
-        sort_keys = load_sort_keys(selection.Scores, blocks, selection.key_blocks, selection.index_mask)
-        row_mask = tl.where(sort_keys >= selection.thresholds, 0.0, float("inf"))
-        tile_max -= row_mask
-    v = load_tile(kv.V, kv.v_strides, at, start, TILE_K, q.shape[1], FP8_PV, MASKED)
-    return add_tile(state, logits, tile_max, v, FP8_PV, row_mask)
+    logits, tile_max = tile_logits(q, q_scale, kv, at, start, BLOCK_K, TILE_K, FP8_SUMS, MASKED)
+    tile_max, row_bias = at_least(tile_max), None
+    if SkipBias is not None:
+        skipped = tl.load(SkipBias + start // BLOCK_K * q_blocks + q_block)
+        row_bias = tl.where(is_mean, skipped, tl.where(skipped == float("-inf"), 0.0, float("-inf")))
+    return _add_values(state, logits, tile_max, row_bias, kv, at, start, BLOCK_K, FP8_SUMS, MASKED)
+
+
+@triton.jit
+def _add_values(
+    state,
+    logits,
+    tile_max,
+    row_bias,
+    kv,
+    at,
+    start,
+    BLOCK_K: tl.constexpr,
+    FP8_SUMS: tl.constexpr,
+    MASKED: tl.constexpr,
+):
+    v = load_values(kv, at, start, BLOCK_K, TILE_K=logits.shape[1], WIDTH=state.acc.shape[1], MASKED=MASKED)
+    if kv.VScale is None:
+        state = add_tile(state, logits, tile_max, v, row_bias, SUM_ROUNDED=True)
+    else:
+        state = add_8bit_tile(
+            state, logits, tile_max, v, block_scale(kv.VScale, at, start, BLOCK_K), FP8_SUMS, row_bias
+        )
+    return state
+
+
+@triton.jit
+def join_parts(Out, Lse, first_part, COUNT: tl.constexpr, rows, index, WIDTH: tl.constexpr):
+    """The output [len(index), WIDTH] and the LSE of one softmax over COUNT parts. With no key, zeros and -inf."""
+    places, row_max = first_part.to(tl.int64) * rows + index, tl.full(index.shape, UNSET, tl.float32)
+    for part in tl.static_range(COUNT):
+        row_max = tl.maximum(row_max, tl.load(Lse + places + part * rows))
+    acc, total = tl.zeros([index.shape[0], WIDTH], tl.float32), tl.zeros(index.shape, tl.float32)
+    for part in tl.static_range(COUNT):
+        weight = tl.exp2(tl.load(Lse + places + part * rows) - row_max)
+        acc += weight[:, None] * tl.load(Out + (places + part * rows)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
+        total += weight
+    return acc / tl.where(total == 0, 1.0, total)[:, None], row_max + tl.log2(total)

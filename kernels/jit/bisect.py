@@ -11,36 +11,41 @@ from torch import Tensor
 from ..spec.constants import PLAN_DIMS, TINY
 from ..spec.operands import cdiv
 from .addressing import spread_rows
-from .launch import launcher
+from .launch import launch
+from .replay import replayed
 
 DIMS, SMALLEST, BINS = tl.constexpr(PLAN_DIMS), tl.constexpr(TINY), tl.constexpr(128)
 LARGE, SMALL = (1024, 512, 8), (128, 128, 1)  # tokens at a time, tokens that find the direction, and warps
 
 
-def bisect(features: Tensor, order: Tensor, first: int, block: int) -> Tensor:
+def bisect(features: Tensor, order: Tensor, block: int) -> Tensor:
     batch, heads, length = order.shape
-    source, target = (order.clone(memory_format=torch.contiguous_format) for _ in range(2))
+    source, target = order.clone(memory_format=torch.contiguous_format), order.new_empty(order.shape)
     bins = order.new_empty(order.shape, dtype=torch.uint8)
-    for level in range((max(1, cdiv(length - first, block)) - 1).bit_length()):
-        tile, sample, warps = LARGE if (length - first) >> level > 2 * LARGE[0] else SMALL
-        launcher(_split, batch * heads << level)(
-            features, source, target, bins, length, first, block, level,
-            TILE=tile, SAMPLE=sample, num_warps=warps, num_stages=1,
-        )  # fmt: skip
-        source, target = target, source
-    return source
+
+    def split_each_level(source: Tensor = source, target: Tensor = target) -> Tensor:
+        for level in range((max(1, cdiv(length, block)) - 1).bit_length()):
+            tile, sample, warps = LARGE if length >> level > 2 * LARGE[0] else SMALL
+            launch(
+                _split, batch * heads << level, features, source, target, bins, features.shape[2], length, block, level,
+                TILE=tile, SAMPLE=sample, num_warps=warps, num_stages=1,
+            )  # fmt: skip
+            source, target = target, source
+        return source
+
+    return replayed(("bisect", block), (features, source, target, bins), split_each_level)
 
 
-@triton.jit(do_not_specialize=["length", "first", "block", "level"])
-def _split(Features, Source, Target, Bins, length, first, block, level, TILE: tl.constexpr, SAMPLE: tl.constexpr):
-    head_start = (tl.program_id(0) >> level).to(tl.int64) * length
-    start, size = first, length - first
+@triton.jit(do_not_specialize=["tokens", "length", "block", "level"])
+def _split(Features, Source, Target, Bins, tokens, length, block, level, TILE: tl.constexpr, SAMPLE: tl.constexpr):
+    batch_head = (tl.program_id(0) >> level).to(tl.int64)
+    head_start, start, size = batch_head * length, 0, length
     for depth in range(level):  # the program id's low bits are the path from the tree's root to its group
         left = tl.cdiv(size, block) // 2 * block
         goes_right = tl.program_id(0) >> (level - 1 - depth) & 1
         start, size = start + goes_right * left, tl.where(goes_right == 1, size - left, left)
     left = tl.cdiv(size, block) // 2 * block
-    Features += head_start * DIMS
+    Features += batch_head * tokens * DIMS
     Source, Target, Bins = Source + head_start + start, Target + head_start + start, Bins + head_start + start
     slots = tl.arange(0, TILE)
 

@@ -1,65 +1,65 @@
-"""Each key's softmax mass in each query block. A first pass finds each row's LSE, and a second sums each column."""
+"""Each pooled key's softmax mass in each query block. A first pass finds each row's LSE, and a second sums columns."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..spec.constants import MASS_ROWS
 from ..spec.kernel_config import KernelConfig
-from ..spec.operands import Operands, cdiv
-from .addressing import head_start, load_rows, strides_of
-from .kv import KVSource, column_bias, dot_rows, kv_arguments, kv_offsets, load_block_scale, load_tile, tile_logits
+from ..spec.operands import Keys, Operands, cdiv
+from .addressing import finite
+from .kv import block_scale, column_bias, formats, kv_arguments, kv_offsets, load_tile, tile_logits
 from .launch import Launch, launch_on_ladder
+from .products import product, row_sums
+from .queries import as_operand, load_queries, q_arguments, tokens_at
+from .replay import scratch
 from .softmax import UNSET
 
+HEADROOM = tl.constexpr(15.0)  # masses are summed from float16, so they fill its range
 
-def block_mass(operands: Operands) -> Tensor:
-    q, keys, (block_q, block_k) = operands.q, operands.keys, operands.block_size
-    batch, heads, _, width = q.values.shape
-    padded, rows = cdiv(keys.k.length, block_k) * block_k, min(block_q, MASS_ROWS)
-    out = q.values.new_empty(batch, heads, cdiv(q.length, block_q), padded, dtype=torch.float32)
 
-    def arguments(config: KernelConfig, tma: bool) -> Launch:
+def block_mass(operands: Operands, pooled: Keys) -> Tensor:
+    (batch, heads, _, _), block = operands.q.values.shape, operands.block_size[0]
+    blocks = cdiv(operands.q.length, block)
+    out = scratch(operands.q.values, batch, heads, blocks, pooled.k.length)
+
+    def arguments(config: KernelConfig, _: bool) -> Launch:
         return Launch.of(
-            out.shape[:3].numel(), q.values, strides_of(q.values), q.scale, operands.scale,
-            *kv_arguments(keys._replace(v=None), config.tile_k, tma), out, heads, keys.k.values.shape[1], q.length,
-            WIDTH=width, BLOCK_Q=block_q, BLOCK_K=block_k, ROWS=rows, TILE_K=config.tile_k,
+            batch * heads * blocks, *q_arguments(operands.q), operands.scale, *kv_arguments(pooled), out,
+            heads, pooled.k.values.shape[1], **formats(operands), ROWS=min(block, MASS_ROWS), TILE_K=config.tile_k,
         )  # fmt: skip
 
     launch_on_ladder(_block_mass, operands, arguments, "block_mass")
     return out
 
 
-@triton.jit(do_not_specialize=["bias_heads", "kv_len", "heads", "kv_heads", "q_len"])
+@triton.jit(
+    do_not_specialize=["slots", "bias_heads", "kv_len", "heads", "kv_heads"], do_not_specialize_on_alignment=["QOrder"]
+)
 def _block_mass(
-    Q, q_strides, QScale, scale, K, V, kv, bias_heads, kv_len, Out, heads, kv_heads, q_len,
-    WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, ROWS: tl.constexpr, TILE_K: tl.constexpr,
+    queries, QOrder, slots, scale, kv, bias_heads, kv_len, Out, heads, kv_heads,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    QK_TYPE: tl.constexpr, Q_MAX: tl.constexpr, ROTATE: tl.constexpr, FP8_SUMS: tl.constexpr,
+    ROWS: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    kv = KVSource(K, V, kv[2], kv[3], kv[4], kv[5], kv[6], kv[7])
-    q_blocks, padded = tl.cdiv(q_len, BLOCK_Q), tl.cdiv(kv_len, BLOCK_K) * BLOCK_K
-    batch_head, q_block = tl.program_id(0) // q_blocks, tl.program_id(0) % q_blocks
-    rows = q_block * BLOCK_Q + tl.arange(0, ROWS) * (BLOCK_Q // ROWS)
-    q = load_rows(
-        head_start(Q, q_strides, batch_head // heads, batch_head % heads), q_strides, rows, rows < q_len, WIDTH, WIDTH
-    )
-    q_scale = tl.full([ROWS], scale, tl.float32)
-    if QScale is not None:
-        q_scale *= tl.load(QScale + batch_head.to(tl.int64) * q_blocks * BLOCK_Q + rows)
+    batch_head, q_block = tl.program_id(0) // tl.cdiv(slots, BLOCK_Q), tl.program_id(0) % tl.cdiv(slots, BLOCK_Q)
+    tokens = tokens_at(QOrder, batch_head, q_block * BLOCK_Q + tl.arange(0, ROWS) * (BLOCK_Q // ROWS), slots)
+    x = finite(load_queries(queries, batch_head, heads, tokens, HEAD_DIM, WIDTH))  # [ROWS, WIDTH]
+    kv_index = batch_head // (heads // kv_heads)
+    q, q_scale = as_operand(x, queries.SmoothScale, kv_index, scale, HEAD_DIM, QK_TYPE, Q_MAX, ROTATE)
     at = kv_offsets(kv.bias_strides, bias_heads, kv_len, batch_head, q_block, heads, kv_heads, BLOCK_K)
 
     row_sum, row_max = tl.zeros([ROWS], tl.float32), tl.full([ROWS], UNSET, tl.float32)
-    for start in range(0, padded, TILE_K):
-        logits, tile_max = tile_logits(q, q_scale, kv, at, start, BLOCK_K, TILE_K, MASKED=True)  # [ROWS, TILE_K]
+    for start in range(0, kv_len, TILE_K):
+        logits, tile_max = tile_logits(q, q_scale, kv, at, start, BLOCK_K, TILE_K, FP8_SUMS, MASKED=False)
         new_max = tl.maximum(row_max, tile_max)
-        row_sum = row_sum * tl.exp2(row_max - new_max) + tl.sum(tl.exp2(logits - new_max[:, None]), 1)
-        row_max = new_max
-    lse = tl.where((rows < q_len) & (row_sum > 0), row_max + tl.log2(row_sum), float("inf"))
+        total = tl.max(row_sums(tl.exp2(logits - new_max[:, None]).to(tl.float16)), 1)
+        row_sum, row_max = row_sum * tl.exp2(row_max - new_max) + total, new_max
+    shift = tl.where((tokens >= 0) & (row_sum > 0), row_max + tl.log2(row_sum) - HEADROOM, float("inf"))
 
-    # With the keys as rows, a key's sum stays within a few threads.
-    for start in range(0, padded, TILE_K):
-        k = load_tile(kv.K, kv.k_strides, at, start, TILE_K, WIDTH, TRANSPOSED=False, MASKED=True)  # [TILE_K, WIDTH]
-        qk_scale = q_scale * load_block_scale(kv, at, start, BLOCK_K)
-        sums = tl.sum(tl.exp2(dot_rows(k, q) * qk_scale[None, :] - lse[None, :]), 1)
-        pointers = Out + tl.program_id(0).to(tl.int64) * padded + start + tl.arange(0, TILE_K)
-        tl.store(pointers, tl.minimum(sums, 1e30) * tl.exp2(column_bias(kv, at, start, TILE_K)))
+    for start in range(0, kv_len, TILE_K):  # with the keys as rows
+        k = load_tile(kv.K, kv.k_strides, at, start, TILE_K, WIDTH, MASKED=False)  # [TILE_K, WIDTH]
+        logits = product(k, q.T, FP8_SUMS) * (q_scale * block_scale(kv.KScale, at, start, BLOCK_K))[None, :]
+        mass = tl.exp2(logits - shift[None, :] + column_bias(kv, at, start, TILE_K)[:, None])  # [TILE_K, ROWS]
+        sums = tl.max(row_sums(mass.to(tl.float16)), 1) * 2.0**-HEADROOM
+        tl.store(Out + tl.program_id(0).to(tl.int64) * kv_len + start + tl.arange(0, TILE_K), finite(sums))

@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import NamedTuple
 
-import torch
 import triton
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from ..device.ladder import Hardware, Shape, Work, configs, hardware_of, launch_first_fit, loads_with_tma
+from ..device.ladder import Shape, Work, configs, hardware_of, launch_first_fit, loads_with_tma
 from ..spec.kernel_config import KernelConfig
 from ..spec.operands import Operands
+from .replay import recorder
 
 MOST_THREADS = 8
 
@@ -29,56 +29,58 @@ class Launch(NamedTuple):
         return cls(programs, arguments, constexprs)
 
 
-class Precompilation(NamedTuple):
-    hardware: Hardware
-    kernels: list[tuple[JITFunction, object]]  # each with its compiled kernel, or a future for that
-
-
 Arguments = Callable[[KernelConfig, bool], Launch]  # takes a config, and whether to use TMA
-current: ContextVar[Precompilation | None] = ContextVar("precompilation", default=None)
+# While precompiling: each kernel, with its compiled form or a future for that.
+precompiled: ContextVar[list[tuple[JITFunction, object]] | None] = ContextVar("precompiled", default=None)
 
 
-def launcher(kernel: JITFunction, programs: int) -> Callable[..., object]:
-    """As kernel[(programs,)]."""
-    if (precompiling := current.get()) is None:
-        return kernel[(programs,)]
-
-    def compile_only(*values, **options) -> None:
-        precompiling.kernels.append((kernel, kernel.run(*values, grid=None, warmup=True, **options)))
-
-    return compile_only
+def launch(kernel: JITFunction, programs: int, *arguments, **options) -> None:
+    """As kernel[(programs,)](*arguments, **options), with the constexprs by keyword."""
+    if (compiling := precompiled.get()) is None:
+        _run(kernel, Launch(programs, arguments, options))
+    else:
+        compiling.append((kernel, _compile(kernel, Launch(programs, arguments, options))))
 
 
 def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Arguments, work: Work) -> KernelConfig:
-    q, v = operands.q.values, operands.keys.v.values
-    precompiling = current.get()
-    hardware = hardware_of(q.device) if precompiling is None else precompiling.hardware
-    tma = loads_with_tma(hardware, operands.keys.k.values.dtype)
+    (k, v, bias), device = operands.keys, operands.q.values.device
+    hardware = hardware_of(device)
+    tma = work == "attend" and loads_with_tma(hardware, k.dtype)
 
-    def start(config: KernelConfig, compile_only: bool) -> object:
+    def configured(config: KernelConfig) -> Launch:
         programs, values, constexprs = arguments(config, tma)
         options = {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": config.registers}
-        return kernel.run(*values, grid=(programs,), warmup=compile_only, **constexprs, **options)
+        return Launch(programs, values, constexprs | options)
 
     def shared_bytes(config: KernelConfig) -> int:
-        compiled = start(config, compile_only=True)
+        compiled = _compile(kernel, configured(config))
         return 0 if compiled is None else compiled.metadata.shared  # the interpreter compiles nothing
 
-    def launch(config: KernelConfig) -> bool:
+    def try_launch(config: KernelConfig) -> bool:
         try:
-            start(config, compile_only=False)
+            _run(kernel, configured(config))
         except OutOfResources:
             return False
         return True
 
-    lookup, tail, bias = (part is not None for part in (operands.lookup, operands.extra_kv, operands.keys.bias))
-    shape = Shape(operands.block_size, v.shape[3], q.element_size(), v.element_size(), lookup, work, tail)
-    if precompiling is not None:  # the first config nearly always fits
+    shape = Shape(operands.block_size, k.values.shape[3], k.dtype, v.dtype, operands.lookup is not None, work)
+    if (compiling := precompiled.get()) is not None:  # the first config nearly always fits
         first = configs(hardware, shape)[0]
-        precompiling.kernels.append((kernel, start(first, compile_only=True)))
+        compiling.append((kernel, _compile(kernel, configured(first))))
         return first
-    variant = q.dtype, v.dtype, operands.causal, bias, operands.normalize, operands.keys.k.scaled_by_row
-    return launch_first_fit(q.device, shape, variant, shared_bytes, launch)
+    variant = operands.causal, operands.normalize, bias is None, operands.extra_kv is None, k.scaled_by_row
+    return launch_first_fit(device, shape, variant, shared_bytes, try_launch)
+
+
+def _compile(kernel: JITFunction, launch: Launch) -> object:
+    return kernel.run(*launch.arguments, grid=None, warmup=True, enable_fp_fusion=True, **launch.constexprs)
+
+
+def _run(kernel: JITFunction, launch: Launch) -> None:
+    programs, arguments, options = launch
+    compiled = kernel.run(*arguments, grid=(programs,), warmup=False, enable_fp_fusion=True, **options)
+    if (recording := recorder.get()) is not None:
+        recording.add_launch(compiled, programs, (*arguments, *map(options.get, kernel.arg_names[len(arguments) :])))
 
 
 class _Pool(ThreadPoolExecutor):
@@ -98,19 +100,19 @@ class _Pool(ThreadPoolExecutor):
 
 
 @contextlib.contextmanager
-def compiling_only(device: torch.device, cancelled: Callable[[], bool]) -> Iterator[None]:
-    """Each launch only starts its kernel's compile for this device. Leaving waits for all, and ignores failures."""
-    precompiling, pool = Precompilation(hardware_of(device), []), _Pool(cancelled)
-    token = current.set(precompiling)
+def compiling_only(cancelled: Callable[[], bool]) -> Iterator[None]:
+    """Each launch only starts its compile, for the current device. Leaving waits for all, and ignores failures."""
+    compiling, pool = [], _Pool(cancelled)
+    token = precompiled.set(compiling)
     try:
         with triton.AsyncCompileMode(pool, ignore_errors=True):
             yield
-        for compiled in {id(compiled): compiled for _, compiled in precompiling.kernels}.values():
+        for compiled in {id(compiled): compiled for _, compiled in compiling}.values():
             pool.submit(_build_stub, compiled)
         pool.shutdown()
     finally:
-        current.reset(token)
-        for kernel in {kernel for kernel, _ in precompiling.kernels}:
+        precompiled.reset(token)
+        for kernel in {kernel for kernel, _ in compiling}:
             _forget_unfinished(kernel)
         pool.shutdown(cancel_futures=True)
 

@@ -1,170 +1,169 @@
-"""Gathers, centres, quantises and pools a tensor in one read, a block to a program."""
+"""Gathers, centres, quantises and pools k and v in one read, a block to a program."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import TINY
-from ..spec.operands import Packed, PackSpec, cdiv, is_aligned, padded_width
-from ..spec.precision import FP8, LARGEST
-from .addressing import head_start, load_channels, load_rows, store_channels, strides_of
-from .launch import launcher
+from ..spec.constants import NO_TOKEN, TINY
+from ..spec.operands import ChannelStats, KeyMoments, Packed, PackSpec, cdiv, padded_width
+from ..spec.precision import QK_MAX, V_MAX
+from .addressing import (
+    finite,
+    head_start,
+    is_finite,
+    load_channels,
+    load_rows,
+    storage_type,
+    store_channels,
+    strides_of,
+)
+from .launch import launch
+from .products import rounded
+from .quantize import magnitude_bits, rotated
+from .replay import scratch
 
-SMALLEST = tl.constexpr(TINY)
-# Triton's interpreter misreads these two types. With wider ones in their place it still runs every line.
-INTERPRETER_TYPES = {torch.bfloat16: torch.float32, FP8: torch.float16}
-
-
-def pack(x: Tensor, spec: PackSpec) -> Packed:
-    """Values are (batch, heads, padded tokens, padded head dim), or x itself where the main loop can read that."""
-    return _pack(x, spec, transposed=False)
-
-
-def pack_values(v: Tensor, spec: PackSpec) -> Packed:
-    """As `pack`, but FP8 products need the summed axis contiguous: FP8 values are a view of transposed memory."""
-    return _pack(v, spec, transposed=spec.dtype == FP8)
-
-
-def storage_type(dtype: torch.dtype, beside: Tensor) -> torch.dtype:
-    return INTERPRETER_TYPES.get(dtype, dtype) if beside.is_cpu else dtype
+SMALLEST, NONE, INFINITY_BITS = tl.constexpr(TINY), tl.constexpr(NO_TOKEN), tl.constexpr(0x7F800000)
 
 
-def _pack(x: Tensor, spec: PackSpec, transposed: bool) -> Packed:
-    x = x.to(storage_type(FP8, x)) if x.dtype == FP8 else x
+def pack(
+    k: Tensor | None, v: Tensor | None, stats: ChannelStats, spec: PackSpec
+) -> tuple[Packed | None, Packed | None, KeyMoments]:
+    """Values are (batch, kv_heads, padded tokens, width). For 8-bit v: (batch, kv_heads, blocks * width, block)."""
+    x = v if k is None else k
     batch, heads, length, head_dim = x.shape
     length = length if spec.order is None else spec.order.shape[2]
     blocks, width = cdiv(length, spec.block), padded_width(head_dim)
-    padded = blocks * spec.block
 
-    def floats(wanted: object, *shape: int) -> Tensor | None:
-        return x.new_empty(batch, heads, *shape, dtype=torch.float32) if wanted else None
+    def packed(dtype: torch.dtype | None, transposed: bool) -> Packed | None:
+        if dtype is None:
+            return None
+        shape = (blocks * width, spec.block) if transposed else (blocks * spec.block, width)
+        scale = scratch(x, batch, heads, blocks) if dtype in QK_MAX else None
+        return Packed(scratch(x, batch, heads, *shape, dtype=storage_type(dtype, x)), length, dtype, scale)
 
-    values = None
-    if not _readable_as_it_is(x, spec):
-        dtype = storage_type(spec.dtype, x)
-        values = x.new_empty(batch, heads, *((width, padded) if transposed else (padded, width)), dtype=dtype)
-    by_products = (
-        floats(spec.scale_by, padded if spec.scale_by == "row" else blocks),
-        floats(1 in spec.moments, blocks, head_dim),
-        floats(2 in spec.moments, blocks, head_dim),
-        floats(spec.moments, blocks),
-        floats(spec.lse_k_mean is not None, padded),
-    )
-    if values is not None or spec.moments:
-        tables = [t for t in (spec.k_mean, spec.channel_scale, spec.lse_k_mean) if t is not None]
-        strides = (*strides_of(x)[:2], *x.stride()[2:])  # so that a slice of one token compiles nothing new
-        launcher(_pack_block, batch * heads * blocks)(
-            x, strides, spec.order, spec.k_mean, spec.channel_scale, spec.bias, spec.lse_k_mean, values, *by_products,
-            heads, heads // tables[0].shape[1] if tables else 1, length,
-            HEAD_DIM=head_dim, WIDTH=width, BLOCK=spec.block, SCALE_BY_ROW=spec.scale_by == "row",
-            LARGEST=LARGEST.get(spec.dtype), TRANSPOSED=transposed,
-            BUTTERFLIES=width.bit_length() - 1 if spec.rotate else 0,
-            num_warps=max(1, spec.block * width // 4096),  # few, as sums across warps cost more than the reading
-        )  # fmt: skip
-    values = x if values is None else values.mT if transposed else values
-    return Packed(values, length, spec.dtype, *by_products, spec.rotate, spec.scale_by == "row")
+    def moment(name: str) -> Tensor | None:
+        return scratch(x, batch, heads, blocks, head_dim) if name in spec.moments else None
+
+    packed_k, packed_v = packed(spec.k_dtype, False), packed(spec.v_dtype, spec.v_dtype in V_MAX)
+    log_weight = scratch(x, batch, heads, blocks) if spec.moments else None
+    moments = KeyMoments(moment("k_mean"), moment("k_variance"), moment("v_mean"), log_weight)
+    launch(
+        _pack, batch * heads * blocks,
+        k, None if k is None else strides_of(k), v, None if v is None else strides_of(v), spec.order, spec.bias, stats,
+        packed_k and packed_k.values, packed_k and packed_k.scale, packed_v and packed_v.values,
+        packed_v and packed_v.scale, moments, heads, length,
+        HEAD_DIM=head_dim, WIDTH=width, BLOCK=spec.block, K_MAX=QK_MAX.get(spec.k_dtype), V_MAX=V_MAX.get(spec.v_dtype),
+        ROTATE=spec.rotate, CENTRE_V=spec.centre_v,
+        num_warps=max(1, spec.block * width // 2048),  # few, as sums across warps cost more than the reading
+    )  # fmt: skip
+    return packed_k, packed_v, moments
 
 
-def _readable_as_it_is(x: Tensor, spec: PackSpec) -> bool:
-    bias = spec.bias if x.dtype == FP8 else None  # a cache's unwritten bytes often read as NaN
-    steps = spec.order, spec.k_mean, spec.channel_scale, spec.scale_by, bias
-    return x.dtype == spec.dtype and all(step is None for step in steps) and is_aligned(x)
-
-
-@triton.jit(do_not_specialize=["heads", "gqa_group", "length"], do_not_specialize_on_alignment=["Order"])
-def _pack_block(
-    X, strides, Order, KMean, ChannelScale, Bias, LseKMean, Values, Scale, Mean, MeanSq, LogWeight, LseCorrection,
-    heads, gqa_group, length,
-    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    SCALE_BY_ROW: tl.constexpr, LARGEST: tl.constexpr, TRANSPOSED: tl.constexpr, BUTTERFLIES: tl.constexpr,
+@triton.jit(do_not_specialize=["heads", "length"], do_not_specialize_on_alignment=["Order"])
+def _pack(
+    K, k_strides, V, v_strides, Order, Bias, stats, KOut, KScale, VOut, VScale, moments, heads, length,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, K_MAX: tl.constexpr, V_MAX: tl.constexpr,
+    ROTATE: tl.constexpr, CENTRE_V: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs take the same tokens of neighbouring heads, which lie together in token-major memory.
     blocks = tl.cdiv(length, BLOCK)
     head, block = tl.program_id(0) % heads, tl.program_id(0) // heads % blocks
     batch = tl.program_id(0) // heads // blocks
     batch_head = (batch * heads + head).to(tl.int64)
-    index = batch_head * blocks + block
-    slots = tl.arange(0, BLOCK)
-    held = slots
-    if TRANSPOSED:  # the order in which `softmax.as_fp8_operand` leaves the probabilities
-        held = slots // 16 * 16 + slots // 2 % 2 * 8 + slots // 4 % 4 * 2 + slots % 2
-    rows = block * BLOCK + held
-    in_bounds = rows < length
-    bias = None
-    if Bias is not None:
-        bias = tl.load(Bias + index * BLOCK + held)
-        in_bounds &= bias > float("-inf")
-    if Order is not None:
-        rows = tl.load(Order + batch_head * length + rows, in_bounds, other=0)
+    index, slots, channels = batch_head * blocks + block, tl.arange(0, BLOCK), tl.arange(0, WIDTH)
 
-    # [BLOCK, WIDTH]
-    x = load_rows(head_start(X, strides, batch, head), strides, rows, in_bounds, HEAD_DIM, WIDTH).to(tl.float32)
-    if LseKMean is not None:
-        lse_k_mean = load_channels(LseKMean, batch_head // gqa_group, HEAD_DIM, WIDTH)
-        tl.store(LseCorrection + index * BLOCK + slots, tl.sum(x * lse_k_mean[None, :], 1))
-    if KMean is not None:
-        k_mean = load_channels(KMean, batch_head // gqa_group, HEAD_DIM, WIDTH)
-        x = tl.where(in_bounds[:, None], x - k_mean[None, :], 0.0)
-    if ChannelScale is not None:
-        x *= load_channels(ChannelScale, batch_head // gqa_group, HEAD_DIM, WIDTH)[None, :]
-    if LogWeight is not None:
-        _pool(x, bias, tl.minimum(BLOCK, length - block * BLOCK), Mean, MeanSq, LogWeight, index, HEAD_DIM)
-    if BUTTERFLIES > 0:
-        x *= WIDTH**-0.5
-        for stage in tl.static_range(BUTTERFLIES):
-            x = _butterfly(x, 1 << stage)
-    if Scale is not None:
-        # Magnitudes order as their bits do, with NaN highest: a model's NaN reaches the scale, and is not rounded away.
-        amax = tl.max(tl.maximum(tl.abs(x), SMALLEST, tl.PropagateNan.ALL).to(tl.int32, bitcast=True), 1)
-        if SCALE_BY_ROW:
-            scale = amax.to(tl.float32, bitcast=True) / LARGEST
-            tl.store(Scale + index * BLOCK + slots, scale)
-            x *= (1.0 / scale)[:, None]
-        else:
-            scale = tl.max(amax, 0).to(tl.float32, bitcast=True) / LARGEST
-            tl.store(Scale + index, scale)
-            x *= 1.0 / scale
-    if Values is not None:
-        channels = tl.arange(0, WIDTH)
-        if TRANSPOSED:
-            places = (batch_head * WIDTH + channels[None, :]) * (blocks * BLOCK) + block * BLOCK + slots[:, None]
-        else:
+    if K is not None:
+        tokens, weights, log_weight = _block_rows(Order, Bias, batch_head, block, slots, length, BLOCK)
+        k = load_rows(head_start(K, k_strides, batch, head), k_strides, tokens, tokens >= 0, HEAD_DIM, WIDTH)
+        k = k.to(tl.float32)  # [BLOCK, WIDTH]
+        if stats.non_finite is not None:
+            if _tile_amax_bits(k) >= INFINITY_BITS:  # NaN counts as both infinities
+                _note_first(stats.non_finite, 3 * batch_head + 1, tokens, ~is_finite(k) & ~(k < 0), HEAD_DIM)
+                _note_first(stats.non_finite, 3 * batch_head + 2, tokens, ~is_finite(k) & ~(k > 0), HEAD_DIM)
+            k = finite(k)
+        if moments.k_mean is not None:
+            mean = tl.sum(k * weights[:, None], 0)
+            store_channels(moments.k_mean, index, mean, HEAD_DIM)
+            if moments.k_variance is not None:
+                apart = k - mean[None, :]
+                store_channels(moments.k_variance, index, tl.sum(apart * weights[:, None] * apart, 0), HEAD_DIM)
+        if KOut is not None:
+            if stats.k_mean is not None:
+                k = tl.where(
+                    (tokens >= 0)[:, None], k - load_channels(stats.k_mean, batch_head, HEAD_DIM, WIDTH)[None, :], 0.0
+                )
+                k *= (1 / load_channels(stats.smooth_scale, batch_head, HEAD_DIM, WIDTH, other=1.0))[None, :]
+            if ROTATE:
+                k = rotated(k)
             places = (index * BLOCK + slots[:, None]) * WIDTH + channels[None, :]
-        tl.store(Values + places, _rounded(x, Values.dtype.element_ty))
+            tl.store(KOut + places, _quantized(k, KScale, index, KOut.dtype.element_ty, K_MAX))
+
+    if V is not None:
+        held = slots
+        if V_MAX is not None:  # the order in which `as_8bit_operand` leaves the probabilities
+            held = slots // 16 * 16 + slots // 2 % 2 * 8 + slots // 4 % 4 * 2 + slots % 2
+        tokens, weights, log_weight = _block_rows(Order, Bias, batch_head, block, held, length, BLOCK)
+        v = load_rows(head_start(V, v_strides, batch, head), v_strides, tokens, tokens >= 0, HEAD_DIM, WIDTH)
+        v = v.to(tl.float32)  # [BLOCK, WIDTH]
+        if stats.non_finite is not None:
+            amax_bits = _tile_amax_bits(v)
+            if amax_bits >= INFINITY_BITS:
+                _note_first(stats.non_finite, 3 * batch_head, tokens, ~is_finite(v), HEAD_DIM)
+                amax_bits = _tile_amax_bits(finite(v))
+            tl.atomic_max(stats.v_amax.to(tl.pointer_type(tl.int32)) + batch_head, amax_bits, sem="relaxed")
+            v = finite(v)
+        if moments.v_mean is not None:
+            store_channels(moments.v_mean, index, tl.sum(v * weights[:, None], 0), HEAD_DIM)
+        if VOut is not None:
+            if CENTRE_V:
+                v = tl.where(
+                    (tokens >= 0)[:, None], v - load_channels(stats.v_mean, batch_head, HEAD_DIM, WIDTH)[None, :], 0.0
+                )
+            if V_MAX is None:
+                places = (index * BLOCK + slots[:, None]) * WIDTH + channels[None, :]
+            else:
+                v *= (1 / load_channels(stats.v_scale, batch_head, HEAD_DIM, WIDTH, other=1.0))[None, :]
+                places = (index * WIDTH + channels[None, :]) * BLOCK + slots[:, None]
+            tl.store(VOut + places, _quantized(v, VScale, index, VOut.dtype.element_ty, V_MAX))
+
+    if moments.log_weight is not None:
+        tl.store(moments.log_weight + index, log_weight)
 
 
 @triton.jit
-def _pool(x, bias, size, Mean, MeanSq, LogWeight, index, HEAD_DIM: tl.constexpr):
-    """x is [BLOCK, WIDTH], and zero past its `size` rows."""
-    weighted, highest, total = x, 0.0, size.to(tl.float32)
-    if bias is not None:
+def _block_rows(Order, Bias, batch_head, block, slots, length, BLOCK: tl.constexpr):
+    """The tokens in a block's slots, or -1 if hidden; their weights, which sum to 1; and log2 of their total."""
+    rows = block * BLOCK + slots
+    visible, highest = rows < length, 0.0
+    if Bias is None:
+        weights, total = visible.to(tl.float32), tl.minimum(BLOCK, length - block * BLOCK).to(tl.float32)
+    else:
+        bias = tl.load(Bias + batch_head * tl.cdiv(length, BLOCK) * BLOCK + rows)
+        visible &= bias > float("-inf")
         highest = tl.maximum(tl.max(bias, 0), -1e30)
         weights = tl.exp2(bias - highest)
-        weighted, total = x * weights[:, None], tl.sum(weights, 0)
-    tl.store(LogWeight + index, highest + tl.log2(total))
-    share = 1 / tl.maximum(total, 1.0)
-    if Mean is not None:
-        store_channels(Mean, index, tl.sum(weighted, 0) * share, HEAD_DIM)
-    if MeanSq is not None:
-        store_channels(MeanSq, index, tl.sum(weighted * x, 0) * share, HEAD_DIM)
+        total = tl.sum(weights, 0)
+    if Order is not None:
+        rows = tl.load(Order + batch_head * length + rows, visible, other=0)
+    return tl.where(visible, rows, -1), weights / tl.maximum(total, 1.0), highest + tl.log2(total)
 
 
 @triton.jit
-def _butterfly(x, APART: tl.constexpr):
-    """One stage of the Hadamard transform: channels a and b that lie APART become a + b and a - b."""
-    ROWS: tl.constexpr = x.shape[0]
-    WIDTH: tl.constexpr = x.shape[1]
-    pairs = x.reshape(ROWS, WIDTH // (2 * APART), 2, APART)
-    is_second = tl.arange(0, 2)[None, None, :, None].to(tl.float32)
-    return (tl.sum(pairs, 2, keep_dims=True) - 2 * is_second * pairs).reshape(ROWS, WIDTH)
+def _tile_amax_bits(x):
+    return tl.max(tl.max(magnitude_bits(x), 0), 0)
 
 
 @triton.jit
-def _rounded(x, DTYPE: tl.constexpr):
-    if DTYPE == tl.int8:
-        # Adding 1.5 * 2**23 leaves the nearest integer in the low bits, without the slow conversion unit.
-        rounded = (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
-    else:
-        rounded = x.to(DTYPE)
-    return rounded
+def _note_first(Table, row, tokens, found, HEAD_DIM: tl.constexpr):
+    channels, first = tl.arange(0, found.shape[1]), tl.min(tl.where(found, tokens[:, None], NONE), 0)
+    tl.atomic_min(Table + row * HEAD_DIM + channels, first, channels < HEAD_DIM, sem="relaxed")
+
+
+@triton.jit
+def _quantized(x, Scale, index, DTYPE: tl.constexpr, LARGEST: tl.constexpr):
+    if LARGEST is not None:
+        scale = tl.maximum(_tile_amax_bits(x).to(tl.float32, bitcast=True), SMALLEST) / LARGEST
+        tl.store(Scale + index, scale)
+        x *= 1.0 / scale
+    return rounded(x, DTYPE)

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ..spec.constants import BASIS_FLOOR, BASIS_ROUNDS, PLAN_DIMS, PLAN_ROWS, TINY
 from ..spec.operands import cdiv, padded_width
-from .addressing import head_start, load_rows, strides_of
-from .launch import launcher
-from .pack import storage_type
+from .addressing import finite, head_start, load_rows, storage_type, strides_of
+from .launch import launch
 
 SAMPLE, DIMS, ROUNDS = tl.constexpr(PLAN_ROWS), tl.constexpr(PLAN_DIMS), tl.constexpr(BASIS_ROUNDS)
 FLOOR, SMALLEST = tl.constexpr(BASIS_FLOOR), tl.constexpr(TINY)
@@ -21,8 +20,8 @@ def pca_basis(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     width = padded_width(head_dim)
     means = sample.new_empty(batch, heads, width, dtype=torch.float32)
     bases = sample.new_empty(batch, heads, width, PLAN_DIMS, dtype=torch.float32)
-    launcher(_basis, batch * heads)(
-        sample.contiguous(), other.contiguous(), means, bases,
+    launch(
+        _basis, batch * heads, sample.contiguous(), other.contiguous(), means, bases,
         HEAD_DIM=head_dim, WIDTH=width, TILE=_tile(width), num_warps=8, num_stages=2,
     )  # fmt: skip
     return means, bases
@@ -31,7 +30,8 @@ def pca_basis(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
 def project(x: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
     (batch, heads, length, head_dim), width = x.shape, mean.shape[2]
     out = x.new_empty(batch, heads, length, PLAN_DIMS, dtype=storage_type(torch.bfloat16, x))
-    launcher(_project, batch * heads * cdiv(length, _tile(width) * STEPS.value))(
+    launch(
+        _project, batch * heads * cdiv(length, _tile(width) * STEPS.value),
         x, strides_of(x), mean.contiguous(), basis.contiguous(), out, heads, length,
         HEAD_DIM=head_dim, WIDTH=width, TILE=_tile(width), num_stages=2,
     )  # fmt: skip
@@ -111,5 +111,5 @@ def _project(
     for step in range(STEPS):
         rows = (part * STEPS + step) * TILE + tl.arange(0, TILE)
         x = load_rows(head_start(X, strides, batch, head), strides, rows, rows < length, HEAD_DIM, WIDTH)
-        projected = tl.dot(x.to(tl.float32) - mean[None, :], basis)
+        projected = tl.dot((finite(x) - mean[None, :]).to(Out.dtype.element_ty), basis.to(Out.dtype.element_ty))
         tl.store(Out + (batch_head * length + rows[:, None]) * DIMS + dims, projected, rows[:, None] < length)

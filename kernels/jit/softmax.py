@@ -2,13 +2,15 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from ..spec.precision import FP8_HEADROOM
+from ..spec.precision import FP8, P_MAX
+from .products import as_8bit_operand, product, row_sums
 
-HEADROOM = tl.constexpr(FP8_HEADROOM)
 UNSET = tl.constexpr(-3e38)  # finite, so that a row which has seen no key yet subtracts without NaN
+INT8_P_MAX, FP8_P_MAX = tl.constexpr(P_MAX[torch.int8]), tl.constexpr(P_MAX[FP8])
 
 
 class Softmax(NamedTuple):
@@ -26,31 +28,39 @@ def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def add_tile(state, logits, tile_max, v, FP8_PV: tl.constexpr, row_mask=None):
-    """Adds logits [rows, TILE_K] and v [TILE_K, WIDTH]. `row_mask` [rows] is +inf to skip the tile, else 0."""
-    if FP8_PV:
-        # FP8 spans 12 nats, too few for the keys behind a sink. So row_max also moves down to each tile's maximum, as
-        # far as float32 can hold what has been summed.
-        exponent = (state.row_sum.to(tl.int32, bitcast=True) >> 23) - 127
-        new_max = tl.maximum(tile_max - HEADROOM, state.row_max + (exponent - 30))
-    else:
-        new_max = tl.maximum(state.row_max, tile_max)
+def add_tile(state, logits, tile_max, v, row_bias=None, SUM_ROUNDED: tl.constexpr = False):
+    """Adds logits [rows, TILE_K] and 16-bit v [TILE_K, WIDTH]. `row_bias` [rows] is added to all of a row's logits.
+
+    With SUM_ROUNDED, p is summed as it is multiplied, so that a constant in v passes through exactly.
+    """
+    new_max = tl.maximum(state.row_max, tile_max if row_bias is None else tile_max + row_bias)
     alpha = tl.exp2(state.row_max - new_max)  # [rows]
-    p = tl.exp2(logits - (new_max if row_mask is None else new_max + row_mask)[:, None])  # [rows, TILE_K]
-    if FP8_PV:
-        # Tensor cores keep about 14 bits of a running FP8 sum, which loses 39% of a mean over 32,760 keys. So each
-        # tile is summed from zero, and added in float32.
-        acc = tl.fma(state.acc, alpha[:, None], tl.dot(as_fp8_operand(p, v.dtype), v))
-    else:
-        acc = tl.dot(p.to(v.dtype), v, state.acc * alpha[:, None])
-    return Softmax(acc, state.row_sum * alpha + tl.sum(p, 1), new_max)
+    p = tl.exp2(logits - (new_max if row_bias is None else new_max - row_bias)[:, None])  # [rows, TILE_K]
+    acc = tl.dot(p.to(v.dtype), v, state.acc * alpha[:, None])
+    total = tl.max(row_sums(p.to(v.dtype)), 1) if SUM_ROUNDED else tl.sum(p, 1)
+    return Softmax(acc, state.row_sum * alpha + total, new_max)
 
 
 @triton.jit
-def add_tile_with_fixed_shift(state, logits, v):
-    """As `add_tile`, with no maximum and no rescaling. p may pass 1, so v's type needs float32's range."""
-    p = tl.exp2(logits - state.row_max[:, None])  # [rows, TILE_K]
-    return Softmax(tl.dot(p.to(v.dtype), v, state.acc), state.row_sum + tl.sum(p, 1), state.row_max)
+def add_8bit_tile(state, logits, tile_max, v, v_scale, FP8_SUMS: tl.constexpr, row_bias=None):
+    """As `add_tile`. 8 bits span too little for the keys behind a sink, so p is rounded against its tile's maximum.
+
+    Each tile is summed from zero and added in float32: tensor cores keep only 14 bits of a running FP8 sum.
+    """
+    LARGEST: tl.constexpr = INT8_P_MAX if v.dtype == tl.int8 else FP8_P_MAX
+    p = tl.exp2(logits - tl.maximum(tile_max, UNSET)[:, None])  # [rows, TILE_K]
+    top = tile_max if row_bias is None else tile_max + row_bias
+    new_max = tl.maximum(state.row_max, top)
+    alpha, weight = tl.exp2(state.row_max - new_max), tl.exp2(top - new_max)  # [rows]
+    pv = product(as_8bit_operand(p * LARGEST, v.dtype), v, FP8_SUMS)  # [rows, WIDTH]
+    acc = state.acc * alpha[:, None] + pv * (weight * (v_scale / LARGEST))[:, None]
+    return Softmax(acc, state.row_sum * alpha + tl.max(row_sums(p.to(tl.float16)), 1) * weight, new_max)
+
+
+@triton.jit
+def at_least(tile_max):
+    """A fused multiply-add may put a huge logit far above its own rounded maximum, but not above this."""
+    return tl.maximum(tile_max * (1 + 2**-22), tile_max * (1 - 2**-22))
 
 
 @triton.jit
@@ -62,19 +72,12 @@ def no_overflow(state):
 
 
 @triton.jit
-def finish(state):
-    """The output [rows, WIDTH] and the LSE [rows] in log2 units. A row that saw no key gives zeros and -inf."""
-    out = state.acc * (1.0 / tl.where(state.row_sum == 0, 1.0, state.row_sum))[:, None]
-    return out, state.row_max + tl.log2(state.row_sum)
+def log_sum(state):
+    """The LSE [rows]. A row that saw no key has -inf."""
+    return state.row_max + tl.log2(state.row_sum)
 
 
 @triton.jit
-def as_fp8_operand(p, DTYPE: tl.constexpr):
-    """Permutes p's columns as FlashAttention-3 does, which spares a shuffle between threads.
-
-    A product leaves each thread 2 + 2 of every 16 columns, and an FP8 operand needs 4 neighbours. `pack` stores v's
-    rows in the same order, so P.V is unchanged.
-    """
-    ROWS: tl.constexpr = p.shape[0]
-    COLUMNS: tl.constexpr = p.shape[1]
-    return p.to(DTYPE).reshape(ROWS, COLUMNS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, COLUMNS)
+def normalized(state):
+    """The output [rows, WIDTH]. A row that saw no key gives zeros."""
+    return state.acc * (1.0 / tl.where(state.row_sum == 0, 1.0, state.row_sum))[:, None]

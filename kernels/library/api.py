@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..spec.call import Call, Sink, check_inputs, make_call
 from ..spec.precision import Quantized
-from ..spec.sparsity import BLOCK_SIZES, Plan, SparsityConfig
+from ..spec.sparsity import BLOCK_SIZES, PRESETS, Plan, SparsityConfig
 from . import ops
 from .eager import (
     check_quantizable,
@@ -23,6 +23,7 @@ from .eager import (
     run_eager,
     why_unsupported,
 )
+from .stats import Stats, stats_of
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,17 @@ class Sparsity(SparsityConfig):
 
     A head whose audited error is over `error_limit` gets more blocks; 0 turns that guard off. The queries of the
     `protected` (start, stop) token spans attend densely, and their keys are always kept, on top of `density`.
-    `grid` is for `window`: the (frames, rows, columns) of all the tokens, or of those that are not protected.
+    `protected_keys` are kept in the same way, and protect no query.
+    `grid` is the (frames, rows, columns) of all the tokens, or of those that are not protected.
     """
+
+    @classmethod
+    def preset(cls, quality: str, **fields: Any) -> "Sparsity":
+        """The density and error limit of the node's "draft", "balanced" or "high". `fields` win over them."""
+        if quality not in list(PRESETS):
+            raise ValueError(f"quality cannot be {quality!r}. Choose one of: {', '.join(PRESETS)}.")
+        density, error_limit = PRESETS[quality]
+        return cls(**{"density": density, "error_limit": error_limit, **fields})
 
     def plan(
         self,
@@ -60,21 +70,26 @@ def attention(
     sparsity: SparsityConfig | Plan | None = None,
     return_lse: bool = False,
     strict: bool = False,
+    return_stats: bool = False,
 ) -> Any:
-    """What `scaled_dot_product_attention` computes; fewer k/v heads is GQA. With `return_lse`, (out, lse).
+    """What `scaled_dot_product_attention` computes; fewer k/v heads is GQA.
 
+    `return_lse` and `return_stats` add to what is returned, up to (out, lse, stats).
     A call that the kernels cannot take runs dense in PyTorch, or with `strict` raises ValueError with the reason.
     """
-    call = make_call(
-        q, k, v, mask=mask, causal=causal, scale=scale, precision=precision, sparsity=sparsity, return_lse=return_lse
-    )
-    if not torch.compiler.is_compiling():
-        result = run_eager(call, strict)
-    elif call.wants_gradients:
-        result = fall_back(call, "the kernels compute no gradients", strict)
+    options = {"mask": mask, "causal": causal, "scale": scale, "precision": precision, "sparsity": sparsity}
+    call = make_call(q, k, v, return_lse=return_lse, audit=return_stats, **options)
+    lse: Tensor | None
+    stats: Stats | None
+    if _is_traced(call):
+        out, lse, stats = ops.traced_attention(call, strict)
     else:
-        result = ops.traced_attention(call, strict)
-    return (result.out, result.lse) if return_lse else result.out
+        is_eager = not torch.compiler.is_compiling()
+        result = run_eager(call, strict) if is_eager else fall_back(call, "the kernels compute no gradients", strict)
+        out, lse, stats = result.out, result.lse, stats_of(call, result) if return_stats else None
+    if return_lse:
+        return (out, lse, stats) if return_stats else (out, lse)
+    return (out, stats) if return_stats else out
 
 
 def block_sparse_attention(
@@ -129,7 +144,7 @@ def quantize_fp8(x: Tensor, granularity: str = "token") -> Quantized:
 
 def unsupported_reason(q: Tensor | Quantized, k: Tensor | Quantized, v: Tensor, **options: Any) -> str | None:
     """Why `attention` would run these arguments in PyTorch, or None if the kernels take them."""
-    options.pop("strict", None)
+    options = {name: value for name, value in options.items() if name not in ("strict", "return_stats")}
     return why_unsupported(make_call(q, k, v, **options))
 
 

@@ -1,5 +1,6 @@
 """Runs a library call outside torch.compile: on the kernels if they can take it, else in PyTorch."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar, cast
@@ -14,14 +15,13 @@ from ..pipeline.backend import KernelSet, backend_for, on_device
 from ..pipeline.retry import KernelFailure, Recovery, earlier_failure
 from ..spec.call import Call, Execution, Pattern, Result
 from ..spec.constants import TINY
-from ..spec.operands import PackSpec, cdiv
-from ..spec.precision import FP8, LARGEST, Quantized
+from ..spec.operands import cdiv
+from ..spec.precision import FP8, FP8_MAX, Quantized
 from ..spec.sparsity import Plan, checked_block_size
 from .fallback import run_in_pytorch, warn_once
 
 INTEGERS = (torch.int32, torch.int64)
 GRANULARITIES = ("token", "head")
-QUANTIZER_BLOCK = 64
 T = TypeVar("T")
 
 
@@ -127,16 +127,9 @@ def empty_quantized(x: Tensor, granularity: str) -> Quantized:
 
 def quantize(backend: KernelSet, x: Tensor, granularity: str) -> Quantized:
     """The largest magnitude of each token, or of each head, becomes FP8's largest."""
-    _, _, tokens, head_dim = x.shape
     if not x.numel():
         return empty_quantized(x, granularity)
     if granularity == "token":
-        packed = backend.pack(x, PackSpec(QUANTIZER_BLOCK, FP8, scale_by="row"))
-        assert packed.scale is not None
-        scale = packed.scale[:, :, :tokens].contiguous()
-    else:
-        scale = backend.channel_amax(x, None).amax(2).clamp_min(TINY) / LARGEST[FP8]
-        packed = backend.pack(
-            x, PackSpec(QUANTIZER_BLOCK, FP8, channel_scale=scale.reciprocal()[..., None].repeat(1, 1, head_dim))
-        )
-    return Quantized(packed.values[:, :, :tokens, :head_dim].to(FP8).contiguous(), scale)
+        return backend.quantize(x, None)
+    amax = torch.linalg.vector_norm(x, math.inf, dim=(2, 3)).float().contiguous()
+    return backend.quantize(x, amax.clamp_min(TINY) / FP8_MAX)

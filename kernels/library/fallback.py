@@ -50,7 +50,7 @@ def _in_chunks(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None)
     outs, lses, row_sums = [], [], []
     for start in range(0, max(1, q.shape[2]), step):
         rows = torch.arange(start, min(start + step, q.shape[2]), device=q.device)
-        logits = _masked(q[:, :, rows].to(wide) @ k.mT * call.softmax_scale, call, mask, rows)
+        logits = masked_logits(q[:, :, rows].to(wide) @ k.mT * call.softmax_scale, call, mask, rows)
         fully_masked = (logits == -math.inf).all(3, keepdim=True)
         logits = logits.masked_fill(fully_masked, 0)
         weights = logits.softmax(3)
@@ -65,7 +65,7 @@ def _in_chunks(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None)
     return Result(out, torch.cat(lses, 2), row_sum=torch.cat(row_sums, 2) if row_sums else None)
 
 
-def _masked(logits: Tensor, call: Call, mask: Tensor | None, rows: Tensor) -> Tensor:
+def masked_logits(logits: Tensor, call: Call, mask: Tensor | None, rows: Tensor) -> Tensor:
     columns = torch.arange(logits.shape[3], device=logits.device)
     if mask is not None:
         mask = mask if mask.shape[2] == 1 else mask[:, :, rows]

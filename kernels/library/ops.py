@@ -6,21 +6,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..pipeline.orders import natural_plan
 from ..spec.call import Call, Result, Sink
 from ..spec.precision import Quantized
 from ..spec.sparsity import Plan, SparsityConfig, checked_block_size
 from .eager import eager_blocks, eager_plan, eager_quantized, eager_sink, empty_quantized, run_eager
+from .stats import Stats, stats_of
 
 # ComfyUI imports the pack under its path. Beside an installed copy, one name for both would replace the first's ops.
 NAMESPACE = "winnow" if __name__.startswith("winnow_attention.") else f"winnow_{zlib.crc32(__name__.encode()):x}"
-Flat = tuple[str | None, float, float, list[int], list[int], list[int]]
+Flat = tuple[str | None, float, float, list[int], list[int], list[int], list[int]]
 
 
-def traced_attention(call: Call, strict: bool) -> Result:
+def traced_attention(call: Call, strict: bool) -> tuple[Tensor, Tensor, Stats]:
     orders = (None, None) if call.plan is None else (call.plan.q_order, call.plan.k_order)
-    options = call.causal, call.scale, call.precision, call.return_lse, strict
+    options = call.causal, call.scale, call.precision, call.return_lse, call.audit, strict
     tensors = call.q, call.k, call.v, call.mask, *orders
-    return Result(*_attention(*tensors, *options, *_flatten(call.sparsity), *(call.scales or ())))
+    out, lse, stats = _attention(*tensors, *options, *_flatten(call.sparsity), *(call.scales or ()))
+    return out, lse, Stats(stats[0], stats[1])
 
 
 def traced_blocks(call: Call, lut: Tensor, counts: Tensor | None, block_size: Sequence[int]) -> Tensor:
@@ -48,36 +51,40 @@ def traced_plan(call: Call) -> Plan:
 
 def _flatten(sparsity: SparsityConfig | None) -> Flat:
     if sparsity is None:
-        return None, 1.0, 0.0, [], [], []
+        return None, 1.0, 0.0, [], [], [], []
     bounds = [bound for span in sparsity.protected for bound in span]
-    return sparsity.method, sparsity.density, sparsity.limit, [*sparsity.block_size], list(sparsity.grid or ()), bounds
+    key_bounds = [bound for span in sparsity.protected_keys for bound in span]
+    block_size, grid = [*sparsity.block_size], list(sparsity.grid or ())
+    return sparsity.method, sparsity.density, sparsity.limit, block_size, grid, bounds, key_bounds
 
 
 def _unflatten(
-    method: str, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int]
+    method: str, density: float, limit: float, block_size: list[int], grid: list[int], *bounds: list[int]
 ) -> SparsityConfig:
-    protected = tuple(zip(bounds[::2], bounds[1::2], strict=True))
+    spans = (tuple(zip(flat[::2], flat[1::2], strict=True)) for flat in bounds)
     shape = (grid[0], grid[1], grid[2]) if grid else None
-    return SparsityConfig(method, density, limit, checked_block_size(block_size), shape, protected)
+    return SparsityConfig(method, density, limit, checked_block_size(block_size), shape, *spans)
 
 
 @torch.library.custom_op(f"{NAMESPACE}::attention", mutates_args=())
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, q_order: Tensor | None, k_order: Tensor | None,
-    causal: bool, scale: float | None, precision: str, return_lse: bool, strict: bool,
+    causal: bool, scale: float | None, precision: str, return_lse: bool, return_stats: bool, strict: bool,
     method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
-    q_scale: Tensor | None = None, k_scale: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    sparsity = None if method is None else _unflatten(method, density, limit, block_size, grid, bounds)
+    key_bounds: list[int], q_scale: Tensor | None = None, k_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    sparsity = None if method is None else _unflatten(method, density, limit, block_size, grid, bounds, key_bounds)
     plan = None if sparsity is None else Plan(sparsity, q_order, k_order)
-    call = Call(q, k, v, mask, causal, scale, precision, sparsity, return_lse, plan, scales=_scales(q_scale, k_scale))
-    out, lse, *_ = run_eager(call, strict)
-    return out, lse if return_lse and lse is not None else _empty_lse(q, False)
+    options = mask, causal, scale, precision, sparsity, return_lse, plan
+    call = Call(q, k, v, *options, audit=return_stats, scales=_scales(q_scale, k_scale))
+    result = run_eager(call, strict)
+    lse = result.lse if return_lse and result.lse is not None else _empty_lse(q, False)
+    return result.out, lse, torch.stack(stats_of(call, result)) if return_stats else _empty_stats(q)
 
 
 @_attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor]:
-    return _empty_out(q, v), _empty_lse(q, wanted=bool(options[6]))
+def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor, Tensor]:
+    return _empty_out(q, v), _empty_lse(q, wanted=bool(options[6])), _empty_stats(q)
 
 
 @torch.library.custom_op(f"{NAMESPACE}::block_sparse_attention", mutates_args=())
@@ -99,12 +106,14 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> Tensor:
 def _plan(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None,
     method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
-    q_scale: Tensor | None = None, k_scale: Tensor | None = None,
+    key_bounds: list[int], q_scale: Tensor | None = None, k_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     assert method is not None
-    sparsity = _unflatten(method, density, limit, block_size, grid, bounds)
+    sparsity = _unflatten(method, density, limit, block_size, grid, bounds, key_bounds)
     plan = eager_plan(Call(q, k, v, mask, scale=scale, sparsity=sparsity, scales=_scales(q_scale, k_scale)))
-    return _or_identity(plan.q_order, q), _or_identity(plan.k_order, k)
+    plan = natural_plan(sparsity, q, k) if plan.q_order is None else plan  # a graph cannot return None for a tensor
+    assert plan.q_order is not None and plan.k_order is not None
+    return plan.q_order, plan.k_order
 
 
 @_plan.register_fake
@@ -142,16 +151,13 @@ def _scales(q_scale: Tensor | None, k_scale: Tensor | None) -> tuple[Tensor, Ten
     return None if q_scale is None or k_scale is None else (q_scale, k_scale)
 
 
-def _or_identity(order: Tensor | None, x: Tensor) -> Tensor:
-    """A graph cannot return None in place of a tensor."""
-    if order is not None:
-        return order
-    return torch.arange(x.shape[2], dtype=torch.int32, device=x.device).repeat(*x.shape[:2], 1)
-
-
 def _empty_out(q: Tensor, v: Tensor) -> Tensor:
     return v.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
 
 
 def _empty_lse(q: Tensor, wanted: bool) -> Tensor:
     return q.new_empty(q.shape[:3] if wanted else (0,), dtype=torch.float32)
+
+
+def _empty_stats(q: Tensor) -> Tensor:
+    return q.new_empty(2, *q.shape[:2], dtype=torch.float32)

@@ -1,112 +1,124 @@
 """The pipeline's entry point. `_run_chunk` is the whole path of a call: prepare, rank, audit, select, attend."""
 
+import functools
 import math
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
+from ..device.ladder import hardware_of, resolve_auto
 from ..spec.call import USUAL, Call, Execution, Result, SparseStats
 from ..spec.kernel_config import KernelConfig
-from ..spec.operands import AuditResult, Keys, Operands, Packed, PackSpec, Ranking, cdiv
+from ..spec.operands import Audit, BlockTables, Keys, Operands, Queries
 from . import chunking
 from .backend import KernelSet, backend_for, on_device
 from .chunking import HeadChunk
+from .inputs import HeadChunkInputs, in_key_order, inputs_by_chunk, tensors_in
+from .methods import METHODS
+from .orders import orders_for
 from .planner import make_plan
-from .prepare import HeadChunkInputs, in_key_order, inputs_by_chunk, prepare, prepare_sink
-from .ranking import moments_for, protect_queries, rank
+from .prepare import Prepared, given_queries, in_place, prepare, prepare_sink
+from .tables import block_tables
 
 DENSE_BLOCK = (128, 128)
 
 
 def run(call: Call, execution: Execution = USUAL) -> Result:
     """Runs a call that `device.support` has accepted."""
-    if call.sparsity is not None and call.sparsity.needs_plan and (call.plan is None or call.plan.q_order is None):
+    call, sparsity = resolve_auto(call), call.sparsity
+    if sparsity is not None and sparsity.needs_plan and (call.plan is None or call.plan.q_order is None):
         call = replace(call, plan=make_plan(call, execution))
-    result, backend = _empty_result(call), backend_for(call, execution)
+    result, orders = _empty_result(call), orders_for(call)
+    tables = None if sparsity is None else block_tables(sparsity, call.q.shape[2], call.k.shape[2], call.q.device)
+    backend = backend_for(call, execution)
+    key = call.precision, call.scale, call.causal, sparsity, call.audit, hardware_of(call.q.device)
+    is_plain = call.mask is None and call.pattern is None and call.scales is None and not call.return_lse
     with on_device(call.q.device):
-        for chunk, inputs in inputs_by_chunk(call, chunking.for_attending(call, execution)):
-            config = _run_chunk(backend, call, chunk, inputs, result)
+        for chunk, inputs in inputs_by_chunk(call, chunking.for_attending(call, execution), orders):
+            part = _part_of(result, chunk)
+            work = functools.partial(_run_chunk, backend, call, chunk, inputs, tables, part)
+            tensors = tensors_in(*inputs, part.out, *(part.stats or ()), *(tables or ()))
+            config = backend.replayed(key, tensors, work) if is_plain else work()
     return result._replace(config=config)
 
 
 def _run_chunk(
-    backend: KernelSet, call: Call, chunk: HeadChunk, inputs: HeadChunkInputs, result: Result
+    backend: KernelSet,
+    call: Call,
+    chunk: HeadChunk,
+    inputs: HeadChunkInputs,
+    tables: BlockTables | None,
+    result: Result,
 ) -> KernelConfig | None:
-    """Writes one chunk of heads into `result`."""
+    """`result` is this chunk's part."""
     sparsity, block_size = call.sparsity, call.block_size or DENSE_BLOCK
     if call.sink is not None:
-        operands = prepare_sink(backend, inputs, call.sink, chunk, block_size)
+        prepared = prepare_sink(inputs, call.sink, chunk, block_size)
+    elif sparsity is None:
+        prepared = prepare(backend, inputs, call.mode, block_size)
     else:
-        operands = prepare(backend, inputs, call.mode, block_size, moments_for(sparsity), for_lse=call.return_lse)
+        moments = METHODS[sparsity.method].MOMENTS | ({"v_mean"} if call.is_audited else set())
+        prepared = prepare(backend, inputs, call.mode, block_size, moments)
+    operands = prepared.operands._replace(causal=call.causal, normalize=call.normalize, tables=tables)
 
+    audit = guarded = None
     if sparsity is not None:
-        operands, ranking = rank(backend, operands, sparsity)
-        protect_queries(ranking, sparsity, operands.q.length)
-        audited = audit(backend, inputs, operands, ranking, sparsity.limit) if call.is_audited else None
-        operands = select(backend, operands, ranking, audited, longest_first=bool(sparsity.protected))
-        _write_stats(result, chunk, operands, audited)
+        scores, tail = METHODS[sparsity.method].rank(backend, inputs, prepared, sparsity)
+        if call.is_audited:
+            audit = _audit(backend, inputs, prepared, tables)
+        if tail is None and not sparsity.limit:
+            operands = operands._replace(lookup=backend.select(scores, tables))
+        else:
+            guarded = backend.guard(operands, scores, tail, audit, sparsity.limit)
+            operands = operands._replace(
+                lookup=guarded.lookup, extra_kv=tail and tail.keys, tail_terms=guarded.tail_terms
+            )
     elif call.pattern is not None:
-        given = Ranking(torch.where(chunk.of_q(call.pattern.kept), math.inf, 0.0).float(), kept=0)
-        operands = select(backend, operands, given, None, longest_first=False)
+        scores = torch.where(chunk.of_q(call.pattern.kept), math.inf, 0.0).float().contiguous()
+        operands = operands._replace(lookup=backend.select(scores, None))
 
-    operands = operands._replace(causal=call.causal, normalize=call.normalize)
-    aux = backend.attend(operands, chunk.of_q(result.out), call.return_lse)
+    if inputs.quantized is not None:
+        operands = operands._replace(q=given_queries(operands.q, inputs.quantized[0]))
+    aux = backend.attend(operands, result.out, call.return_lse)
+    if prepared.stats is not None:
+        backend.finish(operands, prepared.stats.non_finite, audit, guarded, result.out, aux.lse, result.stats)
     if result.lse is not None and aux.lse is not None:
-        chunk.of_q(result.lse).copy_(_lse_of_given_keys(aux.lse, inputs, operands))
+        result.lse.copy_(aux.lse if inputs.bias_offset is None else aux.lse + inputs.bias_offset)
     if result.row_sum is not None and aux.row_sum is not None:
-        chunk.of_q(result.row_sum).copy_(aux.row_sum)
+        result.row_sum.copy_(aux.row_sum)
     return aux.config
 
 
-def audit(
-    backend: KernelSet, inputs: HeadChunkInputs, operands: Operands, ranking: Ranking, limit: float
-) -> AuditResult:
-    """Compares a sample of rows with exact attention on the 16-bit inputs, so the error includes 8-bit rounding."""
-    block = operands.block_size[1]
-    bias = None if inputs.bias is None else in_key_order(inputs.bias, inputs.k.shape[1], None, block)
-    k, v = (backend.pack(x, PackSpec(block, x.dtype)) for x in (inputs.k, inputs.v))
-    q = Packed(inputs.q, operands.q.length, inputs.q.dtype)
-    exact = Operands(q, Keys(k, v, bias), operands.scale, operands.block_size, q_order=operands.q_order)
-    return backend.audit(exact, operands, ranking, limit)
+def _audit(backend: KernelSet, inputs: HeadChunkInputs, prepared: Prepared, tables: BlockTables | None) -> Audit:
+    """Attends the audit's rows on the 16-bit inputs, so that the error includes 8-bit rounding."""
+    assert prepared.stats is not None
+    operands, moments = prepared.operands, prepared.moments
+    bias = None if inputs.bias is None else in_key_order(inputs.bias, inputs.k.shape[1], None, operands.block_size[1])
+    keys = Keys(in_place(inputs.k), in_place(inputs.v), bias)
+    exact = Operands(Queries(inputs.q, inputs.q_order), keys, operands.scale, operands.block_size, tables=tables)
+    return Audit(
+        *backend.attend_audit_rows(exact),
+        moments.v_mean,
+        moments.log_weight,
+        prepared.stats.v_mean,
+        prepared.stats.v_scale,
+    )
 
 
-def select(
-    backend: KernelSet, operands: Operands, ranking: Ranking, audited: AuditResult | None, *, longest_first: bool
-) -> Operands:
-    """Adds the lookup table of the kept blocks."""
-    lookup = backend.select_and_mask_tail(ranking, audited, operands.extra_kv and operands.extra_kv.bias)
-    # A protected query block takes ten times as long as the others. If it started last, it would run on alone.
-    tile_order = lookup.counts.flatten().argsort(descending=True, stable=True) if longest_first else None
-    return operands._replace(lookup=lookup, correction=audited.correction if audited else None, tile_order=tile_order)
+def _part_of(result: Result, chunk: HeadChunk) -> Result:
+    lse, row_sum = (x if x is None else chunk.of_q(x) for x in (result.lse, result.row_sum))
+    stats = result.stats and SparseStats._make(x if x is None else chunk.of_q(x) for x in result.stats)
+    return Result(chunk.of_q(result.out), lse, stats, row_sum)
 
 
 def _empty_result(call: Call) -> Result:
-    q, stats = call.q, None
+    q, sparsity, stats = call.q, call.sparsity, None
     batch, heads, q_len, head_dim = q.shape
-    if call.sparsity is not None:
-        density, error, guard_level = q.new_zeros(3, batch, heads, dtype=torch.float32)
-        stats = SparseStats(density, error if call.is_audited else None, guard_level)
+    if sparsity is not None:
+        density, error, level, expected = q.new_empty(4, batch, heads, dtype=torch.float32)
+        is_guarded = sparsity.needs_plan or sparsity.limit
+        stats = SparseStats(density, error if call.is_audited else None, level, expected if is_guarded else None)
     out = q.new_empty(batch, q_len, heads, head_dim, dtype=call.v.dtype if call.normalize else torch.float32)
-    lse, row_sum = (
-        q.new_empty(batch, heads, q_len, dtype=torch.float32) if wanted else None
-        for wanted in (call.return_lse, not call.normalize)
-    )
+    lse = q.new_empty(batch, heads, q_len, dtype=torch.float32) if call.return_lse else None
+    row_sum = None if call.normalize else q.new_empty(batch, heads, q_len, dtype=torch.float32)
     return Result(out.transpose(1, 2), lse, stats, row_sum)
-
-
-def _write_stats(result: Result, chunk: HeadChunk, operands: Operands, audited: AuditResult | None) -> None:
-    assert result.stats is not None and operands.lookup is not None
-    counts, key_blocks = operands.lookup.counts, cdiv(operands.keys.k.length, operands.block_size[1])
-    torch.div(counts.sum(2), counts.shape[2] * key_blocks, out=chunk.of_q(result.stats.density))
-    if audited is not None and result.stats.error is not None:
-        chunk.of_q(result.stats.error).copy_(audited.error)
-        chunk.of_q(result.stats.guard_level).copy_(audited.guard_level)
-
-
-def _lse_of_given_keys(lse: Tensor, inputs: HeadChunkInputs, operands: Operands) -> Tensor:
-    """Adds back what was subtracted from each row's logits: its product with the mean key, and the bias's offset."""
-    if operands.q.lse_correction is not None:
-        lost = inputs.scale * operands.q.lse_correction[:, :, : lse.shape[2]]
-        lse = lse + lost if operands.q_order is None else lse.scatter_add(2, operands.q_order.long(), lost)
-    return lse if inputs.bias_offset is None else lse + inputs.bias_offset

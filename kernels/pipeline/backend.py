@@ -11,25 +11,31 @@ from torch import Tensor
 from .. import reference
 from ..device.support import uses_triton
 from ..spec.call import Call, Execution
-from ..spec.operands import AttendAux, AuditResult, Lookup, Packed, SmoothingStats
+from ..spec.operands import AttendAux, ChannelStats, Guarded, KeyMoments, Lookup
+from ..spec.precision import Quantized
 
 
 class KernelSet(Protocol):
     """The packages `jit` and `reference`. The docstrings in `reference` say what each operation computes."""
 
-    smoothing_stats: Callable[..., SmoothingStats]
-    channel_amax: Callable[..., Tensor]
-    pack: Callable[..., Packed]
-    pack_values: Callable[..., Packed]
+    channel_stats: Callable[..., ChannelStats]
+    pack: Callable[..., tuple[Any, Any, KeyMoments]]
+    query_moments: Callable[..., tuple[Tensor, Tensor]]
+    block_products: Callable[..., Tensor]
+    tail_bias: Callable[..., tuple[Tensor, Tensor]]
+    covariance: Callable[..., Tensor]
+    block_mass: Callable[..., Tensor]
+    attend_audit_rows: Callable[..., tuple[Tensor, Tensor]]
+    select: Callable[..., Lookup]
+    guard: Callable[..., Guarded]
+    attend: Callable[..., AttendAux]
+    finish: Callable[..., None]
+    mass_and_leverage: Callable[..., tuple[Tensor, Tensor]]
     pca_basis: Callable[..., tuple[Tensor, Tensor]]
     project: Callable[..., Tensor]
     bisect: Callable[..., Tensor]
-    block_products: Callable[..., Tensor]
-    block_mass: Callable[..., Tensor]
-    tail_bias: Callable[..., Tensor]
-    audit: Callable[..., AuditResult]
-    select_and_mask_tail: Callable[..., Lookup]
-    attend: Callable[..., AttendAux]
+    quantize: Callable[..., Quantized]
+    replayed: Callable[..., Any]
 
 
 class Cancelled(BaseException):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..device.ladder import resolve_auto
 from ..spec.call import Call, Pattern, Result, Sink
 from ..spec.operands import cdiv
 from ..spec.precision import FP8
@@ -51,6 +52,7 @@ def checked(
 
     Raises KernelFailure if no precision is right, or if the kernels cannot run.
     """
+    call = resolve_auto(call)
     asked, note = call, None
     while call.q.device.type in DEVICE_TYPES:
         kind = kind_of(call), call.return_lse, call.normalize

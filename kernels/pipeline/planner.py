@@ -1,146 +1,166 @@
-"""Orders a call's tokens for the clustered method. All of it runs on the device, and no head depends on another."""
+"""Orders a call's tokens for the clustered method. All of it runs on the device, and no head depends on another.
 
+Each head takes one of three kinds of order: the given one, clusters, or the grid's cubes. A first plan tries them all
+on part of the call. A head's preference hardly changes in a run, so later plans take it from the one before.
+"""
+
+import functools
 import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..device.ladder import hardware_of, resolve_auto
 from ..spec.call import USUAL, Call, Execution
-from ..spec.constants import LOG2_E, PLAN_ROWS
-from ..spec.layout import for_heads, spread_rows, take_rows
-from ..spec.operands import Keys, Operands, PackSpec, cdiv
-from ..spec.precision import MODES
-from ..spec.spans import clipped, total
+from ..spec.constants import LOG2_E, PLAN_ROWS, PROBES, SINKS
+from ..spec.layout import for_heads
+from ..spec.operands import Audit, cdiv
+from ..spec.precision import Mode
 from ..spec.sparsity import Plan, SparsityConfig
 from . import chunking
 from .backend import KernelSet, backend_for, on_device
-from .methods.clustered import leading_blocks
-from .prepare import HeadChunkInputs, in_key_order, inputs_by_chunk, prepare
-from .ranking import moments_for, rank
+from .inputs import HeadChunkInputs, inputs_by_chunk, tensors_in
+from .methods import clustered
+from .orders import Tokens, natural_plan, tokens_of
+from .prepare import prepare
+from .tables import block_tables
 
-PROBES, PROBE_BLOCK = 256, (64, 128)  # the queries that find the heavy keys
-SINK_SPREAD = 1 / 16  # a sink draws this much of its mass, or more, from each of the four blocks of probes
-TRIAL_BLOCKS, TRIAL_KEY_STEP = 64, 2  # an order is tried on so many query blocks, and one key in so many
-MANY_KEYS = 8192  # fewer are all tried
-NATURAL_MARGIN = (
-    0.35  # the natural order needs this share of the error: one that wins a call narrowly gives a worse clip
-)
-PROTECTED, HEAVY, OTHER = range(3)
+NATURAL, CLUSTERED, CUBES = range(3)  # `Plan.kinds`
+TRIAL_BLOCKS, TRIAL_KEYS = 64, 8192  # an order is tried on about so many query blocks and keys
+LOCAL_MARGIN = 0.7  # the other kinds need this share of the clusters' error: a narrow win gives a worse clip
+
+Orders = tuple[Tensor, Tensor]  # of the queries and the keys that are not protected
 
 
 def make_plan(call: Call, execution: Execution = USUAL) -> Plan:
-    sparsity = call.sparsity
+    """`call.plan`, if there is one, is the plan that this one renews."""
+    sparsity, q, k = call.sparsity, call.q, call.k
     assert sparsity is not None
     if not sparsity.needs_plan:
         return Plan(sparsity)
-    call = replace(call, plan=None)
-    backend = backend_for(call, execution)
-    q_order, k_order, q_natural, k_natural = (
-        x.new_empty(x.shape[:3], dtype=torch.int32) for x in (call.q, call.k, call.q, call.k)
+    queries, keys = tokens_of(sparsity, q.shape[2], k.shape[2], q.device)
+    skippable = clustered.clustered_keys(sparsity, k.shape[2])
+    if not (skippable and len(queries.natural)):
+        return natural_plan(sparsity, q, k)
+
+    call = resolve_auto(replace(call, precision="auto"))
+    q_order, k_order = (x.new_empty(x.shape[:3], dtype=torch.int32) for x in (q, k))
+    q_order[:, :, : len(queries.protected)], k_order[:, :, len(keys.natural) :] = queries.protected, keys.protected
+    known = None if call.plan is None else call.plan.kinds
+    if known is None:
+        kinds = k.new_empty(k.shape[:2], dtype=torch.uint8)
+    else:
+        kinds = known.to(k.device, non_blocking=True).repeat(len(k) // len(known), 1)
+    key_step = max(1, round(skippable / TRIAL_KEYS))
+    trial_lengths = (
+        min(q.shape[2], TRIAL_BLOCKS * sparsity.block_size[0]),
+        k.shape[2] - skippable + skippable // key_step,
     )
-    with on_device(call.q.device):
-        # Ordering is many short launches on little memory, so it takes larger chunks than the trials.
-        for chunk, inputs in inputs_by_chunk(call, chunking.for_ordering(call, execution)):
-            places = chunk.of_q(q_order), chunk.of_kv(k_order), chunk.of_q(q_natural), chunk.of_kv(k_natural)
-            for place, order in zip(places, _both_orders(backend, inputs, sparsity), strict=True):
-                place.copy_(order)
-        trial_len = min(call.q.shape[2], TRIAL_BLOCKS * sparsity.block_size[0])
-        for chunk, inputs in inputs_by_chunk(call, chunking.for_trials(call, execution, trial_len)):
-            clustered, natural = (
-                (chunk.of_q(q_order), chunk.of_kv(k_order)),
-                (chunk.of_q(q_natural), chunk.of_kv(k_natural)),
+    backend = backend_for(call, execution)
+    with on_device(q.device):
+        for chunk, inputs in inputs_by_chunk(call, chunking.for_planning(call, execution, trial_lengths)):
+            choices = _orders_of_each_kind(backend, inputs, sparsity, queries, keys)
+            if known is None:
+                parts = [_part_to_try(orders, sparsity, keys, skippable, key_step) for orders in choices]
+                chunk.of_kv(kinds).copy_(_best_kind(backend, inputs, sparsity, call.mode, parts, len(keys.protected)))
+            places = (
+                chunk.of_q(q_order)[:, :, len(queries.protected) :],
+                chunk.of_kv(k_order)[:, :, : len(keys.natural)],
             )
-            errors = [_squared_error(backend, inputs, sparsity, *orders) for orders in (natural, clustered)]
-            better = (errors[0] < NATURAL_MARGIN**2 * errors[1])[..., None]
-            for kept, other in zip(clustered, natural, strict=True):
-                torch.where(for_heads(better, kept.shape[1]), other, kept, out=kept)
-    return Plan(sparsity, q_order, k_order)
+            for place, (chosen, *others) in zip(places, zip(*choices, strict=True), strict=True):
+                kind = for_heads(chunk.of_kv(kinds), place.shape[1])[..., None]
+                for other_kind, other in enumerate(others, 1):
+                    chosen = torch.where(kind == other_kind, other, chosen)
+                place.copy_(chosen)
+    return Plan(sparsity, q_order, k_order, kinds)
 
 
-def _both_orders(
-    backend: KernelSet, inputs: HeadChunkInputs, sparsity: SparsityConfig
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Queries and keys clustered, then both in their natural order but for the protected tokens and the sinks."""
+def _orders_of_each_kind(
+    backend: KernelSet, inputs: HeadChunkInputs, sparsity: SparsityConfig, queries: Tokens, keys: Tokens
+) -> list[Orders]:
+    """In the order of NATURAL, CLUSTERED and, if the grid is known, CUBES."""
     q, k, (block_q, block_k) = inputs.q, inputs.k, sparsity.block_size
-    (_, heads, q_len, _), (_, kv_heads, kv_len, _) = q.shape, k.shape
-    q_rows = spread_rows(PLAN_ROWS, q_len, q.device)
-    q_sample = mixed_sample = q[:, :, q_rows]
+    (batch, heads), kv_heads = q.shape[:2], k.shape[1]
+    q_sample, k_sample = (x.index_select(2, t.sample).nan_to_num_(0, 0, 0) for x, t in ((q, queries), (k, keys)))
+    if inputs.bias is not None:
+        k_sample.masked_fill_(inputs.bias.index_select(2, keys.sample)[..., None] == -math.inf, 0)
+    mixed_sample = q_sample
     if heads > kv_heads:  # the heads that share these keys take turns
         index = torch.arange(PLAN_ROWS, device=q.device)
-        mixed_sample = q_sample.unflatten(1, (kv_heads, -1))[:, :, index // 4 % (heads // kv_heads), index]
+        turns = index // (PLAN_ROWS // PROBES) % (heads // kv_heads)
+        mixed_sample = q_sample.unflatten(1, (kv_heads, -1))[:, :, turns, index]
 
-    first_q = cdiv(total(clipped(sparsity.protected, q_len)), block_q) * block_q
-    first_k = leading_blocks(sparsity, kv_len) * block_k
-    mass, least = _softmax_mass(backend, inputs, mixed_sample[:, :, :: PLAN_ROWS // PROBES])
-    is_sink = least > SINK_SPREAD * mass
-    for start, stop in sparsity.protected:
-        mass[..., start:stop] = math.inf
-    heaviest = mass.argsort(dim=2, descending=True, stable=True)[..., :first_k]
-    kinds = torch.full_like(mass, OTHER, dtype=torch.uint8).scatter_(2, heaviest, HEAVY)
-    # Only sinks leave the natural order. A local head's other heavy keys are just the probes' neighbours, and moving
-    # them away from their own queries would cause most of its error.
-    k_natural, heavy_first = _in_place(kinds.where(is_sink, OTHER), sparsity), _in_place(kinds, sparsity)
-    if q_len == kv_len:  # queries follow the keys, so that a token and its own key share a block
-        q_natural = for_heads(k_natural, heads)
-    else:
-        q_natural = _in_place(q.new_full(q.shape[:3], OTHER, dtype=torch.uint8), sparsity)
-    if first_k >= kv_len:
-        return q_natural, k_natural, q_natural, k_natural
+    skippable = clustered.clustered_keys(sparsity, k.shape[2])
+    is_kept = _sinks_and_outliers(backend, inputs, k_sample, mixed_sample, keys, len(keys.natural) - skippable)
 
-    k_rows = heavy_first[:, :, first_k + spread_rows(PLAN_ROWS, kv_len - first_k, k.device)]
-    k_sample = take_rows(k, k_rows)
-    if inputs.bias is not None:
-        k_sample.masked_fill_(take_rows(inputs.bias.expand(k.shape[:3])[..., None], k_rows) == -math.inf, 0)
+    def kept_last(q_tokens: Tensor, k_tokens: Tensor) -> Orders:
+        return q_tokens.expand(batch, heads, -1), k_tokens[
+            is_kept.index_select(2, k_tokens).argsort(dim=2, stable=True)
+        ]
+
+    natural = kept_last(queries.natural, keys.natural)
     samples, others = torch.cat([q_sample, k_sample], 1), torch.cat([for_heads(k_sample, heads), mixed_sample], 1)
     centres, bases = (x.split([heads, kv_heads], 1) for x in backend.pca_basis(samples, others))
-    q_order = backend.bisect(backend.project(q, centres[0], bases[0]), q_natural, first_q, block_q)
-    k_order = backend.bisect(backend.project(k, centres[1], bases[1]), heavy_first, first_k, block_k)
-    return q_order, k_order, q_natural, k_natural
+    q_order = backend.bisect(backend.project(q, centres[0], bases[0]), natural[0], block_q)
+    k_order = backend.bisect(backend.project(k, centres[1], bases[1]), natural[1][:, :, :skippable], block_k)
+    choices = [natural, (q_order, torch.cat([k_order, natural[1][:, :, skippable:]], 2))]
+    return [*choices, kept_last(queries.cubes, keys.cubes)] if len(queries.cubes) and len(keys.cubes) else choices
 
 
-def _softmax_mass(backend: KernelSet, inputs: HeadChunkInputs, probes: Tensor) -> tuple[Tensor, Tensor]:
-    """Each key's softmax mass over all the probes, and its least mass in any one block of probes.
-
-    A few keys that draw much (sinks) would vanish in a block's mean.
-    """
-    k, (block_q, block_k) = inputs.k, PROBE_BLOCK
-    bias = None if inputs.bias is None else in_key_order(inputs.bias, k.shape[1], None, block_k)
-    queries, keys = backend.pack(probes, PackSpec(block_q, k.dtype)), backend.pack(k, PackSpec(block_k, k.dtype))
-    block_mass = backend.block_mass(Operands(queries, Keys(keys, keys, bias), inputs.scale * LOG2_E, PROBE_BLOCK))
-    block_mass = block_mass[..., : k.shape[2]]
-    return _sum_in_order(block_mass).nan_to_num_(0.0, 0.0), block_mass.amin(2)
-
-
-def _in_place(kinds: Tensor, sparsity: SparsityConfig) -> Tensor:
-    """The tokens by kind, and within a kind in their natural order."""
-    for start, stop in sparsity.protected:
-        kinds[..., start:stop] = PROTECTED
-    return kinds.argsort(dim=2, stable=True).int()
-
-
-def _squared_error(
-    backend: KernelSet, inputs: HeadChunkInputs, sparsity: SparsityConfig, q_order: Tensor, k_order: Tensor
+def _sinks_and_outliers(
+    backend: KernelSet, inputs: HeadChunkInputs, k_sample: Tensor, q_sample: Tensor, keys: Tokens, count: int
 ) -> Tensor:
-    """Each k/v head's squared error under these orders, from an audit of part of its attention."""
-    block = sparsity.block_size[0]
-    first, whole = cdiv(total(clipped(sparsity.protected, q_order.shape[2])), block), q_order.shape[2] // block
-    if first < whole:
-        blocks = q_order[:, :, : whole * block].unflatten(2, (whole, block))
-        q_order = blocks[:, :, first :: cdiv(whole - first, TRIAL_BLOCKS)].flatten(2)
-    first = leading_blocks(sparsity, k_order.shape[2]) * sparsity.block_size[1]
-    step = TRIAL_KEY_STEP if k_order.shape[2] >= MANY_KEYS else 1
-    k_order = torch.cat([k_order[:, :, :first], k_order[:, :, first::step]], 2)
-    inputs = inputs._replace(q_order=q_order.contiguous(), k_order=k_order)
-    in_front = ((0, total(clipped(sparsity.protected, inputs.k.shape[2]))),)
-    operands = prepare(backend, inputs, MODES["int8"], sparsity.block_size, moments_for(sparsity))
-    operands, ranking = rank(backend, operands, replace(sparsity, protected=in_front))
-    dense = operands._replace(extra_kv=None, q_order=None)
-    error = backend.audit(dense, operands, ranking, 0.0).error
-    return _sum_in_order(error.square().unflatten(1, (k_order.shape[1], -1)))
+    """Marks `count` keys that a block's mean would lose: those that draw the most softmax, and the most unusual."""
+    probes = q_sample[:, :, :: PLAN_ROWS // PROBES].float() * (inputs.scale * LOG2_E)
+    mass, leverage = backend.mass_and_leverage(inputs.k, k_sample, probes)
+    if inputs.bias is not None:
+        mass, leverage = mass * inputs.bias.exp2(), leverage.masked_fill_(inputs.bias == -math.inf, 0)
+    protected = keys.protected.long()
+    sinks = mass.index_fill_(2, protected, -1).topk(SINKS, sorted=False).indices
+    kept = leverage.index_fill_(2, protected, -1).scatter_(2, sinks, math.inf).topk(count, sorted=False).indices
+    return torch.zeros_like(mass, dtype=torch.uint8).scatter_(2, kept, 1)
 
 
-def _sum_in_order(x: Tensor) -> Tensor:
-    """Sums over axis 2. `Tensor.sum` picks its order of adding by the whole shape, which would tie heads together."""
-    first, *rest = x.unbind(2)
-    return sum(rest, first)
+def _part_to_try(orders: Orders, sparsity: SparsityConfig, keys: Tokens, skippable: int, key_step: int) -> Orders:
+    """Some whole blocks of queries, every few of the keys that may be skipped, and all the other keys."""
+    (q_order, k_order), block = orders, sparsity.block_size[0]
+    if blocks := q_order.shape[2] // block:
+        q_order = q_order[:, :, : blocks * block].unflatten(2, (blocks, block))
+        q_order = q_order[:, :, :: cdiv(blocks, TRIAL_BLOCKS)].flatten(2)
+    protected = keys.protected.expand(*k_order.shape[:2], -1)
+    return q_order.contiguous(), torch.cat(
+        [k_order[:, :, :skippable:key_step], k_order[:, :, skippable:], protected], 2
+    )
+
+
+def _best_kind(
+    backend: KernelSet,
+    inputs: HeadChunkInputs,
+    sparsity: SparsityConfig,
+    mode: Mode,
+    parts: list[Orders],
+    protected: int,
+) -> Tensor:
+    """For each k/v head, by the error that the guard finds on each part, against dense attention to that part."""
+    sparsity = replace(sparsity, protected=(), protected_keys=((0, protected),), grid=None)
+    tables = block_tables(sparsity, parts[0][0].shape[2], parts[0][1].shape[2], inputs.q.device)
+    inputs = inputs._replace(quantized=None)
+    stats, errors = backend.channel_stats(inputs.q, inputs.k, inputs.v, inputs.bias, True), []
+
+    def error_of(inputs: HeadChunkInputs) -> Tensor:
+        prepared = prepare(backend, inputs, mode, sparsity.block_size, clustered.MOMENTS, stats)
+        operands, moments = prepared.operands._replace(tables=tables), prepared.moments
+        audit = Audit(
+            *backend.attend_audit_rows(operands), moments.v_mean, moments.log_weight, stats.v_mean, stats.v_scale
+        )
+        return backend.guard(operands, *clustered.rank(backend, inputs, prepared, sparsity), audit, 0.0).error
+
+    for q_order, k_order in parts:
+        inputs = inputs._replace(q_order=q_order, k_order=k_order)
+        key = "trial", mode, inputs.scale, sparsity, hardware_of(q_order.device)
+        errors.append(backend.replayed(key, tensors_in(*inputs, *stats, *tables), functools.partial(error_of, inputs)))
+    errors[CLUSTERED] *= LOCAL_MARGIN
+    # `Tensor.sum` picks its order of adding by the whole shape, which would tie heads together.
+    first, *others = torch.stack(errors).square().unflatten(2, (inputs.k.shape[1], -1)).unbind(3)
+    return sum(others, first).argmin(0)

@@ -36,7 +36,7 @@ def precompile(work: Work, call: Call, execution: Execution) -> None:
 
     fields = {name: _to_meta(value) for name, value in vars(call).items()}
     cancelled = execution.cancelled or (lambda: False)
-    with on_device(call.q.device), compiling_only(call.q.device, cancelled):
+    with on_device(call.q.device), compiling_only(cancelled):
         work(replace(call, **fields), execution)
     if cancelled():
         raise Cancelled

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from ..device.diagnose import KernelError, explain
+from ..device.ladder import resolve_auto
 from ..spec.call import Call, Execution
 from .backend import release_frames
 from .precompile import precompile_once
@@ -99,7 +100,7 @@ def failure_in(device: torch.device, precision: str) -> str | None:
 
 def remember_failure(call: Call, message: str, *, lasting: bool) -> None:
     until = math.inf if lasting else time.monotonic() + RETRY_AFTER
-    _failed[kind_of(call)] = _Remembered(call.q.device, call.mode.name, message, until)
+    _failed[kind_of(call)] = _Remembered(call.q.device, resolve_auto(call).mode.name, message, until)
 
 
 def forget_passing_failures() -> None:
@@ -117,4 +118,4 @@ def kind_of(call: Call) -> Hashable:
     """What decides which kernels a call needs. Its lengths do not."""
     q, method = call.q, call.sparsity and call.sparsity.method
     absent = call.mask is None, call.scales is None, call.sink is None
-    return q.device, call.v.dtype, q.shape[3], call.mode, method, call.block_size, call.causal, absent
+    return q.device, call.v.dtype, q.shape[3], resolve_auto(call).mode, method, call.block_size, call.causal, absent

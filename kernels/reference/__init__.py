@@ -1,26 +1,37 @@
 """Each operation of `jit` in plain PyTorch: the tests' specification, and the path on the CPU."""
 
 from .attend import attend
-from .audit import audit
+from .audit import attend_audit_rows, finish
 from .bisect import bisect
 from .block_mass import block_mass
-from .pack import pack, pack_values
+from .guard import guard
+from .outliers import mass_and_leverage
+from .pack import pack
 from .pca import pca_basis, project
-from .select import block_products, select_and_mask_tail, tail_bias
-from .stats import channel_amax, smoothing_stats
+from .quantize import quantize
+from .queries import query_moments
+from .replay import replayed
+from .select import block_products, select
+from .stats import channel_stats
+from .tail import covariance, tail_bias
 
 __all__ = [
     "attend",
-    "audit",
+    "attend_audit_rows",
     "bisect",
     "block_mass",
     "block_products",
-    "channel_amax",
+    "channel_stats",
+    "covariance",
+    "finish",
+    "guard",
+    "mass_and_leverage",
     "pack",
-    "pack_values",
     "pca_basis",
     "project",
-    "select_and_mask_tail",
-    "smoothing_stats",
+    "quantize",
+    "query_moments",
+    "replayed",
+    "select",
     "tail_bias",
 ]

@@ -1,109 +1,89 @@
-"""The audit, the guard and the correction, one head at a time."""
+"""Exact attention for the audit's rows, the error against it, and the infinities that packing took out."""
 
 import itertools
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..spec.constants import AUDIT_CEILING, AUDIT_STEP, CORRECTION_GROUP, LOG2_E, SHIFT_MARGIN, TAIL_SHIFT, TINY
-from ..spec.layout import for_heads, in_blocks, take_rows, unpacked
-from ..spec.operands import AuditResult, Operands, Ranking, audit_rows_per_block, cdiv, guard_counts
-from .attend import CHUNK_SCORES, FloatKV
-from .select import kept_blocks
+from ..spec.call import SparseStats
+from ..spec.constants import AUDIT_CEILING, FLAT, NO_TOKEN
+from ..spec.layout import for_heads, take_rows
+from ..spec.operands import Audit, Guarded, Operands, cdiv
+from .queries import as_operand, gathered, tokens_in_blocks
+from .softmax import FloatKV
 
 
-class _Part(NamedTuple):
-    """The sample attended to some keys."""
-
-    out: Tensor
-    lse: Tensor  # (rows, 1), natural log
-
-
-def audit(exact: Operands, operands: Operands, ranking: Ranking, limit: float) -> AuditResult:
-    """Compare sparse `operands` with dense `exact` on a sample of rows. A `limit` of 0 raises none."""
-    (batch, heads, _, head_dim), block = exact.q.values.shape, operands.block_size[0]
-    per_block = audit_rows_per_block(operands.q.length, block)
-    slots = _sample(operands.q.length, block, per_block).to(ranking.scores.device)
-    rows = slots.expand(batch, heads, -1) if exact.q_order is None else exact.q_order[:, :, slots]
-    exact_q = exact.q.values if exact.q.scale is None else unpacked(exact.q)
-    exact_q, q = take_rows(exact_q, rows).float() * exact.scale, unpacked(operands.q)[:, :, slots] * exact.scale
-    all_keys, keys = FloatKV(exact.keys, exact, heads), FloatKV(operands.keys, operands, heads)
-    tail = operands.extra_kv and FloatKV(operands.extra_kv, operands, heads)
-    v_scale = q.new_ones(batch, heads, 1) if operands.v_scale is None else for_heads(operands.v_scale, heads)
-
-    guard_level, (error, shift) = q.new_zeros(batch, heads, dtype=torch.int32), q.new_zeros(2, batch, heads)
-    residuals = q.new_zeros(batch, heads, len(slots), head_dim)
-    for where in itertools.product(range(batch), range(heads)):
-        exact_out = _attend(exact_q[where], all_keys, where, slots // block).out
-        for place, count in enumerate(guard_counts(ranking.kept, ranking.scores.shape[3])):
-            kept = kept_blocks(ranking.scores[where], count)
-            parts = [_attend(q[where], keys, where, slots // block, kept, operands.block_size[1])]
-            parts += [_attend(q[where], tail, where, slots // block, ~kept)] if tail else []
-            residuals[where], shift[where] = _residual(
-                exact_out, [p._replace(out=p.out * v_scale[where]) for p in parts]
-            )
-            guard_level[where], error[where] = place, _norm(residuals[where]) / _norm(exact_out).clamp_min(TINY**0.5)
-            if not limit or error[where] <= limit:
-                break
-    return AuditResult(
-        guard_level, error, shift, _correction(residuals, CORRECTION_GROUP * per_block) if tail else None
-    )
+def attend_audit_rows(operands: Operands) -> tuple[Tensor, Tensor]:
+    """`Audit.out` and `Audit.lse`, over every key."""
+    tokens, blocks = audit_rows(operands)
+    q = as_operand(gathered(operands.q, tokens), operands)
+    heads = itertools.product(*map(range, q.shape[:2]))
+    parts = [FloatKV(operands.keys, operands, *at).attend_rows(q[at], blocks) for at in heads]
+    out, lse, _ = (torch.stack(pieces).unflatten(0, (*q.shape[:2], 1)) for pieces in zip(*parts, strict=True))
+    return out, lse[..., 0]
 
 
-def _sample(q_len: int, block: int, per_block: int) -> Tensor:
-    """Middle rows would flatter the audit, so the place in the block varies."""
-    index = torch.arange(cdiv(q_len, block) * per_block)
-    first = index // per_block * block
-    return first + index * AUDIT_STEP % (q_len - first).clamp_max(block)
+def audit_rows(operands: Operands) -> tuple[Tensor, Tensor]:
+    """Their tokens, (batch, heads, rows), and their query blocks, (rows,)."""
+    assert operands.tables is not None
+    slots, block = operands.tables.audit_slots.long(), operands.block_size[0]
+    return tokens_in_blocks(operands.q, block).flatten(2)[:, :, slots], slots // block
 
 
-def _attend(
-    q: Tensor, source: FloatKV, where: tuple[int, ...], blocks: Tensor, seen: Tensor | None = None, span: int = 1
-) -> _Part:
-    """Row i is of query block blocks[i]. `seen` is (query blocks, runs of `span` keys)."""
-    k, v, bias = source.at(where[0], where[1], slice(None))
-    outs, lses = [], []
-    for rows in torch.arange(len(q), device=q.device).split(max(1, CHUNK_SCORES // len(k))):
-        logits = (q[rows] @ k.mT).add_(bias[blocks[rows]])
-        if seen is not None:
-            hidden = ~seen[blocks[rows]].repeat_interleave(span, 1)
-            logits[:, : hidden.shape[1]].masked_fill_(hidden, -math.inf)
-        row_max = logits.amax(1, keepdim=True).nan_to_num(math.nan, math.inf, 0)
-        weights = logits.sub_(row_max).exp2_()
-        row_sum = weights.sum(1, keepdim=True)
-        lses.append((row_max + row_sum.log2()) / LOG2_E)
-        outs.append((weights.div_(row_sum) @ v).where(row_sum != 0, 0))
-    return _Part(torch.cat(outs), torch.cat(lses))
+class Yardstick:
+    """Measures against what varies in a head's exact output: that output less the mean of the unprotected v."""
+
+    def __init__(self, audit: Audit, operands: Operands, item: int, head: int) -> None:
+        assert audit.v_block_mean is not None and audit.log_weight is not None and operands.tables is not None
+        kv = item, head * audit.v_scale.shape[1] // audit.out.shape[1]
+        weights = audit.log_weight[kv].exp2()
+        weights *= torch.where(operands.tables.kept_keys[: len(weights)] == 1, 1e-20, 1.0)  # they count if all are kept
+        centre = weights / weights.sum().clamp_min(1e-37) @ audit.v_block_mean[kv]
+        self.exact = audit.out[item, head, 0]
+        self._spread = (audit.v_scale[kv].double().square().mean() * math.pi / 2).sqrt().float()
+        self._size = self.in_units(self.exact - centre).square().sum().maximum(FLAT**2 * self.exact.isfinite().sum())
+
+    def in_units(self, x: Tensor) -> Tensor:
+        """Of v's spread, and zero wherever the exact output is not finite."""
+        return (x / self._spread).clamp(-AUDIT_CEILING, AUDIT_CEILING).where(self.exact.isfinite(), 0)
+
+    def error(self, squares: Tensor) -> Tensor:
+        return (squares.clamp_min(0) / self._size).sqrt()
 
 
-def _residual(exact_out: Tensor, parts: list[_Part]) -> tuple[Tensor, float]:
-    """What the kept keys and the tail miss of the exact output, and the shift of the tail that was taken."""
-    if len(parts) == 1:
-        return exact_out - parts[0].out, 0.0
-    kept, tail = parts
+def finish(
+    operands: Operands,
+    non_finite: Tensor | None,
+    audit: Audit | None,
+    guarded: Guarded | None,
+    out: Tensor,
+    lse: Tensor | None,
+    stats: SparseStats | None,
+) -> None:
+    """Fills in `stats`, and writes NaN wherever an infinity or a NaN in k or v would have spoiled the output."""
+    if stats is not None:
+        assert operands.lookup is not None
+        counts = operands.lookup.counts
+        stats.density[:] = counts.sum(2) / (counts.shape[2] * cdiv(operands.keys.k.length, operands.block_size[1]))
+        stats.guard_level[:] = guarded.level if guarded else 0
+        if guarded is not None and stats.expected_error is not None:
+            stats.expected_error[:] = guarded.error
+        if audit is not None and stats.error is not None:
+            rows = take_rows(out, audit_rows(operands)[0])
+            for at in itertools.product(*map(range, out.shape[:2])):
+                # Any attention rounds its output, and more so beside a large constant. That is not counted.
+                scale = Yardstick(audit, operands, *at)
+                residual, rounding = (scale.in_units(scale.exact - x) for x in (rows[at], scale.exact.to(out.dtype)))
+                stats.error[at] = scale.error(residual.square().sum() - rounding.square().sum())
 
-    def at(shift: float) -> tuple[Tensor, float]:
-        share = (tail.lse + shift / LOG2_E - kept.lse).sigmoid().where(tail.lse != -math.inf, 0)
-        return exact_out - kept.out.lerp(tail.out, share), shift
-
-    best = at(0.0)
-    for lower in (at(TAIL_SHIFT), at(2 * TAIL_SHIFT)):
-        best = lower if _norm(lower[0]) < SHIFT_MARGIN * _norm(best[0]) else best
-    return best
-
-
-def _norm(x: Tensor) -> Tensor:
-    return x.clamp(-AUDIT_CEILING, AUDIT_CEILING).norm()
-
-
-def _correction(residuals: Tensor, group_rows: int) -> Tensor:
-    """Each group's mean residual, shrunk by how much of it is the noise of its few rows."""
-    members = in_blocks(residuals.new_ones(residuals.shape[2], 1), group_rows).sum(1)
-    residuals = in_blocks(residuals, group_rows)
-    mean = residuals.sum(3) / members
-    signal = mean.square().sum(3, keepdim=True)
-    noise = (residuals.square().sum((3, 4))[..., None] / members - signal) / (members - 1).clamp_min(1)
-    shrinkage = 1 - noise / signal.clamp_min(TINY)
-    return (mean * shrinkage.clamp_max(1)).where((shrinkage > 0) & (members > 1), 0)
+    if non_finite is not None and (non_finite < NO_TOKEN).any():
+        last_seen = torch.arange(out.shape[2], device=out.device)[:, None] if operands.causal else NO_TOKEN - 1
+        bad_v, high_k, low_k = (
+            first[:, :, None] <= last_seen for first in for_heads(non_finite, out.shape[1]).unbind(2)
+        )
+        q = operands.q.values.float()  # an infinite key spoils the rows whose logit it does not send to -inf
+        bad_rows = ((high_k & (q >= 0)) | (low_k & (q <= 0))).any(3)
+        out.masked_fill_(bad_rows[..., None] | bad_v, math.nan)
+        if lse is not None:
+            lse.masked_fill_(bad_rows, math.nan)

@@ -8,9 +8,9 @@ from ..spec.layout import take_rows
 from ..spec.operands import cdiv
 
 
-def bisect(features: Tensor, order: Tensor, first: int, block: int) -> Tensor:
-    """`order` with its entries from `first` on rearranged. The kernels estimate each direction and median."""
-    return torch.cat([order[:, :, :first], *_blocks(features, order[:, :, first:], block)], 2)
+def bisect(features: Tensor, order: Tensor, block: int) -> Tensor:
+    """`order`, which lists some of the tokens, rearranged. The kernels estimate each direction and median."""
+    return torch.cat(_blocks(features, order, block), 2)
 
 
 def _blocks(features: Tensor, tokens: Tensor, block: int) -> list[Tensor]:

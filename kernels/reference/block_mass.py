@@ -1,27 +1,24 @@
-"""How a query block's softmax is spread over a source's keys."""
+"""How a query block's softmax is spread over the pooled keys."""
 
 import itertools
 
 from torch import Tensor
 
 from ..spec.constants import LOG2_E, MASS_ROWS
-from ..spec.layout import in_blocks, unpacked
-from ..spec.operands import Operands
-from .attend import CHUNK_SCORES, FloatKV
+from ..spec.operands import Keys, Operands
+from .quantize import finite
+from .queries import as_operand, gathered, tokens_in_blocks
+from .softmax import FloatKV
 
 
-def block_mass(operands: Operands) -> Tensor:
+def block_mass(operands: Operands, pooled: Keys) -> Tensor:
     """The softmax summed over evenly spaced rows of each block: (batch, heads, query blocks, padded keys)."""
     block = operands.block_size[0]
-    q = unpacked(operands.q)[:, :, : operands.q.length] * operands.scale
-    step = max(1, block // MASS_ROWS)
-    q, in_bounds = (in_blocks(x, block)[..., ::step, :] for x in (q, q.new_ones(q.shape[2], 1)))
-    source = FloatKV(operands.keys, operands, q.shape[1])
-    out = q.new_empty(*q.shape[:3], source.k.shape[2])
-    chunk = max(1, CHUNK_SCORES // (MASS_ROWS * out.shape[3]))
-    for item, head, first in itertools.product(*map(range, q.shape[:2]), range(0, q.shape[2], chunk)):
-        blocks = slice(first, first + chunk)
-        k, _, bias = source.at(item, head, blocks)
-        logits = q[item, head, blocks] @ k.mT + bias[:, None]
-        out[item, head, blocks] = ((logits / LOG2_E).softmax(2).nan_to_num() * in_bounds[blocks]).sum(1)
+    tokens = tokens_in_blocks(operands.q, block)[..., :: max(1, block // MASS_ROWS)]
+    q = as_operand(finite(gathered(operands.q, tokens)), operands)
+    out = q.new_empty(*q.shape[:3], pooled.k.length)
+    for at in itertools.product(*map(range, q.shape[:2])):
+        keys = FloatKV(pooled, operands, *at)
+        shares = ((q[at] @ keys.k.T + keys.bias[:, None]) / LOG2_E).softmax(2).nan_to_num()
+        out[at] = (shares * (tokens[at] >= 0)[..., None]).sum(1)
     return out

@@ -1,62 +1,73 @@
-"""Gathering, centring, quantising and pooling."""
+"""Gathering, centring, quantising and pooling k and v."""
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.constants import TINY
-from ..spec.layout import for_heads, in_blocks, take_rows
-from ..spec.operands import Packed, PackSpec, padded_width
-from ..spec.precision import LARGEST
+from ..spec.constants import NO_TOKEN
+from ..spec.layout import in_blocks, take_rows
+from ..spec.operands import ChannelStats, KeyMoments, Packed, PackSpec
+from ..spec.precision import QK_MAX, V_MAX
+from .quantize import amax, finite, rounded, widened
 
 
-def pack(x: Tensor, spec: PackSpec) -> Packed:
-    x = x.float() if spec.order is None else take_rows(x.float(), spec.order)
-    heads, length = x.shape[1:3]
-    lse_correction = None if spec.lse_k_mean is None else (x * for_heads(spec.lse_k_mean, heads)[:, :, None]).sum(3)
-    if spec.k_mean is not None:
-        x = x - for_heads(spec.k_mean, heads)[:, :, None]
-    if spec.channel_scale is not None:
-        x = x * for_heads(spec.channel_scale, heads)[:, :, None]
-    bias = torch.zeros_like(x[..., :1]) if spec.bias is None else spec.bias[:, :, 0, :length, None]
-    bias = in_blocks(bias, spec.block).where(in_blocks(torch.ones_like(bias), spec.block) > 0, -math.inf)
-    x = in_blocks(x, spec.block).where(bias > -math.inf, 0)  # (batch, heads, blocks, block, head_dim)
-
-    mean = mean_sq = log_weight = None
-    if spec.moments:
-        weights = (bias * math.log(2)).softmax(3).nan_to_num()
-        log_weight = (bias[..., 0] * math.log(2)).logsumexp(3) / math.log(2)
-        mean, mean_sq = ((weights * x**moment).sum(3) if moment in spec.moments else None for moment in (1, 2))
-
-    if spec.rotate:
-        x = _rotated(x)
-    scale = None
-    if spec.scale_by is not None:
-        amax = x.abs().amax(4 if spec.scale_by == "row" else (3, 4), keepdim=True)
-        scale = amax.clamp_min(TINY) / LARGEST[spec.dtype]
-        x, scale = x / scale, scale.flatten(2)
-    values = (x.round() if spec.dtype == torch.int8 else x).to(spec.dtype).flatten(2, 3)
-    return Packed(
-        values,
-        length,
-        spec.dtype,
-        scale,
-        mean,
-        mean_sq,
-        log_weight,
-        lse_correction,
-        spec.rotate,
-        spec.scale_by == "row",
+def pack(
+    k: Tensor | None, v: Tensor | None, stats: ChannelStats, spec: PackSpec
+) -> tuple[Packed | None, Packed | None, KeyMoments]:
+    """Keys become (k - k_mean) / smooth_scale, and 8-bit values (v - v_mean) / v_scale, with a scale for each block."""
+    x = v if k is None else k
+    assert x is not None
+    tokens = torch.arange(x.shape[2], device=x.device).expand(x.shape[:3]) if spec.order is None else spec.order
+    length = tokens.shape[2]
+    bias = x.new_zeros(tokens.shape, dtype=torch.float32) if spec.bias is None else spec.bias[:, :, 0, :length]
+    bias = F.pad(bias, (0, -length % spec.block), value=-math.inf).unflatten(2, (-1, spec.block))[..., None] * math.log(
+        2
     )
+    visible, weights = bias > -math.inf, bias.softmax(3).nan_to_num()  # (batch, heads, blocks, block, 1)
+    found = {"log_weight": bias[..., 0].logsumexp(3) / math.log(2)} if spec.moments else {}
+
+    def gathered(x: Tensor) -> Tensor:
+        return in_blocks((x if spec.order is None else take_rows(x, tokens)).float(), spec.block).where(visible, 0)
+
+    def note_first(kind: int, where: Tensor) -> None:
+        if stats.non_finite is not None and where.any():
+            stats.non_finite[:, :, kind] = in_blocks(tokens[..., None], spec.block).where(where, NO_TOKEN).amin((2, 3))
+
+    packed_k = packed_v = None
+    if k is not None:
+        k = gathered(k)
+        note_first(1, k.isnan() | k.isposinf())
+        note_first(2, k.isnan() | k.isneginf())
+        k = finite(k)
+        if "k_mean" in spec.moments:
+            found["k_mean"] = (weights * k).sum(3)
+        if "k_variance" in spec.moments:
+            found["k_variance"] = (weights * (k - found["k_mean"][:, :, :, None]).square()).sum(3)
+        if stats.k_mean is not None and stats.smooth_scale is not None:
+            k = (k - stats.k_mean[:, :, None, None]).where(visible, 0) / stats.smooth_scale[:, :, None, None]
+        packed_k = _quantized(widened(k, spec.rotate), spec.k_dtype, QK_MAX, length)
+    if v is not None:
+        v = gathered(v)
+        note_first(0, ~v.isfinite())
+        v = finite(v)
+        if stats.v_amax is not None:
+            torch.maximum(stats.v_amax, v.abs().amax((2, 3, 4)), out=stats.v_amax)
+        if "v_mean" in spec.moments:
+            found["v_mean"] = (weights * v).sum(3)
+        if spec.centre_v:
+            v = (v - stats.v_mean[:, :, None, None]).where(visible, 0)
+        if spec.v_dtype in V_MAX:
+            v = v / stats.v_scale[:, :, None, None]
+        packed_v = _quantized(v, spec.v_dtype, V_MAX, length)
+    return packed_k, packed_v, KeyMoments._make(found.get(name) for name in KeyMoments._fields)
 
 
-def _rotated(x: Tensor) -> Tensor:
-    width = padded_width(x.shape[-1])
-    hadamard = x.new_full((1, 1), width**-0.5)
-    while len(hadamard) < width:
-        hadamard = torch.kron(x.new_tensor([[1, 1], [1, -1]]), hadamard)
-    return x @ hadamard[: x.shape[-1]]
-
-
-pack_values = pack  # only the kernels lay v out differently
+def _quantized(x: Tensor, dtype: torch.dtype | None, largest: dict[torch.dtype, float], length: int) -> Packed | None:
+    if dtype is None:
+        return None
+    if dtype not in largest:
+        return Packed(x.to(dtype).flatten(2, 3), length, dtype)
+    scale = amax(x, (3, 4)) / largest[dtype]
+    return Packed(rounded(x / scale, dtype).flatten(2, 3), length, dtype, scale.flatten(2))

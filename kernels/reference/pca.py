@@ -24,7 +24,7 @@ def pca_basis(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
 
 def project(x: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
     """(batch, heads, tokens, PLAN_DIMS)."""
-    return (x - mean) @ basis
+    return (x.nan_to_num(0, 0, 0) - mean) @ basis
 
 
 def _mean_and_amax(sample: Tensor) -> tuple[Tensor, Tensor]:

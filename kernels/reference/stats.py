@@ -5,27 +5,49 @@ import math
 import torch
 from torch import Tensor
 
-from ..spec.constants import MAX_SMOOTH_SCALE, SMOOTHING_ROWS, TINY
+from ..spec.constants import MAX_SMOOTH_SCALE, NO_TOKEN, SMOOTHING_ROWS, TINY, TRIM, V_ROWS
 from ..spec.layout import spread_rows
-from ..spec.operands import SmoothingStats
+from ..spec.operands import ChannelStats
+from .quantize import finite
 
 
-def smoothing_stats(q: Tensor, k: Tensor, bias: Tensor | None) -> SmoothingStats:
-    """`bias` is (batch, kv_heads or 1, kv_len). The sampled queries take turns among the heads of a group."""
-    gqa_group = q.shape[1] // k.shape[1]
-    q_rows, k_rows = (spread_rows(SMOOTHING_ROWS, x.shape[2], x.device) for x in (q, k))
-    queries = q.unflatten(1, (-1, gqa_group))[
-        :, :, torch.arange(SMOOTHING_ROWS, device=q.device) % gqa_group, q_rows
-    ].float()
-    keys = k[:, :, k_rows].float()
-    visible = torch.ones_like(keys[..., :1], dtype=torch.bool) if bias is None else bias[..., k_rows, None] > -math.inf
-    k_mean = keys.where(visible, 0).sum(2) / visible.sum(2).clamp_min(1)
-    k_amax, q_amax = (keys - k_mean[:, :, None]).where(visible, 0).abs().amax(2), queries.abs().amax(2)
-    k_amax, q_amax = ((amax / amax.amax(2, keepdim=True).clamp_min(TINY)) for amax in (k_amax, q_amax))
-    floor = MAX_SMOOTH_SCALE**-2
-    return SmoothingStats(k_mean, (k_amax.clamp_min(floor) / q_amax.clamp_min(floor)).sqrt())
+def channel_stats(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, smooth: bool) -> ChannelStats:
+    """`bias` is (batch, kv_heads or 1, kv_len). Without `smooth`, q and k are not read."""
+    values, counted = _sample(v, bias, V_ROWS)
+    v_mean, deviation = _mean_and_deviation(values, counted)
+    v_mean, deviation = _mean_and_deviation(values, counted & ((values - v_mean).abs() <= TRIM * deviation))
+    varies = deviation > 1e-37
+    typical = (deviation.log2().where(varies, 0).sum(3, keepdim=True) / varies.sum(3, keepdim=True).clamp_min(1)).exp2()
+    v_scale = deviation.maximum(typical / 2)  # a channel may be small in the sample and large in the other rows
+    non_finite = v.new_full((*v.shape[:2], 3, v.shape[3]), NO_TOKEN, dtype=torch.int32)
+    k_mean, smooth_scale = _smoothing(q, k, bias) if smooth else (None, None)
+    return ChannelStats(
+        k_mean, smooth_scale, v_mean[:, :, 0], v_scale[:, :, 0], values.new_zeros(v.shape[:2]), non_finite
+    )
 
 
-def channel_amax(v: Tensor, bias: Tensor | None) -> Tensor:
-    """The largest magnitude in each channel over the visible rows, float32 (batch, kv_heads, head_dim)."""
-    return (v if bias is None else v.where(bias[..., None] > -math.inf, 0)).abs().amax(2).float()
+def _smoothing(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The sampled queries take turns among the heads of a group."""
+    gqa_group, rows = q.shape[1] // k.shape[1], spread_rows(SMOOTHING_ROWS, q.shape[2], q.device)
+    turns = torch.arange(SMOOTHING_ROWS, device=q.device) % gqa_group
+    q_amax = finite(q.unflatten(1, (-1, gqa_group))[:, :, turns, rows]).abs().amax(2)
+    keys, visible = _sample(k, bias, SMOOTHING_ROWS)
+    k_mean = _mean_and_deviation(keys, visible)[0]
+    k_amax = (keys - k_mean).where(visible, 0).abs().amax(2)
+    k_amax, q_amax = (
+        (amax / amax.amax(2, keepdim=True).clamp_min(TINY)).clamp_min(MAX_SMOOTH_SCALE**-2) for amax in (k_amax, q_amax)
+    )
+    return k_mean[:, :, 0], (k_amax / q_amax).sqrt()
+
+
+def _sample(x: Tensor, bias: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
+    """Rows, and which of them are visible."""
+    rows = spread_rows(count, x.shape[2], x.device)
+    x = finite(x[:, :, rows])
+    return x, torch.ones_like(x[..., :1], dtype=torch.bool) if bias is None else bias[..., rows, None] > -math.inf
+
+
+def _mean_and_deviation(x: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
+    count = counted.sum(2, keepdim=True).clamp_min(1)
+    mean = x.where(counted, 0).sum(2, keepdim=True) / count
+    return mean, (x - mean).abs().where(counted, 0).sum(2, keepdim=True) / count

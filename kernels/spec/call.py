@@ -34,8 +34,9 @@ class SparseStats(NamedTuple):
     """What a sparse call did for each head. Each is float32 (batch, heads), on the device."""
 
     density: Tensor  # the share of blocks computed
-    error: Tensor | None  # relative, on the audit's rows; None if there was no audit
-    guard_level: Tensor  # how many times the guard gave the head more blocks
+    error: Tensor | None  # of the output, on the audit's rows, relative to what varies; None if there was no audit
+    guard_level: Tensor  # how many times the guard gave the head half as many blocks again
+    expected_error: Tensor | None = None  # what the guard expected of `error`; NaN for a head that it made dense
 
 
 class Result(NamedTuple):
@@ -95,7 +96,7 @@ class Call:
 
     @property
     def is_audited(self) -> bool:
-        """The guard and the clustered method's correction need the audit; otherwise it runs only if asked for."""
+        """The guard and the clustered method's gain need the audit; otherwise it runs only if asked for."""
         return self.sparsity is not None and (self.audit or self.sparsity.limit > 0 or self.sparsity.needs_plan)
 
     @property
@@ -181,10 +182,13 @@ def _check_grid(sparsity: SparsityConfig, q_len: int, kv_len: int) -> None:
 
 def _check_plan(plan: Plan, q: Tensor, k: Tensor) -> None:
     for name, order, x in (("q", plan.q_order, q), ("k", plan.k_order, k)):
-        if order is not None and order.shape != x.shape[:3]:
+        if order is None:
+            continue
+        same_tokens = plan.made_for is not None or order.shape[2] == x.shape[2]
+        if x.shape[0] % max(1, order.shape[0]) or order.shape[1] != x.shape[1] or not same_tokens:
             raise ValueError(
                 f"The plan is for a {name} of (batch, heads, tokens) = {tuple(order.shape)}, and this one is "
-                f"{tuple(x.shape[:3])}. Make a plan for each input, with Sparsity.plan."
+                f"{tuple(x.shape[:3])}. Make a plan for each latent, with Sparsity.plan."
             )
 
 

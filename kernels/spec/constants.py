@@ -3,18 +3,27 @@
 import math
 
 LOG2_E = math.log2(math.e)
-SMOOTHING_ROWS = 512
-MAX_SMOOTH_SCALE = 16.0  # a channel may be small in the sample and large in the other rows
 TINY = 1e-30
+NO_TOKEN = 2**31 - 1
+
+SMOOTHING_ROWS, V_ROWS = 512, 128  # sampled for the statistics of q and k, and of v
+MAX_SMOOTH_SCALE = 16.0  # a channel may be small in the sample and large in the other rows
+TRIM = 4.0  # a value so many mean deviations out takes no part in v's statistics
 
 PLAN_ROWS, PLAN_DIMS = 1024, 16  # the sample that finds a head's main directions, and how many it keeps
 BASIS_ROUNDS, BASIS_FLOOR = 3, 1e-3  # of subspace iteration; a column cancelled to this share is rounding noise
-MASS_ROWS = 64  # of a query block, at most, that estimate the key blocks' softmax mass
-AUDIT_ROWS = 256  # a head, at least; fewer make the audit too noisy to guard with
-AUDIT_STEP = 293  # from one audited row's place in its block to the next one's: a prime above any block's size
-AUDIT_CEILING = 1e15  # larger values count as this, so that their squares stay finite
-AUDIT_PARTS = 5  # the kernels attend the audit's rows in four stretches of keys, and the tail
-CORRECTION_GROUP = 8  # query blocks that share a correction
-# The tail's weights assume that channels vary independently, and overshoot where outliers vary together. The audit
-# tries lowering its logits by one and by two TAIL_SHIFTs, where that cuts the error to SHIFT_MARGIN of what it was.
-TAIL_SHIFT, SHIFT_MARGIN = -2.5, 0.8
+RIDGE = 1e-3  # of the keys' mean variance, added to each channel's before whitening
+CHANNEL_GROUP = 128  # channels that are whitened together
+PROBES = 64  # queries that find the sinks
+SINKS, OUTLIERS = 64, 64  # keys that every query block keeps
+
+MASS_ROWS = 64  # of a query block, at most, that give its moments and rank the key blocks
+COVARIANCE_ROWS = 8192  # keys, at most, that estimate the covariance of k and v
+MAX_GAIN = 2.0  # of the first-order term
+
+AUDIT_ROWS = 256  # of a head; fewer make the audit too noisy to guard with
+AUDIT_PARTS = 4  # the kernels split the keys between so many programs (split-K)
+AUDIT_CEILING = 1e15  # in units of v's spread: larger values count as this, so that their squares stay finite
+FLAT = 0.01  # an output that varies by less than this share of v's spread is judged against that share
+GUARD_ROUNDS = 3  # counts that the guard tries before it makes a head dense
+LEVELS_PER_OCTAVE = 2.0  # a level is half as many blocks again, and two levels about halve the error

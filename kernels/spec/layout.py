@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .operands import Packed
-
 
 def for_heads(x: Tensor, heads: int) -> Tensor:
     """(batch, kv_heads, ...) with each k/v head repeated for the heads that it serves."""
@@ -20,14 +18,6 @@ def take_rows(x: Tensor, rows: Tensor) -> Tensor:
 def in_blocks(x: Tensor, block: int) -> Tensor:
     """(..., tokens, channels) as (..., blocks, block, channels), padded with zeros."""
     return F.pad(x, (0, 0, 0, -x.shape[-2] % block)).unflatten(-2, (-1, block))
-
-
-def unpacked(packed: Packed) -> Tensor:
-    """Float32 (batch, heads, padded tokens, head_dim)."""
-    values = packed.values.float()
-    if packed.scale is None:
-        return values
-    return values * packed.scale.repeat_interleave(values.shape[2] // packed.scale.shape[2], 2)[..., None]
 
 
 def spread_rows(count: int, length: int, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""The precision modes: the type in which each of attention's two products is taken. Sums are float32 in all."""
+"""The precision modes: the type in which each of attention's two products is taken."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,8 +7,12 @@ import torch
 from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
-LARGEST = {torch.int8: 127.0, FP8: 448.0}
-FP8_HEADROOM = 8  # probabilities are scaled by 2**8 before they are rounded to FP8, to use its whole range
+FP8_MAX = 448.0
+# The largest magnitude of each quantised operand. FP8's are small, which costs a float no precision, so that no sum
+# can overflow float16: 256 channels of q and k give 50,176 at most, and 128 keys of p and v 57,344.
+QK_MAX = {torch.int8: 127.0, FP8: 14.0}
+P_MAX = {torch.int8: 127.0, FP8: 16.0}
+V_MAX = {torch.int8: 127.0, FP8: 28.0}
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,12 @@ MODES = {
     for mode in (
         Mode("16-bit", None, None),
         Mode("int8", torch.int8, torch.bfloat16),
+        Mode("int8-full", torch.int8, torch.int8),
         Mode("fp8", FP8, FP8),
         Mode("fp8-qk", FP8, torch.bfloat16),
     )
 }
-MODES["auto"] = MODES["int8"]
+MODES["auto"] = MODES["int8"]  # until `ladder.resolve_auto` has asked the device
 
 
 class Quantized(NamedTuple):

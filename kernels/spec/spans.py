@@ -9,8 +9,8 @@ from .operands import cdiv
 Spans = tuple[tuple[int, int], ...]
 
 
-def checked_spans(spans: Any) -> Spans:
-    problem = f"protected is {spans!r}. Give (start, stop) pairs of token numbers from 0, such as [(0, 256)]."
+def checked_spans(spans: Any, name: str = "protected") -> Spans:
+    problem = f"{name} is {spans!r}. Give (start, stop) pairs of token numbers from 0, such as [(0, 256)]."
     try:
         pairs = [(operator.index(start), operator.index(stop)) for start, stop in spans]
     except (TypeError, ValueError) as error:

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from .spans import Spans, checked_spans
+from .spans import Spans, checked_spans, clipped, total
 
 METHODS = ("clustered", "sla", "window")
 BLOCK_SIZES = ((128, 64), (128, 128), (64, 128), (64, 64), (32, 32))  # queries, keys
@@ -23,6 +23,7 @@ class SparsityConfig:
     block_size: tuple[int, int] = BLOCK_SIZES[0]
     grid: tuple[int, int, int] | None = None
     protected: Spans = ()
+    protected_keys: Spans = ()
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -32,7 +33,8 @@ class SparsityConfig:
         if not (self.error_limit is None or (isinstance(self.error_limit, Real) and self.error_limit >= 0)):
             raise ValueError(f"error_limit is {self.error_limit!r}. Give a relative error such as 0.2, or 0 for none.")
         object.__setattr__(self, "block_size", checked_block_size(self.block_size))
-        object.__setattr__(self, "protected", checked_spans(self.protected))
+        for name in ("protected", "protected_keys"):
+            object.__setattr__(self, name, checked_spans(getattr(self, name), name))
         object.__setattr__(self, "grid", None if self.grid is None else _checked_grid(self.grid))
 
     @property
@@ -46,17 +48,33 @@ class SparsityConfig:
     def needs_plan(self) -> bool:
         return self.method == "clustered"
 
+    def query_spans(self, q_len: int) -> Spans:
+        """The protected queries of a call."""
+        return clipped(self.protected, q_len)
+
+    def key_spans(self, kv_len: int) -> Spans:
+        """The protected keys of a call."""
+        return clipped(self.protected + self.protected_keys, kv_len)
+
+    def unprotected(self, q_len: int, kv_len: int) -> tuple[int, int]:
+        """How many queries and keys are not protected."""
+        return q_len - total(self.query_spans(q_len)), kv_len - total(self.key_spans(kv_len))
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     """A `Sparsity` with its token orders. Blocks are still chosen afresh on every call.
 
     The orders are int32 (batch, heads, q_len) and (batch, kv_heads, kv_len), on any device; None if none are needed.
+    Protected queries come first. Keys end with the sinks and outliers, then the protected ones.
+    A plan also serves a multiple of its batch, in which item i takes the orders of item i % batch.
     """
 
     sparsity: SparsityConfig
     q_order: Tensor | None = None
     k_order: Tensor | None = None
+    kinds: Tensor | None = None  # uint8 (batch, kv_heads): the kind of order that each head prefers
+    made_for: SparsityConfig | None = None  # set by `serving`: the orders still number the tokens of that call
 
     @property
     def nbytes(self) -> int:
@@ -67,7 +85,17 @@ class Plan:
         if self.q_order is None or self.k_order is None:
             return self
         q_order, k_order = (order.to(device, non_blocking=True) for order in (self.q_order, self.k_order))
-        return replace(self, q_order=q_order, k_order=k_order)
+        kinds = None if self.kinds is None else self.kinds.to(device, non_blocking=True)
+        return replace(self, q_order=q_order, k_order=k_order, kinds=kinds)
+
+    def serving(self, sparsity: SparsityConfig, q_len: int, kv_len: int) -> "Plan | None":
+        """The same orders for the same latent beside another prompt, or None if the unprotected tokens differ."""
+        if self.q_order is None or self.k_order is None:
+            return Plan(sparsity)
+        own, lengths = self.made_for or self.sparsity, (self.q_order.shape[2], self.k_order.shape[2])
+        if own.block_size != sparsity.block_size or own.unprotected(*lengths) != sparsity.unprotected(q_len, kv_len):
+            return None
+        return replace(self, sparsity=sparsity, made_for=None if (own, lengths) == (sparsity, (q_len, kv_len)) else own)
 
 
 def checked_block_size(block_size: object) -> tuple[int, int]:

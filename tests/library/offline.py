@@ -71,7 +71,7 @@ def compile_instead_of_launching(arch):
 def hardware(arch):
     if isinstance(arch, str):
         return ladder.Hardware(warpgroups=False, tma=False, shared=amd.AMD_SHARED, amd=support.amd_family(arch))
-    return ladder.Hardware(warpgroups=arch == 90, tma=arch >= 90, shared=ladder.GEFORCE_SHARED)
+    return ladder.nvidia_hardware(divmod(arch, 10), ladder.GEFORCE_SHARED)
 
 
 def run_case(

@@ -1,44 +1,63 @@
-"""Selection and the pooled tail, on tokens that `planner` has ordered so that each block holds similar ones."""
+"""Ranking and the tail, on tokens that `planner` has ordered so that each block holds similar ones.
+
+The tail's first-order term is the idea of PISA (Li et al., 2026).
+"""
 
 import math
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...spec.constants import LOG2_E
-from ...spec.operands import Keys, Operands, PackSpec, cdiv
-from ...spec.precision import LARGEST
-from ...spec.spans import clipped, total
+from ...spec.constants import MASS_ROWS, OUTLIERS, SINKS
+from ...spec.operands import Keys, PackSpec, Tail, cdiv
+from ...spec.spans import total
 from ...spec.sparsity import SparsityConfig
 from ..backend import KernelSet
-from ..prepare import Moments
+from ..inputs import HeadChunkInputs
+from ..prepare import Prepared
 
-MOMENTS = Moments(q=(2,), k=(1, 2), v=(1,))
+MOMENTS = frozenset({"k_mean", "k_variance", "v_mean"})
 
 
-def rank(backend: KernelSet, operands: Operands, sparsity: SparsityConfig) -> tuple[Operands, Tensor, int]:
+def clustered_keys(sparsity: SparsityConfig, kv_len: int) -> int:
+    """The keys that may be skipped. They fill whole blocks: what is left over joins the outliers."""
+    block = sparsity.block_size[1]
+    return max(0, kv_len - total(sparsity.key_spans(kv_len)) - SINKS - OUTLIERS) // block * block
+
+
+def count(sparsity: SparsityConfig, kv_len: int) -> int:
+    """The sinks and outliers are part of the density."""
+    block = sparsity.block_size[1]
+    blocks = cdiv(kv_len - total(sparsity.key_spans(kv_len)), block)
+    return max(0, round(sparsity.density * blocks) - (SINKS + OUTLIERS) // block)
+
+
+def rank(
+    backend: KernelSet, inputs: HeadChunkInputs, prepared: Prepared, sparsity: SparsityConfig
+) -> tuple[Tensor, Tail]:
     """Scores are each key block's estimated share of the query block's softmax."""
-    tail = _pooled_keys(backend, operands)
-    block_mass = backend.block_mass(operands._replace(keys=tail))
-    kv_len, block = operands.keys.k.length, operands.block_size[1]
-    key_blocks = cdiv(kv_len, block)
-    block_mass[..., : leading_blocks(sparsity, kv_len)] = math.inf
-    return operands._replace(extra_kv=tail), block_mass[..., :key_blocks], max(1, round(sparsity.density * key_blocks))
+    operands, moments, (block_q, block_k) = prepared.operands, prepared.moments, sparsity.block_size
+    assert prepared.stats is not None
+    kv_len = operands.keys.k.length
+    q_mean, q_variance = backend.query_moments(operands.q, block_q, min(block_q, MASS_ROWS))
+    pooled = _pooled_keys(backend, prepared)
+    bias, lift = backend.tail_bias(operands, pooled, q_mean, q_variance, moments.k_variance)
+    pooled = pooled._replace(bias=bias)
+    covariance = backend.covariance(
+        inputs.k, inputs.v, inputs.k_order, operands.keys.bias, moments, clustered_keys(sparsity, kv_len), block_k
+    )
+    scores = backend.block_mass(operands, pooled)[..., : cdiv(kv_len, block_k)]
+    return scores, Tail(pooled, q_mean, lift, covariance, prepared.stats.v_amax)
 
 
-def leading_blocks(sparsity: SparsityConfig, kv_len: int) -> int:
-    """The key blocks that are always kept: the protected keys', then one of the keys that draw the most softmax."""
-    return cdiv(total(clipped(sparsity.protected, kv_len)), sparsity.block_size[1]) + 1
-
-
-def _pooled_keys(backend: KernelSet, operands: Operands) -> Keys:
-    """Each key block as one key: log sum exp(q.k) is about log n + q.mean(k) + var(q.k) / 2, and at most log n more."""
-    q, (k, v, _), block = operands.q, operands.keys, operands.block_size[1]
-    assert k.mean is not None and k.mean_sq is not None and k.log_weight is not None
-    variance = torch.addcmul(k.mean_sq, k.mean, k.mean, value=-1)
-    bias = backend.tail_bias(q.mean_sq, variance, k.log_weight, operands.scale**2 / LOG2_E / 2, block)
-    padded = bias.shape[3]
-    spec = PackSpec(block, k.dtype, scale_by="block" if k.dtype in LARGEST else None, rotate=k.rotated)
-    means = backend.pack(k.mean, spec)
-    values = backend.pack_values(v.mean, PackSpec(block, v.dtype))
-    return Keys(means._replace(length=padded), values._replace(length=padded), bias)  # the bias hides the padding
+def _pooled_keys(backend: KernelSet, prepared: Prepared) -> Keys:
+    """Each block's mean key and value, packed as the keys are. The bias that they will get hides their padding."""
+    (k, v, bias), moments, spec = prepared.operands.keys, prepared.moments, prepared.spec
+    assert prepared.stats is not None and spec is not None and moments.log_weight is not None
+    padded = cdiv(moments.log_weight.shape[2], spec.block) * spec.block
+    if bias is not None:
+        bias = F.pad(moments.log_weight, (0, padded - moments.log_weight.shape[2]), value=-math.inf)[:, :, None]
+    spec = PackSpec(spec.block, k.dtype, v.dtype, bias=bias, rotate=spec.rotate, centre_v=spec.centre_v)
+    stats = prepared.stats._replace(v_amax=None, non_finite=None)
+    k, v, _ = backend.pack(moments.k_mean, moments.v_mean, stats, spec)
+    return Keys(k._replace(length=padded), v._replace(length=padded))

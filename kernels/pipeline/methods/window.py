@@ -10,26 +10,32 @@ import math
 import torch
 from torch import Tensor
 
-from ...spec.operands import Operands, cdiv
+from ...spec.operands import cdiv
 from ...spec.sparsity import SparsityConfig
 from ..backend import KernelSet
-from ..prepare import Moments
+from ..inputs import HeadChunkInputs
+from ..prepare import Prepared
 
-MOMENTS = Moments()
+MOMENTS: frozenset[str] = frozenset()
 FAR = 2**24  # the place of a box that holds no token
 ANCHOR = -0.5  # the first frame's score: after the blocks that overlap the queries, before their neighbours
 
 
-def rank(backend: KernelSet, operands: Operands, sparsity: SparsityConfig) -> tuple[Operands, Tensor, int]:
+def count(sparsity: SparsityConfig, kv_len: int) -> int:
+    return max(1, round(sparsity.density * cdiv(kv_len, sparsity.block_size[1])))
+
+
+def rank(
+    backend: KernelSet, inputs: HeadChunkInputs, prepared: Prepared, sparsity: SparsityConfig
+) -> tuple[Tensor, None]:
     """Scores are minus the squared gap between two blocks. A hidden block comes last."""
-    q, bias, block = operands.q, operands.keys.bias, operands.block_size[1]
-    count = max(1, round(sparsity.density * cdiv(q.length, block)))
-    nearness = _nearness(sparsity, q.length, count).to(q.values.device, non_blocking=True)
-    scores = nearness.repeat(*q.values.shape[:2], 1, 1)
+    q, bias = inputs.q, prepared.operands.keys.bias
+    nearness = _nearness(sparsity, q.shape[2], count(sparsity, q.shape[2])).to(q.device, non_blocking=True)
+    scores = nearness.repeat(*q.shape[:2], 1, 1)
     if bias is not None:
-        hidden = bias.unflatten(3, (-1, block)).amax(4) == -math.inf
+        hidden = bias.unflatten(3, (-1, sparsity.block_size[1])).amax(4) == -math.inf
         scores.unflatten(1, (hidden.shape[1], -1)).masked_fill_(hidden[:, :, None], -math.inf)
-    return operands, scores, count
+    return scores, None
 
 
 @functools.lru_cache(maxsize=4)  # in host memory, so that nothing of ours stays on the GPU

@@ -1,0 +1,133 @@
+"""Launches a piece of work from a cached description of it, in place of the Python that would describe it again.
+
+A sparse call is some twenty launches. Working out their arguments, and Triton's binding of them, takes longer than a
+short clip's kernels do. But from one call to the next, only the addresses change.
+"""
+
+import copy
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+MOST_DESCRIPTIONS = 256
+T = TypeVar("T")
+
+
+class Slot(NamedTuple):
+    """Stands for a tensor."""
+
+    place: int  # among the work's inputs, then its scratch
+
+
+class Descriptor(NamedTuple):
+    """Stands for a TMA descriptor."""
+
+    without_base: TensorDescriptor
+    base: Slot
+
+    def bound(self, tensors: list[Tensor], addresses: list[int]) -> TensorDescriptor:
+        descriptor = copy.copy(self.without_base)
+        descriptor.base = tensors[self.base.place]
+        return descriptor
+
+
+class Arguments:
+    """Stands for a tuple that holds tensors."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self._values = list(values)
+        self._slots = [(at, x.place) for at, x in enumerate(self._values) if isinstance(x, Slot)]
+        self._nested = [(at, x) for at, x in enumerate(self._values) if isinstance(x, Descriptor | Arguments)]
+
+    def bound(self, tensors: list[Tensor], addresses: list[int]) -> tuple:
+        values = self._values.copy()
+        for at, place in self._slots:
+            values[at] = addresses[place]  # Triton would ask the driver about a tensor, but takes an int as it is
+        for at, nested in self._nested:
+            values[at] = nested.bound(tensors, addresses)
+        return tuple(values)
+
+
+class Description(NamedTuple):
+    scratch: list[tuple[torch.Size, torch.dtype]]
+    launches: list[tuple[Callable[..., None], Arguments]]  # a compiled kernel on its grid, and all its arguments
+    result: Any
+
+
+class Recorder:
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        self.tensors, self.launches, self.complete = list(inputs), [], True
+
+    def add_launch(self, compiled: Any, programs: int, arguments: tuple) -> None:
+        self.complete &= bool(getattr(compiled, "function", None))  # the interpreter compiles nothing
+        if self.complete:
+            self.launches.append((compiled[(programs, 1, 1)], Arguments(map(self.described, arguments))))
+
+    def described(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            addresses = [tensor.data_ptr() for tensor in self.tensors]
+            self.complete &= value.data_ptr() in addresses
+            return Slot(addresses.index(value.data_ptr()) if self.complete else 0)
+        if isinstance(value, TensorDescriptor):
+            without_base = copy.copy(value)
+            without_base.base = None
+            return Descriptor(without_base, self.described(value.base))
+        if isinstance(value, tuple) and any(isinstance(item, Tensor) for item in value):
+            return Arguments(map(self.described, value))
+        return value
+
+
+recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+descriptions: dict[Hashable, Description | None] = {}
+
+
+def scratch(beside: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An empty tensor that only kernels write."""
+    tensor = beside.new_empty(shape, dtype=dtype)
+    if (recording := recorder.get()) is not None:
+        recording.tensors.append(tensor)
+    return tensor
+
+
+def replayed(key: Hashable, inputs: Sequence[Tensor], work: Callable[[], T]) -> T:
+    """Returns `work()`. `key` and the inputs' layouts must decide every launch, and every argument but the addresses.
+
+    Work whose kernels take any tensor but `inputs` and `scratch` runs anew each time: PyTorch made that tensor.
+    """
+    if inputs[0].is_meta:  # precompiling
+        return work()
+    addresses = [x.data_ptr() for x in inputs]
+    layouts = [
+        (x.shape, x.stride(), x.dtype, at % 16, addresses.index(at)) for x, at in zip(inputs, addresses, strict=True)
+    ]
+    key = key, inputs[0].device, *layouts
+    if key not in descriptions:
+        return _record(key, inputs, work)
+    if (description := descriptions[key]) is None:
+        return work()
+
+    tensors = [*inputs, *(inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in description.scratch)]
+    addresses = [x.data_ptr() for x in tensors]
+    stream = triton.runtime.driver.active.get_current_stream(inputs[0].device.index)
+    for start, arguments in description.launches:
+        start(*arguments.bound(tensors, addresses), stream=stream)
+    return tensors[description.result.place] if type(description.result) is Slot else description.result
+
+
+def _record(key: Hashable, inputs: Sequence[Tensor], work: Callable[[], T]) -> T:
+    token = recorder.set(recording := Recorder(inputs))
+    try:
+        result = work()
+    finally:
+        recorder.reset(token)
+    allocated = [(x.shape, x.dtype) for x in recording.tensors[len(inputs) :]]
+    description = Description(allocated, recording.launches, recording.described(result))
+    if len(descriptions) >= MOST_DESCRIPTIONS:
+        descriptions.clear()
+    descriptions[key] = description if recording.complete else None
+    return result
