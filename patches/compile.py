@@ -56,6 +56,18 @@ def override_for(attention: Override, breaks_graphs: bool) -> Override:
     return override
 
 
+def container_function_for(override: Override, attend_containers: Override, backend: Any) -> Callable[..., Tensor]:
+    """ComfyUI calls it without a backend. A traced graph frees its own tensors, so it needs no containers."""
+    eager = torch.compiler.disable(attend_containers)
+
+    def container_function(q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if torch.compiler.is_compiling():
+            return override(backend.__wrapped__, q.take(), k.take(), v.take(), *args, **kwargs)
+        return eager(backend, q, k, v, *args, **kwargs)
+
+    return container_function
+
+
 def with_own_graphs(breaks_graphs: bool, executor: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """An APPLY_MODEL wrapper. A keyword that the model ignores keeps it from reusing a graph traced otherwise."""
     return executor(*args, **kwargs, winnow=breaks_graphs)

@@ -9,6 +9,7 @@ import functools
 import logging
 from typing import Any
 
+import comfy.ldm.modules.attention
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, copy_nested_dicts
 from torch import Tensor
@@ -20,8 +21,16 @@ from ..sampling.schedule import Schedule
 from ..sampling.settings import Settings
 from .call import SLOT, AttentionFn, Override, pass_through
 from .capture.request import CaptureRequest
-from .compile import COMPILE_KEY, forbids_breaks, must_break_graphs, override_for, with_own_graphs
+from .compile import (
+    COMPILE_KEY,
+    container_function_for,
+    forbids_breaks,
+    must_break_graphs,
+    override_for,
+    with_own_graphs,
+)
 from .conflicts import resolve_conflicts
+from .memory import reserving_memory
 from .patch_names import name_of
 from .reporting.sampler import SamplerWatch
 from .run import ComfyRun
@@ -88,7 +97,8 @@ class SamplingWrapper:
         watch = SamplerWatch(patcher, options)
         guider.model_options = original | {"transformer_options": options}
         try:
-            return executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
+            with reserving_memory(patcher.model, settings, (kwargs.get("latent_shapes") or [noise.shape])[0]):
+                return executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
         except BaseException:
             run.record.stopped = True
             raise
@@ -108,6 +118,10 @@ def _install(run: ComfyRun, options: dict[str, Any], model_options: dict[str, An
         run.record.note(f"Winnow did not run: beside {run.record.winner} it needs fullgraph turned off when compiling.")
         return
     options[SLOT] = run.override = override_for(run.attention, breaks_graphs)
+    # The backend that all known families call. Taken now, as some guidance nodes rebind the name inside a block.
+    backend = comfy.ldm.modules.attention.optimized_attention
+    if run.record.family is not None and hasattr(backend, "container_function"):
+        options[SLOT].container_function = container_function_for(options[SLOT], run.attend_containers, backend)
     add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, run.apply_model, options)
     if COMPILE_KEY in model_options and run.record.family is not None:
         add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, functools.partial(with_own_graphs, breaks_graphs), options)

@@ -52,7 +52,7 @@ class ComfyRun:
         self._block_of = functools.cache(lambda module: RunningBlock(layers_of(module)))
         blocks = self._block_of(uncompiled(model)).layers
         layers, self.takeover = len(blocks), Takeover(blocks)
-        self.override: Override = self.attention  # as it stands in the options
+        self.override: Override | None = None  # as it stands in the options
         hooks = PipelineHooks(comfy.model_management.processing_interrupted, pause_malloc_graph, survives_out_of_memory)
         self._run = Run(settings, schedule, layers, hooks)
         self.record = self._run.record
@@ -97,7 +97,30 @@ class ComfyRun:
                 watch.stop()
         return out
 
+    def attend_containers(self, backend: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """For q, k and v in newer ComfyUI's containers, from which a backend takes them to free each one early.
+
+        `backend` is the user's, still inside ComfyUI's wrapper, which hands it containers or tensors as it needs.
+        """
+        containers, rest = args[:3], args[3:]
+        out, (args, kwargs), watch = self._offer(backend.__wrapped__, (*(x.peek() for x in containers), *rest), kwargs)
+        args = args[3:]  # no reference to q, k or v may stay here
+        if out is not None:
+            for container in containers:
+                container.take()
+            return out
+        if self._previous is None:
+            out = backend(*containers, *args, **kwargs)
+        elif hasattr(self._previous, "container_function"):
+            out = self._previous.container_function(*containers, *args, **kwargs)
+        else:
+            out = self._previous(backend.__wrapped__, *(x.take() for x in containers), *args, **kwargs)
+        if watch is not None:
+            watch.stop()
+        return out
+
     def finish(self) -> RunRecord:
+        self.override = None  # it refers to this run, which would keep the model alive until a garbage collection
         record = self._run.finish()
         self.takeover.finish(record)
         if self._previous is not None and any(entry.path is not Route.PASSED_THROUGH for entry in record.entries):

@@ -1,0 +1,68 @@
+"""Adds Winnow's workspace and plans to ComfyUI's estimate of a pass's memory, so that it leaves room for them."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..kernels.pipeline.chunking import scratch_bytes
+from ..sampling.errors import log_and_ignore
+from ..sampling.int8_speed import INT8_MIN_TOKENS
+from ..sampling.layers import Layers
+from ..sampling.plan_cache import DEVICE_BUDGET
+from ..sampling.settings import Settings
+from .families import layers_of
+from .families.layout import grid_of
+
+USUAL_HEAD_DIM = 128
+ORDER_BYTES = 8  # of a plan, for each token and head: its place among the queries, and among the keys
+FEWEST_FOR_AUTO = min(tokens for by_head_dim in INT8_MIN_TOKENS.values() for tokens in by_head_dim.values())
+
+
+@contextlib.contextmanager
+def reserving_memory(base_model: Any, settings: Settings, latent_shape: Sequence[int]) -> Iterator[None]:
+    """ComfyUI asks before it applies a model's object patches, so this patch is set directly, for one pass."""
+    model, comfyuis_estimate = base_model.diffusion_model, base_model.memory_required
+    earlier = {name: value for name, value in vars(base_model).items() if name == "memory_required"}
+    layers, sampling = layers_of(model), True
+
+    def estimate(input_shape: Sequence[int], *args: Any, **kwargs: Any) -> float:
+        extra = 0
+        with log_and_ignore("estimate its memory"):
+            # A latent with audio is flat, and ComfyUI's estimate is then for the whole clip.
+            grid = grid_of(input_shape if len(input_shape) > 3 else latent_shape, getattr(model, "patch_size", 1))
+            extra = _extra_bytes(settings, layers, input_shape[0], math.prod(grid)) if sampling else 0
+        return comfyuis_estimate(input_shape, *args, **kwargs) + extra
+
+    base_model.memory_required = estimate
+    try:
+        yield
+    finally:
+        sampling = False  # another node's object patch may have saved `estimate`, to put it back later
+        if vars(base_model).get("memory_required") is estimate:
+            del base_model.memory_required
+            vars(base_model).update(earlier)
+
+
+def _extra_bytes(settings: Settings, layers: Layers, batch: int, tokens: int) -> int:
+    """Text and references are left out of `tokens`, so half of `min_tokens` may already make a sparse call."""
+    is_sparse = settings.sparsity is not None and 2 * tokens >= settings.min_tokens
+    is_8_bit = any(name != "16-bit" and (name != "auto" or tokens >= FEWEST_FOR_AUTO) for name in settings.precisions)
+    if not (is_sparse or is_8_bit):
+        return 0
+    heads, head_dim = _heads_of(layers)
+    plans = min(DEVICE_BUDGET, len(layers) * batch * tokens * heads * ORDER_BYTES) if is_sparse else 0
+    return scratch_bytes(2 * batch * tokens * heads * head_dim) + plans
+
+
+def _heads_of(layers: Layers) -> tuple[int, int]:
+    """How many the first block's widest attention has, and how wide each is."""
+    found = [(0, 0)]
+    for module in layers[0][0].modules() if layers else ():
+        heads = _first_int(module, "heads", "num_heads", "n_heads", "n_local_heads") or 0
+        found.append((heads, _first_int(module, "head_dim", "dim_head") or USUAL_HEAD_DIM))
+    return max(found, key=math.prod)
+
+
+def _first_int(module: object, *names: str) -> int | None:
+    return next((value for name in names if isinstance(value := getattr(module, name, None), int)), None)
