@@ -190,7 +190,6 @@ class ComfyRun:
 def _window_of(options: Mapping[str, Any]) -> Hashable:
     """The frames of a context window. Other packs write to these options too, so they may be anything."""
     try:
-        frames = tuple(map(int, options["context_window"].index_list))
+        return tuple(map(int, options["context_window"].index_list))
     except (AttributeError, KeyError, TypeError, ValueError):
-        frames = None
-    return frames, str(options.get("uuids"))
+        return None

@@ -86,17 +86,26 @@ class Dispatcher:
 
     def _with_plan(self, call: Call, site: CallSite, recovery: Recovery) -> tuple[Call, bool]:
         """Also returns whether the plan is a new one."""
-        forward, sparsity = site.forward, call.sparsity
-        if sparsity is None or not sparsity.needs_plan or forward.latents is None:
+        forward, latents, sparsity = site.forward, site.forward.latents, call.sparsity
+        if sparsity is None or not sparsity.needs_plan or latents is None:
             return call, False
-        # A layer makes several calls when it is split by heads, or shared by VACE's blocks.
-        place = site.layer, call.q.shape, call.k.shape, sparsity
-        forward.sparse_calls[place] += 1
-        key = forward.latents.key, place, forward.sparse_calls[place]
+        lengths = call.q.shape[2], call.k.shape[2]
+        # A model may fold frames or windows into the batch, and then its items are not the latent's.
+        items = latents.distinct if len(call.q) == latents.batch else len(call.q)
+        # The protected tokens are left out, so that prompts of any length share an order.
+        place = site.layer, items, call.q.shape[1], call.k.shape[1], sparsity.unprotected(*lengths)
+        forward.sparse_calls[place] += 1  # a layer makes several calls when it is split by heads, or has a VACE block
+        key = latents.key, place, forward.sparse_calls[place]
         kept = self._plans.get(key)
+        call = replace(call, plan=None if kept is None else kept.plan.serving(sparsity, *lengths))
         if kept is not None and not kept.expired:
-            return replace(call, plan=kept.plan), False
+            return call, False
         with self._hooks.lasting_allocations():
-            plan = recovery.run_with_retry(planner.make_plan, call)
+            plan = recovery.run_with_retry(planner.make_plan, _first_items(call, items))
             self._plans.keep(key, plan)
         return replace(call, plan=plan), True
+
+
+def _first_items(call: Call, items: int) -> Call:
+    mask = call.mask[:items] if call.mask is not None and call.mask.ndim == 4 else call.mask
+    return replace(call, q=call.q[:items], k=call.k[:items], v=call.v[:items], mask=mask)

@@ -81,7 +81,9 @@ def _fit_sparsity(
         if has_grid:  # a window has no place for the other tokens, so it keeps them whatever `protect` says
             return replace(sparsity, grid=tokens.grid, protected=off_grid), ()
         sparsity, notes = replace(sparsity, method="clustered"), [*notes, NO_GRID]
-    return replace(sparsity, protected=tokens.spans_of(protect)), tuple(notes)
+    spans = tokens.spans_of(protect)
+    protected, protected_keys = ((), spans) if tokens.keys_only else (spans, ())
+    return replace(sparsity, grid=tokens.grid, protected=protected, protected_keys=protected_keys), tuple(notes)
 
 
 def _dense_precision(settings: Settings, call: AttentionCall, site: CallSite, gpu: str) -> str | Reason:

@@ -58,7 +58,7 @@ class Run:
             precision=outcome.precision,
             triton=outcome.triton,
             planned=outcome.planned,
-            protected=decision.sparsity.protected if decision.sparsity else (),
+            protected=decision.sparsity.key_spans(call.kv_len) if decision.sparsity else (),
         )
         self.record.entries.append(entry)
         if (stats := outcome.stats) is not None and stats.error is not None:

@@ -31,7 +31,7 @@ def served(model, latent_shape, lengths, tensor_options, **conds):
             attention_pytorch(q, k, k, 2, transformer_options=options)
 
     executor.class_obj = type("BaseModel", (), {"diffusion_model": model})
-    run = start_run(model, density=0.2)
+    run = start_run(model, density=0.2, error_limit=0)
     options = {"optimized_attention_override": run.attention}
     run.apply_model(executor, randn(*latent_shape), torch.ones(1), None, randn(1, TEXT, 8), None, options, **conds)
     return run.finish().entries
@@ -44,6 +44,7 @@ def test_qwen_image_21_is_sparse_in_the_pictures_call_with_the_text_and_referenc
     assert [entry.why_dense for entry in prefix] == [Cause.PREFIX] * 3
     assert picture.token_layout.spans == (Span(0, 5, "text"), Span(5, 773, "reference"), Span(773, 781, "text"))
     assert (picture.path, picture.protected) == (Route.SPARSE, ((0, 781),))
+    assert 0.5 < picture.density < 0.8  # half of the keys are kept for every query, and no query is protected
 
 
 def test_wan_animate_2_is_sparse_frame_by_frame_with_the_character_and_the_pose_kept(tensor_options):

@@ -5,6 +5,8 @@ import weakref
 
 import pytest
 import torch
+from tiny_sampling import tiny_of
+from workflow_parts import denoised
 
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.kernels.library.api import Sparsity
@@ -59,10 +61,66 @@ def test_each_layer_gets_its_own_plan_back(toy, replace_work):
     assert orders[:LAYERS] == orders[LAYERS:]
 
 
-def test_conditions_that_run_apart_do_not_share(toy):
-    longer = [[torch.zeros(1, 64, 4096), {}]]  # too unlike the other to be batched with it
-    record = toy.run(toy.patch(**ONE_LAYER), conditioning=toy.conditioning + longer)
-    assert planned(record) == "1100"
+@pytest.fixture
+def used(replace_work):
+    """The sparse calls that reach the kernels."""
+    calls, run = [], attend.run
+    replace_work(attend, "run", lambda call: calls.append(call) or run(call))
+    return calls
+
+
+@pytest.mark.parametrize("memory_is_short", [False, True])
+def test_a_batch_under_guidance_uses_one_order_for_each_latent(toy, used, monkeypatch, memory_is_short):
+    if memory_is_short:
+        monkeypatch.setattr(type(toy.model), "get_free_memory", lambda *args: 0)
+    patched, two_latents = toy.patch(block_size="32x32", **ONE_LAYER), toy.latent["samples"].repeat(2, 1, 1, 1, 1)
+    denoised(patched, two_latents, toy.conditioning, steps=1, cfg=3.0)
+    assert [len(call.q) for call in used] == ([2, 2] if memory_is_short else [4])
+    assert planned(toy.record(patched)) == ("10" if memory_is_short else "1")
+    order = used[0].plan.k_order
+    assert all(call.plan.k_order is order for call in used)
+    assert len(order) == 2 and not torch.equal(*order)
+
+
+@pytest.mark.parametrize(("protect", "plans"), [("all", "10"), ("off", "11")])
+def test_prompts_of_different_lengths_share_an_order_if_they_are_protected(tensor_options, used, protect, plans):
+    from winnow_attention.patches.install import last_record
+
+    tiny = tiny_of("SD3", tensor_options["dtype"])
+    patched = tiny.patch(density=0.3, block_size="32x32", dense_layers="1-2", protect=protect)
+    tiny.sample(patched, negative=71)
+    assert planned(last_record(patched)) == plans
+    assert used[0].q.shape[2] + 71 - 13 == used[1].q.shape[2] and used[0].sparsity.grid == (1, 19, 23)
+
+
+def test_conditions_on_different_areas_get_their_own_orders_in_one_batch(toy, used):
+    text = toy.conditioning[0][0]
+    areas = [[text, {"area": (3, 16, 10, 0, 0, left), "strength": 1.0}] for left in (0, 12)]
+    toy.sample(toy.patch(block_size="32x32", **ONE_LAYER), conditioning=areas, steps=1)
+    assert [(len(call.q), len(call.plan.q_order)) for call in used] == [(2, 2)]
+
+
+def test_a_renewed_plan_starts_from_the_one_before(toy, replace_work, monkeypatch):
+    given, make_plan = [], planner.make_plan
+    replace_work(planner, "make_plan", lambda call: given.append(call.plan is not None) or make_plan(call))
+    monkeypatch.setattr(plan_cache, "plan_expires", lambda age, made_at, steps: made_at == 0)
+    assert planned(toy.run(toy.patch(**ONE_LAYER), steps=3)) == "110"
+    assert given == [False, True]
+
+
+@pytest.mark.gpu
+def test_the_pinned_memory_of_plans_is_returned_when_the_pass_ends(monkeypatch):
+    def pinned_bytes():
+        return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+
+    monkeypatch.setattr(plan_cache, "DEVICE_BUDGET", 0)
+    order, store = torch.zeros(1, 40, 75_600, dtype=torch.int32, device="cuda"), plan_cache.PlanCache()
+    before = pinned_bytes()
+    for layer in range(8):
+        store.keep(layer, Plan(Sparsity(), order, order))
+    assert pinned_bytes() > before + 8 * order.nbytes
+    store.clear()
+    assert pinned_bytes() <= before
 
 
 def test_context_windows_are_told_apart_by_their_frames(toy):
