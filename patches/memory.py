@@ -56,13 +56,12 @@ def _extra_bytes(settings: Settings, layers: Layers, batch: int, tokens: int) ->
 
 
 def _heads_of(layers: Layers) -> tuple[int, int]:
-    """How many the first block's widest attention has, and how wide each is."""
-    found = [(0, 0)]
-    for module in layers[0][0].modules() if layers else ():
-        heads = _first_int(module, "heads", "num_heads", "n_heads", "n_local_heads") or 0
-        found.append((heads, _first_int(module, "head_dim", "dim_head") or USUAL_HEAD_DIM))
-    return max(found, key=math.prod)
+    """How many the first block's attention has, and how wide each is."""
+    modules = list(layers[0][0].modules()) if layers else []
+    heads = _largest(modules, "heads", "num_heads", "n_heads", "n_local_heads")
+    return heads, _largest(modules, "head_dim", "dim_head") or USUAL_HEAD_DIM
 
 
-def _first_int(module: object, *names: str) -> int | None:
-    return next((value for name in names if isinstance(value := getattr(module, name, None), int)), None)
+def _largest(modules: Sequence[object], *names: str) -> int:
+    values = (getattr(module, name, 0) for module in modules for name in names)
+    return max((value for value in values if isinstance(value, int)), default=0)

@@ -34,7 +34,7 @@ class Container:
 
 @pytest.fixture
 def users_backend(comfyui, monkeypatch):
-    """Wan passes containers to a backend that frees q early. Gives, for each call that reached it, whether q was freed."""
+    """Wan passes containers to a backend that frees q early. Lists whether each call's q was freed."""
     import comfy.ldm.modules.attention as attention
     import comfy.ldm.wan.model as wan
 

@@ -8,7 +8,6 @@ import torch
 from tiny_sampling import tiny_of
 from workflow_parts import denoised
 
-from winnow_attention.demo.model import LAYERS
 from winnow_attention.kernels.library.api import Sparsity
 from winnow_attention.kernels.pipeline import attend, planner
 from winnow_attention.kernels.spec.sparsity import Plan
@@ -53,20 +52,18 @@ def test_a_plan_is_renewed_every_fourth_sparse_step(toy, made):
     assert len(made) == 2
 
 
-def test_each_layer_gets_its_own_plan_back(toy, replace_work):
-    orders, run = [], attend.run
-    replace_work(attend, "run", lambda call: orders.append(call.plan) or run(call))
-    toy.sample(toy.patch())
-    assert len(set(map(id, orders))) == LAYERS
-    assert orders[:LAYERS] == orders[LAYERS:]
-
-
 @pytest.fixture
 def used(replace_work):
     """The sparse calls that reach the kernels."""
     calls, run = [], attend.run
     replace_work(attend, "run", lambda call: calls.append(call) or run(call))
     return calls
+
+
+def test_each_layer_gets_its_own_plan_back(toy, used):
+    toy.sample(toy.patch(dense_layers="3-7"))
+    orders = [id(call.plan.q_order) for call in used]
+    assert len(set(orders)) == 3 and orders[:3] == orders[3:]
 
 
 @pytest.mark.parametrize("memory_is_short", [False, True])
@@ -168,13 +165,13 @@ def test_cancelling_drops_the_plans_and_the_next_run_makes_its_own(toy, made):
 
 
 def test_where_plans_are_kept_changes_no_bit(toy, monkeypatch):
-    inputs = {"quality": "custom", "density": 0.3, "error_limit": 0, "block_size": "32x32"}
+    inputs = {"quality": "custom", "density": 0.3, "error_limit": 0, "block_size": "32x32", "dense_layers": "3-7"}
     expected = toy.sample(toy.patch(**inputs))
     moved, to = [], Plan.to
     monkeypatch.setattr(Plan, "to", lambda plan, device: moved.append(str(device)) or to(plan, device))
     monkeypatch.setattr(plan_cache, "DEVICE_BUDGET", 0)
     assert torch.equal(toy.sample(toy.patch(**inputs)), expected)
-    assert moved.count("cpu") >= LAYERS
+    assert moved.count("cpu") >= 3
 
 
 def test_a_14b_model_at_720p_keeps_every_plan_within_the_vram_budget(monkeypatch):
