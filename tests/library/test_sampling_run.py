@@ -34,3 +34,15 @@ def test_a_call_before_a_forward_or_a_step_outside_the_pass_says_what_to_do():
         run.attention(x, x, x, layer=0)
     with pytest.raises(ValueError, match="from 0 to 1"):
         run.begin_forward(2, x)
+
+
+def test_conditions_give_the_same_bits_batched_or_one_after_the_other():
+    def outputs(forwards):
+        with SamplingRun(steps=1, layers=1, min_tokens=0, quality="custom", error_limit=0) as run:
+            for q, k, v in zip(*(x.chunk(forwards) for x in qkv), strict=True):
+                run.begin_forward(0, latent.expand(len(q), -1))
+                yield run.attention(q, k, v, layer=0, protected=[(0, 77)])
+        assert sum(entry.planned for entry in run.record.entries) == 1
+
+    qkv, latent = [randn(2, 2, 877, 64, seed=seed) for seed in range(3)], randn(1, 99, seed=3)
+    assert torch.equal(*(torch.cat(list(outputs(forwards))) for forwards in (1, 2)))
