@@ -12,7 +12,7 @@ from comfy_api.latest import io
 
 from ..patches.history import running_report
 from ..patches.reporting.finished import earlier_panel
-from ..patches.reporting.prompt import bypassed_titles
+from ..patches.reporting.prompt import Workflow
 from ..report.heatmap import draw_report
 from ..report.panel import report_panel
 from ..sampling.errors import log_and_ignore
@@ -45,11 +45,11 @@ class WinnowReport(io.ComfyNode):
         text, image = FAILED, torch.zeros(1, 64, 64, 3)
         panel: dict[str, Any] = {"answers": [{"label": "Winnow", "sentences": [FAILED], "tone": "warning"}]}
         with log_and_ignore("make the report"):
-            workflow = ((cls.hidden and cls.hidden.extra_pnginfo) or {}).get("workflow")
-            report = replace(running_report(), bypassed=bypassed_titles(workflow))
+            workflow = Workflow.of(cls.hidden and cls.hidden.extra_pnginfo)
+            report = replace(running_report(), bypassed=workflow.bypassed)
             text, panel = report.text, report_panel(report) | {"time": time.time()}
             image = torch.from_numpy(numpy.array(draw_report(report)))[None] / 255
-            if workflow is not None:
+            if workflow.id is not None:
                 panel["earlier"] = earlier_panel(sys.modules["server"].PromptServer.instance.prompt_queue, workflow)
         # As text, since ComfyUI's queue counts every object in a node's `ui` as one of its files.
         return io.NodeOutput(latent, text, image, ui={"text": [text], "winnow": [json.dumps(panel)]})

@@ -30,6 +30,7 @@ class Timing:
         self._passed_through: dict[Hashable, Timed] = defaultdict(list)
         self._untimed: dict[Hashable, list[CallRecord]] = defaultdict(list)
         self._probes: dict[Hashable, Probe | None] = {}
+        self._warm_up: dict[Hashable, float] = defaultdict(float)  # by device: GPUs warm up side by side
         self._vram = VramMeter()
 
     def start_passed_through(self, call: ComfyCall, entry: CallRecord) -> Stopwatch | None:
@@ -86,6 +87,7 @@ class Timing:
                 kinds[entry.path, entry.precision, entry.planned].append((entry, watch))
             for kind in kinds.values():
                 self._discount_warm_up(kind)
+        self._record.warm_up_seconds = max(self._warm_up.values(), default=0.0)
         self._record.vram = self._vram.read(self._record.plan_bytes)
 
     def _dense_seconds(self, signature: Hashable) -> float | None:
@@ -105,7 +107,7 @@ class Timing:
         usual = median(times[1:])
         for index, ((entry, _), seconds) in enumerate(zip(kind, times, strict=True)):
             entry.seconds = min(seconds, usual) if index == 0 or seconds > STALL * usual else seconds
-            self._record.warm_up_seconds += seconds - entry.seconds
+            self._warm_up[entry.device] += seconds - entry.seconds
 
 
 def _start_stopwatch(call: ComfyCall) -> Stopwatch | None:

@@ -1,5 +1,6 @@
 """What to change after a pass: its problems, which the log repeats, and suggestions."""
 
+import math
 from collections import Counter
 from statistics import fmean
 
@@ -37,7 +38,7 @@ def suggestions(record: RunRecord, facts: SamplerFacts, speed: Speed, error: flo
     if record.stopped or not record.for_speed or not speed.used_kernels:
         return []
     found = [_too_short(record, facts), _time_goes_elsewhere(facts, speed)]
-    if error is not None and record.inputs is not None and record.inputs.method != "sla":
+    if error is not None and math.isfinite(error) and record.inputs is not None and record.inputs.method != "sla":
         quality, tone = record.inputs.quality, grade_of_error(error).tone
         closer = f"set quality to {CLOSER_QUALITY[quality]}" if quality in CLOSER_QUALITY else "lower error_limit"
         if quality == "high":

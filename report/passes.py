@@ -1,5 +1,6 @@
 """What is kept of one sampling pass for its report."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -107,6 +108,9 @@ def _ending(record: RunRecord, facts: SamplerFacts) -> str | None:
 
 def _closeness(record: RunRecord, error: float | None) -> Answer:
     emphasis = ["Winnow Emphasis changed it on purpose."] * any(entry.emphasised for entry in record.entries)
+    if error is not None and math.isnan(error):
+        broken = "Attention held values that are not numbers, as in a black clip. Try the same seed without Winnow."
+        return Answer("Closeness", "Not measured", (broken,), "warning")
     if error is not None:
         grade = grade_of_error(error)
         main = [entry for entry in record.entries if entry.token_layout is not None or entry.density is not None]

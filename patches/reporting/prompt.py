@@ -1,11 +1,14 @@
 """What a prompt's graph says: which nodes a result rests on, their titles, and where Winnow is missing."""
 
+import functools
 import hashlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from comfy_execution.graph_utils import is_link  # type: ignore[import-not-found]
+
+from ...sampling.errors import log_and_ignore
 
 ATTENTION = "WinnowAttention"
 BYPASSED = 4  # a node's mode in a saved workflow
@@ -40,7 +43,7 @@ class PromptGraph:
 
     def needed_by(self, roots: Iterable[str]) -> set[str]:
         """These nodes, and those that they rest on for certain: a lazy input, such as a switch's, may go unused."""
-        return self._ancestors(roots, lambda node_id, name: not self._is_lazy(node_id, name))
+        return self._ancestors(roots, lambda node_id, name: name not in _lazy_inputs(self.nodes[node_id]["class_type"]))
 
     def samplers_without_winnow(self, node_ids: Iterable[str]) -> list[str]:
         """Those of these nodes. The samplers of a comparison's reference are meant to be without it."""
@@ -73,16 +76,29 @@ class PromptGraph:
     def _is_link(self, value: Any) -> bool:
         return is_link(value) and value[0] in self.nodes
 
-    def _is_lazy(self, node_id: str, name: str) -> bool:
-        inputs = sys.modules["nodes"].NODE_CLASS_MAPPINGS[self.nodes[node_id]["class_type"]].INPUT_TYPES()
-        _, *options = inputs.get("required", {}).get(name) or inputs.get("optional", {}).get(name) or [None]
-        return bool(options and isinstance(options[0], dict) and options[0].get("lazy"))
+
+@functools.cache
+def _lazy_inputs(class_type: str) -> set[str]:
+    schema = sys.modules["nodes"].NODE_CLASS_MAPPINGS[class_type].INPUT_TYPES()
+    inputs = schema.get("required", {}) | schema.get("optional", {})
+    return {name for name, spec in inputs.items() if isinstance(spec[-1], dict) and spec[-1].get("lazy")}
 
 
-def bypassed_titles(workflow: Any) -> tuple[str, ...]:
-    """Of the Winnow Attention nodes in a workflow as the browser saves it. A prompt has no trace of them."""
-    if not isinstance(workflow, dict):
-        return ()
+class Workflow(NamedTuple):
+    """What the browser sends beside a prompt. The prompt itself has no trace of a bypassed node."""
+
+    id: str | None = None
+    bypassed: tuple[str, ...] = ()  # the titles of Winnow Attention nodes, or of the subgraphs around them
+
+    @classmethod
+    def of(cls, extra_pnginfo: Any) -> "Workflow":
+        with log_and_ignore("read a prompt's workflow"):  # a script may send anything
+            if workflow := (extra_pnginfo or {}).get("workflow"):
+                return cls(workflow.get("id"), _bypassed_titles(workflow))
+        return cls()
+
+
+def _bypassed_titles(workflow: dict[str, Any]) -> tuple[str, ...]:
     subgraphs = {graph["id"]: graph for graph in (workflow.get("definitions") or {}).get("subgraphs", ())}
 
     def search(graph: dict[str, Any], around: tuple[str, ...], bypassed: str | None) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import uuid
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from winnow_attention.cli.find_comfyui import PACK
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.report.closeness import GRADES
 from winnow_attention.report.heatmap import DENSE, OVER_LIMIT, TEAL, draw_report, heat_maps
@@ -182,8 +184,21 @@ def test_any_passes_give_a_report_that_a_browser_can_parse_and_no_share_over_the
 
 
 def test_a_node_inside_a_bypassed_subgraph_is_called_bypassed_by_that_subgraphs_title(comfyui):
-    from winnow_attention.patches.reporting.prompt import bypassed_titles
+    from winnow_attention.patches.reporting.prompt import Workflow
 
     inner = {"id": "inner", "name": "Speed-ups", "nodes": [{"type": "WinnowAttention", "mode": 0}, {"type": "inner"}]}
     nodes = [{"type": "inner", "mode": 4}, {"type": "inner", "mode": 0}, {"type": "KSampler", "mode": 4}]
-    assert bypassed_titles({"nodes": nodes, "definitions": {"subgraphs": [inner]}}) == ("Speed-ups",)
+    workflow = {"id": "mine", "nodes": nodes, "definitions": {"subgraphs": [inner]}}
+    assert Workflow.of({"workflow": workflow}) == ("mine", ("Speed-ups",))
+    assert Workflow.of({"workflow": "any text"}) == Workflow.of([1]) == Workflow.of(None) == (None, ())
+
+
+def test_the_manual_and_the_help_pages_give_the_same_thresholds_as_the_code():
+    manual, compare, attention = (
+        (PACK / name).read_text(encoding="utf-8")
+        for name in ("docs/nodes.md", "web/docs/WinnowCompare.md", "web/docs/WinnowAttention.md")
+    )
+    for grade in GRADES[:-1]:
+        assert f"| {grade.words} | {grade.max_error} | {grade.min_psnr} dB |" in manual
+        assert re.search(rf"\| {grade.min_psnr} [^|]*\| {grade.words} \|", compare)
+    assert all(f"For video use {VIDEO_MIN_TOKENS}" in text for text in (manual, attention))
