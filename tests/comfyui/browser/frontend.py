@@ -131,6 +131,8 @@ def _serve_frontend(context, address, files):
         file = files / (unquote(urlsplit(route.request.url).path)[1:] or "index.html")
         route.fulfill(path=file) if file.is_file() else route.fallback()
 
+    # A page that did not come over the network needs this for its WebSocket to the server.
+    context.grant_permissions(["local-network-access"], origin=address)
     names = "|".join(re.escape(entry.name) for entry in files.iterdir())
     context.route(re.compile(rf"^{re.escape(address)}/($|[?#]|{names})"), send)
 

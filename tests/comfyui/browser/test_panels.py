@@ -101,6 +101,7 @@ def test_the_report_and_the_comparison_are_readable_and_outlast_undo_and_a_chang
         assert "ran without Winnow" not in place.inner_text()  # the reference is meant to
     assert report.locator("h4").all_inner_texts() == sidebar.locator("h4").all_inner_texts()
     assert min(text.evaluate(CONTRAST) for text in report.locator("h4, p:visible").all()) > 4.5
+    assert report.locator(".winnow-answer").first.evaluate("one => getComputedStyle(one).borderLeftStyle") == "solid"
     assert report.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
     ui.until("[...document.querySelectorAll('.winnow-scroll a img')].some(picture => picture.naturalWidth)")
     assert "worst frame" in comparison.inner_text()
@@ -134,10 +135,14 @@ def test_a_bypassed_node_is_called_bypassed_beside_the_earlier_report_and_a_cach
     ui.page.locator(".winnow-scroll").filter(has_text="is bypassed").wait_for(state="detached")
 
 
-def test_a_cancelled_pass_says_so_on_the_node_and_in_the_sidebar(ui):
+def test_a_cancelled_pass_says_so_on_the_node_and_in_the_sidebar(ui, server):
     open_template(ui, "winnow_demo", steps=500)
-    ui.page.evaluate("app.api.addEventListener('progress', () => app.api.interrupt(), {once: true})")
+    ui.page.evaluate("app.api.addEventListener('progress', () => (window.sampling = true), {once: true})")
     ui.queue()
+    try:
+        ui.until("window.sampling")
+    finally:
+        server.request("/interrupt", {})
     for place in (on_a_node(ui, "Did not finish"), in_the_sidebar(ui, "Did not finish")):
         assert re.search(r'"KSampler" was cancelled in step \d+ of 500', place.inner_text())
 
