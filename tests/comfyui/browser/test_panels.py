@@ -117,7 +117,7 @@ def test_the_report_and_the_comparison_are_readable_and_outlast_undo_and_a_chang
     on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "PSNR")
     open_template(ui, "winnow_demo")
     on_a_node(ui, "After a run")
-    ui.page.locator(".workflow-tab").filter(has_text=name).dispatch_event("click")
+    ui.switch_to_tab(name)
     on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "PSNR")
 
 
