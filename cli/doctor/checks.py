@@ -24,7 +24,8 @@ SIZES: dict[Engine, tuple[int, int]] = {
     "Triton's interpreter": (250, 1),
     "the PyTorch reference": (1000, 1),
 }
-DENSE_LIMITS = {"16-bit": 0.005, "int8": 0.03, "fp8": 0.08}  # over 1.5 times what rounding gives on Gaussian input
+# Over 1.5 times what rounding gives on Gaussian input.
+DENSE_LIMITS = {"16-bit": 0.005, "int8": 0.03, "int8-full": 0.04, "fp8": 0.08}
 SPARSITY = SparsityConfig("clustered", density=0.5, error_limit=0.1)
 SPARSE_LIMIT = 0.15  # the guard's, and room for the rows that its audit does not sample
 CLUSTERS = 4

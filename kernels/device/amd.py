@@ -1,4 +1,4 @@
-"""Kernel configs for AMD GPUs. None was timed: each compiles onto matrix instructions without heavy spills."""
+"""Launch policy for AMD GPUs. Nothing here was timed: it is what compiles onto matrix instructions with few spills."""
 
 from ..spec.kernel_config import KernelConfig
 
@@ -6,4 +6,12 @@ AMD_SHARED = 65_536  # bytes of LDS for a workgroup, on RDNA 3 and 4 and on CDNA
 
 
 def amd_configs(family: str, width: int) -> list[KernelConfig]:
-    return [KernelConfig(64, 32, 4, 1)]
+    """For the kernels that loop over keys. An RDNA wave has 256 registers for each of 32 lanes, so it takes 16 rows."""
+    if family == "CDNA 3":
+        return [KernelConfig(128, 32, 4, 1) if width <= 128 else KernelConfig(64, 32, 4, 1)]
+    return [KernelConfig(128, 32, 8, 1), KernelConfig(64, 32, 4, 1)]
+
+
+def amd_warps(family: str, warps: int) -> int:
+    """For the other kernels, from NVIDIA's number. RDNA has fewer registers to spare for a product's operands."""
+    return warps if family == "CDNA 3" else min(16, 2 * warps)

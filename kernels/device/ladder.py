@@ -10,8 +10,9 @@ import torch
 
 from ..spec.call import Call
 from ..spec.kernel_config import KernelConfig
+from .amd import AMD_SHARED, amd_configs
 from .diagnose import KernelError
-from .support import capability
+from .support import amd_family, capability, device_kind, gfx_name
 
 GEFORCE_SHARED = 101_376  # bytes of shared memory for a block on sm_86, 89 and 120
 
@@ -26,6 +27,7 @@ class Hardware(NamedTuple):
     # With float32 sums, FP8 has half its rate on GeForce cards. An RTX 40 has the full rate with float16 sums, and an
     # RTX 50 with block-scaled products.
     fp8_sums: Literal["float32", "float16", "scaled"] = "float32"
+    amd: str | None = None  # the family of an AMD GPU
 
 
 CPU = Hardware(warpgroups=False, tma=False, shared=GEFORCE_SHARED)
@@ -72,6 +74,8 @@ def configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
         best, block_q = _small_configs(shape), 128
     else:
         best = _hopper_configs(shape) if hardware.warpgroups else _geforce_configs(shape)
+    if hardware.amd:
+        best = amd_configs(hardware.amd, shape.width)
     cut = (r._replace(tile_q=min(r.tile_q, block_q), tile_k=min(r.tile_k, block_k)) for r in (*best, *LAST_RESORTS))
     return list(dict.fromkeys(cut))
 
@@ -166,8 +170,14 @@ def resolve_auto(call: Call) -> Call:
 def _detect(device: torch.device) -> Hardware:
     if device.type != "cuda":
         return CPU
+    if device_kind(device) == "ROCm":
+        return amd_hardware(gfx_name(device))
     properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack this field
     return nvidia_hardware(capability(device), properties.shared_memory_per_block_optin)
+
+
+def amd_hardware(gfx: str) -> Hardware:
+    return Hardware(warpgroups=False, tma=False, shared=AMD_SHARED, amd=amd_family(gfx))
 
 
 def nvidia_hardware(found: tuple[int, int], shared: int) -> Hardware:

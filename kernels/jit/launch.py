@@ -7,10 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import NamedTuple
 
+import torch
 import triton
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
+from ..device.amd import amd_warps
 from ..device.ladder import Shape, Work, configs, hardware_of, launch_first_fit, loads_with_tma
 from ..spec.kernel_config import KernelConfig
 from ..spec.operands import Operands
@@ -36,6 +38,8 @@ precompiled: ContextVar[list[tuple[JITFunction, object]] | None] = ContextVar("p
 
 def launch(kernel: JITFunction, programs: int, *arguments, **options) -> None:
     """As kernel[(programs,)](*arguments, **options), with the constexprs by keyword."""
+    if family := hardware_of(torch.device("meta")).amd:  # the current GPU's
+        options["num_warps"] = amd_warps(family, options.get("num_warps", 4))
     if (compiling := precompiled.get()) is None:
         _run(kernel, Launch(programs, arguments, options))
     else:
@@ -49,7 +53,8 @@ def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Argumen
 
     def configured(config: KernelConfig) -> Launch:
         programs, values, constexprs = arguments(config, tma)
-        options = {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": config.registers}
+        options = {"num_warps": config.warps, "num_stages": config.stages}
+        options |= {"maxnreg": config.registers} if config.registers else {}  # AMD's backend refuses even None
         return Launch(programs, values, constexprs | options)
 
     def shared_bytes(config: KernelConfig) -> int:

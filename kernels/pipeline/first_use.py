@@ -81,16 +81,18 @@ def _in_precision(call: Call, precision: str) -> Call:
 @torch.no_grad()
 def _compare(call: Call, recovery: Recovery) -> Comparison:
     example = _example_like(call)
-    error = _largest_error(recovery.run_with_retry(attend.run, example), example)
+    # The second run replays the first's launches, as every later call will. Keeping the first gives it other memory.
+    results = [recovery.run_with_retry(attend.run, example) for _ in range(2)]
+    error = _largest_error(results[-1], example)
     return Comparison(call.q.device, call.mode.name, call.block_size is not None, error)
 
 
 def _example_like(call: Call) -> Call:
-    """Two heads. The second has flat attention over values with a mean, where a narrow sum overflows or loses bits."""
+    """Two heads. The second has flat attention over long runs of large values, where a narrow sum overflows."""
     generator, device, dtype = torch.Generator().manual_seed(0), call.q.device, call.v.dtype
     q, k, v = torch.randn(3, 1, TOKENS, 2, call.q.shape[3], generator=generator, device="cpu", dtype=torch.float32)
     q[:, :, 1] *= 0.01
-    v[:, :, 1] += 8
+    v[:, : TOKENS // 2, 1] += 16
     q, k, v = (x.to(device, dtype).transpose(1, 2) for x in (q, k, v))
     example = Call(q, k, v, causal=call.causal, precision=call.precision, return_lse=call.return_lse, audit=call.audit)
     if call.mask is not None:

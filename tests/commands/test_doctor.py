@@ -20,7 +20,8 @@ from winnow_attention.kernels import reference
 from winnow_attention.kernels.device import diagnose, ladder, machine, support
 from winnow_attention.kernels.pipeline import attend
 
-MODES = [(precision, method) for precision in ("16-bit", "int8", "fp8") for method in ("dense", "clustered")]
+PRECISIONS = ("16-bit", "int8", "int8-full", "fp8")
+MODES = [(precision, method) for precision in PRECISIONS for method in ("dense", "clustered")]
 PORTABLE = r"C:\ComfyUI_windows_portable\python_embeded\python.exe"
 
 
@@ -68,7 +69,7 @@ def test_without_a_gpu_it_says_so_and_checks_the_reference(no_gpu, monkeypatch, 
     assert all(re.match(r"\d+\.\d+", facts[name]) for name in ("Winnow", "Python", "PyTorch", "ComfyUI"))
     assert facts["GPU"] == "none" and out.startswith("PyTorch sees no GPU") and "No kernel ran" in out
     assert re.findall(r"^  (\S+) +(\w+) +works +error 0\.0", out, re.MULTILINE) == MODES
-    assert out.count("density 0.") == 3 and "tile" not in out
+    assert out.count("density 0.") == len(PRECISIONS) and "tile" not in out
     assert err.count("Checking") == len(MODES) and "Checking" not in out
 
 
@@ -86,7 +87,7 @@ def test_the_interpreter_runs_the_kernels_and_shows_the_main_loops_own_config(do
 
 
 def test_a_mode_that_raises_or_is_wrong_fails_alone(doctor, no_gpu, monkeypatch):
-    run, select = attend.run, reference.select_and_mask_tail
+    run, guard = attend.run, reference.guard
 
     def sabotaged(call):
         if call.precision == "16-bit" and call.sparsity is None:
@@ -99,16 +100,17 @@ def test_a_mode_that_raises_or_is_wrong_fails_alone(doctor, no_gpu, monkeypatch)
 
     monkeypatch.setattr(attend, "run", sabotaged)
     found, text = doctor()
-    assert [check["status"] for check in found["checks"]] == ["failed", "works"] * 3
+    assert [check["status"] for check in found["checks"]] == ["failed", "works"] * len(PRECISIONS)
     assert "16-bit dense: no tile fits" in text
     assert "int8 dense: its result is wrong" in text and "fp8 dense: its result is not finite" in text
 
     def select_the_first_blocks(*args):
-        lookup = select(*args)
-        return lookup._replace(blocks=torch.arange(lookup.blocks.shape[3]).int().expand_as(lookup.blocks))
+        guarded = guard(*args)
+        first = torch.arange(guarded.lookup.blocks.shape[3]).int().expand_as(guarded.lookup.blocks)
+        return guarded._replace(lookup=guarded.lookup._replace(blocks=first))
 
-    monkeypatch.setattr(reference, "select_and_mask_tail", select_the_first_blocks)
-    assert [check["status"] for check in doctor()[0]["checks"]] == ["failed"] * 6
+    monkeypatch.setattr(reference, "guard", select_the_first_blocks)
+    assert [check["status"] for check in doctor()[0]["checks"]] == ["failed"] * len(MODES)
 
 
 def test_each_gpu_is_listed_and_an_old_one_is_refused_once_before_anything_runs(doctor, monkeypatch):

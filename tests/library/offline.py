@@ -23,12 +23,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+if __name__ == "__main__" and sys.argv[1].startswith("gfx"):
+    torch.version.hip = "absent"
 sys.path.insert(0, str(Path(__file__).parents[1]))
 importlib.import_module("package")
 
 from winnow_attention import Sparsity  # noqa: E402
 from winnow_attention.kernels import jit  # noqa: E402
-from winnow_attention.kernels.device import amd, ladder, support  # noqa: E402
+from winnow_attention.kernels.device import ladder  # noqa: E402
 from winnow_attention.kernels.library import eager  # noqa: E402
 from winnow_attention.kernels.pipeline import attend  # noqa: E402
 from winnow_attention.kernels.spec.call import Sink, make_call  # noqa: E402
@@ -70,7 +72,7 @@ def compile_instead_of_launching(arch):
 
 def hardware(arch):
     if isinstance(arch, str):
-        return ladder.Hardware(warpgroups=False, tma=False, shared=amd.AMD_SHARED, amd=support.amd_family(arch))
+        return ladder.amd_hardware(arch)
     return ladder.nvidia_hardware(divmod(arch, 10), ladder.GEFORCE_SHARED)
 
 

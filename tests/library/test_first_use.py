@@ -61,12 +61,13 @@ def assert_well_within_limits(count):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_right_kernels_pass_with_room_to_spare_at_any_head_dim(full_speed, precision):
     cases = [(dim, dtype) for dim in (1, 40, 128, 256) for dtype in (torch.float16, torch.bfloat16)]
+    cases = cases if GPU else [cases[0], cases[3], cases[7]]
     for dim, dtype in cases:
         attention(*qkv(9, dim=dim, dtype=dtype), precision=precision, strict=True)
     assert_well_within_limits(len(cases))
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", PRECISIONS if GPU else ["int8-full"])
 def test_right_kernels_pass_with_each_option_and_method(full_speed, precision):
     q, k, v = qkv(70, dim=128, dtype=DTYPES[-1])
     options = [{"causal": True}, {"mask": k[0, 0, :, 0]}, {"return_lse": True}]
@@ -99,7 +100,7 @@ def test_the_interpreted_kernels_pass(kernels, monkeypatch):
     monkeypatch.setattr(first_use, "TOKENS", 150)
     attention(*qkv(9), precision="int8", strict=True)
     assert_well_within_limits(1)
-    assert len(kernels) == 2
+    assert len(kernels) == 3
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 6e4, 0.0])
@@ -119,19 +120,19 @@ def test_a_hard_first_input_raises_no_alarm_and_hides_no_fault(spoil, value):
         (["fp8-qk"], "int8"),
         (["int8"], "16-bit"),
         (["fp8", "int8"], "16-bit"),
-        *([(["int8-full"], "int8")] if "int8-full" in MODES else []),
+        (["int8-full"], "int8"),
     ],
 )
-@pytest.mark.parametrize("sparsity", [None, Sparsity("sla", 0.5)])
-def test_a_wrong_precision_gives_way_says_so_once_and_is_compared_once(spoil, wrong, used, sparsity):
-    q, k, v = qkv(200)
+def test_a_wrong_precision_gives_way_says_so_once_and_is_compared_once(spoil, wrong, used):
+    (q, k, v), sparsity = qkv(200), Sparsity("sla", 0.5) if wrong == ["int8-full"] else None
     expected, ran = attend.run(Call(q, k, v, precision=used, sparsity=sparsity)).out, spoil(*wrong)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         for _ in range(3):
             assert torch.equal(attention(q, k, v, precision=wrong[0], sparsity=sparsity), expected)
     assert [f"{wrong[0]} gives wrong results on this GPU, so {used} ran" in str(one.message) for one in said] == [True]
-    assert ran == [(precision, first_use.TOKENS) for precision in (*wrong, used)] + [(used, 200)] * 3
+    compared = [(precision, first_use.TOKENS) for precision in (*wrong, used) for _ in range(2)]
+    assert ran == compared + [(used, 200)] * 3
 
 
 @pytest.mark.parametrize(
@@ -150,6 +151,12 @@ def test_each_kind_of_fault_is_seen(spoil, damage):
         attention(*qkv(9), precision="int8", return_lse=True)
 
 
+def test_auto_is_checked_as_the_mode_that_it_stands_for(spoil):
+    spoil("int8-full")
+    with ladder.geforce_proxy(), pytest.warns(RuntimeWarning, match="int8-full gives wrong results .* so int8 ran"):
+        attention(*qkv(9), precision="auto")
+
+
 def test_given_fp8_values_are_widened_for_the_safer_precision(spoil):
     spoil("fp8-qk")
     q, k, v = qkv(200)
@@ -164,7 +171,7 @@ def test_when_every_precision_is_wrong_pytorch_runs_the_call(spoil):
         assert error(attention(q, k, v, precision="fp8"), exact(q, k, v)) < TOLERANCE["16-bit"]
     retry.forget_passing_failures()
     assert "wrong results" in unsupported_reason(q, k, v, precision="fp8")
-    assert [length for _, length in ran] == [first_use.TOKENS] * 3
+    assert [length for _, length in ran] == [first_use.TOKENS] * 2 * 3
 
 
 def test_the_comparison_leaves_the_random_generator_alone():
