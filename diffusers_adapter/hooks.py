@@ -4,6 +4,7 @@ The processors stay, so fused projections, adapters and Ulysses' exchange of hea
 each hook becomes an op that finds the hook by number as it runs: a graph holds nothing of a step, a layer or a patch.
 """
 
+import functools
 import inspect
 import itertools
 import weakref
@@ -50,9 +51,10 @@ class TransformerHooks:
             earlier.listener.remove()
         self._registered: list[tuple[Any, Any]] = [(stack, _RunEnd(listener))]
         for layer, modules in enumerate(self.layers):
-            self._registered += [(module, _AttentionHook(self, layer)) for module in modules]
+            self._registered += [(module, _AttentionHook(self, layer, _has_own_forward(module))) for module in modules]
         for module, hook in self._registered:
             HookRegistry.check_if_exists_or_initialize(module).register_hook(hook, hook.name)
+            module.forward = _as_function(module.forward)
         # PyTorch's own hooks run outside those of diffusers, so these see the inputs before they are split among GPUs.
         self._handles = [
             model.register_forward_pre_hook(self._before_forward, with_kwargs=True),
@@ -67,6 +69,8 @@ class TransformerHooks:
             # Taking a hook from beneath a later one would cut that one's `new_forward` out too, so it is left idle.
             if list(module._diffusers_hook.hooks)[-1] == hook.name:
                 module._diffusers_hook.remove_hook(hook.name, recurse=False)
+                if _has_own_forward(module):
+                    del module.forward
 
     def begin_forward(self, values: list[Tensor | None]) -> None:
         inputs = {name: value for name, value in zip(self._names, values, strict=True) if value is not None}
@@ -100,14 +104,16 @@ class _RunEnd(ModelHook):
 
 
 class _AttentionHook(ModelHook):
-    def __init__(self, transformer: TransformerHooks, layer: int) -> None:
+    def __init__(self, transformer: TransformerHooks, layer: int, is_innermost: bool) -> None:
         super().__init__()
-        self.transformer, self.layer, self.is_removed = transformer, layer, False
+        self.transformer, self.layer, self.is_innermost, self.is_removed = transformer, layer, is_innermost, False
         self.marker = _marker_for(self)
         self.name = f"winnow_{int(self.marker)}"
 
     def new_forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
-        processor, forward = module.processor, self.fn_ref.original_forward
+        # PyTorch 2.8 would compile the block again for each bound method.
+        forward = functools.partial(type(module).forward, module) if self.is_innermost else self.fn_ref.original_forward
+        processor = module.processor
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if self.is_removed or wants_gradients(*tensors) or parallel_degrees(module)[1] > 1:
             return forward(*args, **kwargs)
@@ -164,6 +170,20 @@ def parallel_degrees(attention: Any) -> tuple[int, int]:
     if config is None or config.context_parallel_config is None:
         return 1, 1
     return config.context_parallel_config.ulysses_degree, config.context_parallel_config.ring_degree
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    return getattr(module.forward, "__func__", None) is type(module).forward
+
+
+def _as_function(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """diffusers makes a partial, for each of which PyTorch 2.8 would compile the block again."""
+
+    @functools.wraps(forward)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    return call
 
 
 def _as_tensor(value: Any) -> Tensor | None:

@@ -58,6 +58,7 @@ def test_only_the_main_attention_is_sparse_its_plans_are_reused_and_removal_is_e
     assert {call.protected for call in calls} == {merged(span[:2] for span in case.layout.spans)}
     assert all(call.density < 0.9 and call.error > 0 for call in calls)
     assert torch.equal(case(), dense) and list(case.model.state_dict()) == keys
+    assert not any("forward" in vars(module) for module in case.model.modules())
 
 
 @pytest.mark.exhaustive
