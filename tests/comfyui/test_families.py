@@ -39,7 +39,7 @@ def test_keeping_every_block_equals_the_unpatched_model(tiny):
 
 @pytest.mark.parametrize("name", WORKFLOWS)
 def test_only_the_main_attention_is_sparse_and_only_the_pictures_rows_change(tiny):
-    record, seen = tiny.run(density=0.1)
+    record, seen = tiny.run(density=0.1, method="sla")  # at this size, clustered is too close to dense to show
     assert record.family == tiny.workflow.family
     assert not [note for note in record.notes if "protected" in note]
     routes = [entry.layer if entry.path is Route.SPARSE else entry.why_dense for entry in record.entries]

@@ -36,13 +36,13 @@ def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, mo
     from winnow_attention.sampling.plan_cache import PlanCache
 
     patched = toy.patch(quality="custom", density=0.4, error_limit=0)
-    expected, run_group, heads, left = toy.sample(patched), attend._run_chunk, [], []
+    expected, run_chunk, heads, left = toy.sample(patched), attend._run_chunk, [], []
 
-    def one_head_fits(backend, call, group, inputs, result):
+    def one_head_fits(backend, call, chunk, inputs, *rest):
         heads.append(inputs.q.shape[1])
         if len(heads) > 3 and heads[-1] > 1:
             raise torch.OutOfMemoryError
-        run_group(backend, call, group, inputs, result)
+        return run_chunk(backend, call, chunk, inputs, *rest)
 
     clear = PlanCache.clear
     monkeypatch.setattr(attend, "_run_chunk", one_head_fits)
@@ -71,7 +71,7 @@ def test_ten_runs_leave_no_tensor_behind(toy):
 def test_the_cancel_button_stops_a_call_midway_and_leaves_nothing(toy, monkeypatch, winnow_log):
     from comfy import model_management
 
-    patched, audit, finished = toy.patch(), attend.audit, []
+    patched, audit, finished = toy.patch(), attend._audit, []
     expected = toy.sample(patched)
 
     def press_cancel(*args):
@@ -79,7 +79,7 @@ def test_the_cancel_button_stops_a_call_midway_and_leaves_nothing(toy, monkeypat
         finished.append(audit(*args))
 
     with monkeypatch.context() as patch, pytest.raises(model_management.InterruptProcessingException):
-        patch.setattr(attend, "audit", press_cancel)
+        patch.setattr(attend, "_audit", press_cancel)
         toy.sample(patched)
     assert not finished and not model_management.processing_interrupted()
     assert len(toy.record(patched).entries) == 1 and "did nothing" not in winnow_log()[-1]
