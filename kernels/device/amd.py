@@ -6,10 +6,10 @@ AMD_SHARED = 65_536  # bytes of LDS for a workgroup, on RDNA 3 and 4 and on CDNA
 
 
 def amd_configs(family: str, width: int) -> list[KernelConfig]:
-    """For the kernels that loop over keys. An RDNA wave has 256 registers for each of 32 lanes, so it takes 16 rows."""
+    """For the kernels that loop over keys. An RDNA wave has registers for only 16 rows of queries."""
     if family == "CDNA 3":
         return [KernelConfig(128, 32, 4, 1) if width <= 128 else KernelConfig(64, 32, 4, 1)]
-    return [KernelConfig(128, 32, 8, 1), KernelConfig(64, 32, 4, 1)]
+    return [KernelConfig(128, 32, 8, 1) if width <= 128 else KernelConfig(64, 16, 4, 1)]
 
 
 def amd_warps(family: str, warps: int) -> int:

@@ -12,7 +12,7 @@ from ..spec.call import Call
 from ..spec.kernel_config import KernelConfig
 from .amd import AMD_SHARED, amd_configs
 from .diagnose import KernelError
-from .support import amd_family, capability, device_kind, gfx_name
+from .support import amd_family, capability, device_kind, gfx_name, triton_is_before
 
 GEFORCE_SHARED = 101_376  # bytes of shared memory for a block on sm_86, 89 and 120
 
@@ -183,8 +183,11 @@ def amd_hardware(gfx: str) -> Hardware:
 def nvidia_hardware(found: tuple[int, int], shared: int) -> Hardware:
     hardware = Hardware(warpgroups=found[0] in (9, 10), tma=found[0] >= 9, shared=shared)
     if found[0] == 12:
-        return hardware._replace(auto="int8-full", fp8_sums="scaled")
-    return GEFORCE._replace(shared=shared) if found in ((8, 6), (8, 9)) else hardware
+        hardware = hardware._replace(auto="int8-full", fp8_sums="scaled")
+    elif found in ((8, 6), (8, 9)):
+        hardware = GEFORCE._replace(shared=shared)
+    # Triton 3.4 cannot compile FP8 products with float16 sums, and 3.4 and 3.5 spill heavily with block scales.
+    return hardware._replace(fp8_sums="float32") if triton_is_before(3, 6) else hardware
 
 
 @contextlib.contextmanager

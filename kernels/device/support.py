@@ -124,6 +124,15 @@ def triton_problem() -> str | None:
     return diagnose.explain_old_triton(version)
 
 
+def triton_is_before(major: int, minor: int) -> bool:
+    """False without a working Triton."""
+    if triton_problem():
+        return False
+    import triton
+
+    return diagnose.minor_version(triton.__version__) < (major, minor)
+
+
 @functools.cache
 def _assembler_problem(arch: int) -> str | None:
     """Triton writes PTX of its assembler's version, and LLVM aborts Python if that version predates the GPU."""

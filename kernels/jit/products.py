@@ -4,9 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ..device.support import triton_is_before
+
 # An integer below 2**22 added to this float lies in its low bits. That converts either way without an instruction.
 MAGIC, MAGIC_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
-ONES = tl.constexpr(16 if torch.version.hip or triton.__version__.startswith("3.4") else 8)  # the narrowest product
+ONES = tl.constexpr(16 if torch.version.hip or triton_is_before(3, 5) else 8)  # the narrowest product
 
 
 @triton.jit

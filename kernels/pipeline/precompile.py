@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..device.support import triton_is_before
 from ..spec.call import Call, Execution
 from ..spec.sparsity import Plan
 from .backend import Cancelled, on_device, release_frames
@@ -20,7 +21,8 @@ _precompiled: set[Hashable] = set()
 
 def precompile_once(work: Work, call: Call, execution: Execution, kind: Hashable) -> None:
     """Only a sparse call has enough kernels to gain. A failure here is ignored, as the real call will report it."""
-    if call.sparsity is not None and call.q.is_cuda and (work, kind) not in _precompiled:
+    # Before 3.6, Triton cannot compile in a pool and ignore failures, so kernels compile as they are launched.
+    if call.sparsity is not None and call.q.is_cuda and (work, kind) not in _precompiled and not triton_is_before(3, 6):
         try:
             # In a context of its own: after Ctrl-C, Triton 3.6 would send every later compile to the closed pool.
             contextvars.copy_context().run(precompile, work, call, execution)

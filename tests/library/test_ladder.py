@@ -1,14 +1,11 @@
 """The ladder finds a config within the device's shared memory."""
 
-import json
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from numerics import DEVICE, DTYPES, PRECISIONS, TOLERANCE, error, exact, qkv
-from processes import without_interpreter
+from processes import compile_offline
 
 from winnow_attention import Sparsity, attention, unsupported_reason
 from winnow_attention.kernels.device import ladder
@@ -88,12 +85,6 @@ def test_tiles_follow_the_devices_shared_memory(kernels, main_loop, monkeypatch,
         out = attention(q, k, v, precision=precision, sparsity=Sparsity("sla", 1))
     assert error(out, exact(q, k, v)) < TOLERANCE[precision]
     assert 0 < max(used) <= limit
-
-
-def compile_offline(arch, cases):
-    environment = without_interpreter()
-    command = [sys.executable, Path(__file__).with_name("offline.py"), str(arch), json.dumps(cases)]
-    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
 def check_that_cases_compile_and_fit(arch, cases):

@@ -12,9 +12,12 @@ from numerics import qkv
 from processes import without_interpreter
 
 from winnow_attention import Sparsity, attention
+from winnow_attention.kernels.device.support import triton_is_before
 from winnow_attention.kernels.pipeline import attend, backend, precompile, retry
 from winnow_attention.kernels.pipeline.retry import Recovery
 from winnow_attention.kernels.spec.call import Call
+
+pytestmark = pytest.mark.skipif(triton_is_before(3, 6), reason="older Tritons compile one kernel at a time")
 
 
 def forget_kernels(jit):
