@@ -83,6 +83,7 @@ def test_the_wheel_builds_without_warnings_and_holds_every_file_that_the_pack_ne
     folders = (
         "cli",
         "demo",
+        "diffusers_adapter",
         "example_workflows",
         "kernels",
         "migration",
