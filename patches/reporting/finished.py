@@ -25,6 +25,7 @@ class Finished:
         _, self._id, nodes, extra, self._outputs, *_ = item["prompt"]
         self._messages = dict((item.get("status") or {}).get("messages", ()))
         self.graph, self.workflow = PromptGraph(nodes), Workflow.of(extra.get("extra_pnginfo"))
+        self.shown = {node_id: ui["winnow"][0] for node_id, ui in item["outputs"].items() if "winnow" in ui}
         self.stopped = "execution_success" not in self._messages
 
     @property
@@ -62,7 +63,8 @@ def latest_panel(queue: Any) -> dict[str, Any]:
     nodes = {node_id: _capture_panel(latest, node_id) for node_id in latest.graph.of_type("WinnowCapture")}
     if latest.stopped:  # then these nodes may not have run, and would go on showing an older report
         nodes |= dict.fromkeys(latest.graph.of_type("WinnowReport"), panel)
-    return panel | {"prompt_id": latest.report.prompt_id, "text": latest.report.text, "nodes": nodes}
+    report = latest.report
+    return panel | {"prompt_id": report.prompt_id, "text": report.text, "nodes": nodes, "outputs": latest.shown}
 
 
 def earlier_panel(queue: Any, workflow: Workflow) -> dict[str, Any] | None:

@@ -21,6 +21,8 @@ const panels = new WeakMap();
  */
 const afterwards = new Map();
 
+const outputsKey = (node) => (node.graph.isRootGraph ? node.id : `${node.graph.id}:${node.id}`);
+
 function show(node, text) {
   const panel = panels.get(node);
   if (!panel || panel.text === text) return;
@@ -31,7 +33,7 @@ function show(node, text) {
 /** The frontend keeps each tab's outputs through undo and changes of tab, but makes the nodes anew. */
 export function showPanels() {
   for (const { node, key } of findNodes(Object.keys(KINDS))) {
-    const outputs = app.nodeOutputs[node.graph.isRootGraph ? node.id : `${node.graph.id}:${node.id}`];
+    const outputs = app.nodeOutputs[outputsKey(node)];
     const later = afterwards.get(app.rootGraph.id)?.[key];
     show(node, later ? JSON.stringify(later) : (outputs?.winnow?.[0] ?? null));
   }
@@ -47,11 +49,20 @@ export function addPanel(node) {
   node.setSize(kind.size); // a saved size replaces it
   panels.set(node, { content });
   show(node, null);
-  after(node, "onExecuted", (outputs) => show(node, outputs?.winnow?.[0] ?? null));
+  after(node, "onExecuted", (outputs) => outputs?.winnow && show(node, outputs.winnow[0]));
+}
+
+/** Newer frontends drop a cached output that arrives before they know its prompt. */
+function restoreOutputs(texts) {
+  for (const { node, key } of findNodes(Object.keys(KINDS))) {
+    const outputs = app.nodeOutputs[outputsKey(node)];
+    if (texts[key]) app.nodeOutputs[outputsKey(node)] = { ...outputs, winnow: [texts[key]] };
+  }
 }
 
 latest.addEventListener("change", ({ detail: { report } }) => {
   if (!report?.workflow) return;
   afterwards.set(report.workflow, report.nodes);
+  if (report.workflow === app.rootGraph.id) restoreOutputs(report.outputs);
   showPanels();
 });

@@ -118,6 +118,7 @@ def test_the_report_and_the_comparison_are_readable_and_outlast_undo_and_a_chang
     open_template(ui, "winnow_demo")
     on_a_node(ui, "After a run")
     ui.switch_to_tab(name)
+    ui.page.mouse.move(900, 700)  # away from the tab, whose preview covers the sidebar
     on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "PSNR")
 
 
