@@ -43,7 +43,7 @@ def resolve_chains(document: Any, rewrites: dict[Any, NodeRewrite], unconverted:
 
 
 def _reached(starts: Iterable[Any], edges: Edges) -> set[Hashable]:
-    """The keys that one or more edges lead to from those of `starts` that run."""
+    """The keys of the nodes that `edges` lead to, starting from each of `starts` that is not bypassed or muted."""
     following = defaultdict(list)
     for origin, target in edges:
         following[origin].append(target)

@@ -74,7 +74,7 @@ def migrate_workflow(
 def legacy_nodes(
     workflow: Any, aliases: Mapping[str, str] | None = None, prefer_named: bool = True
 ) -> dict[str, tuple[str, ...]]:
-    """Each type of which a node can be converted, with the packages that its nodes import when the workflow runs.
+    """The convertible node types in the workflow, each with the packages that it imports when the workflow runs.
 
     Core nodes are listed, and need nothing that ComfyUI does not bring.
     """

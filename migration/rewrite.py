@@ -37,7 +37,7 @@ def is_scalar(value: Any) -> bool:
 class Feed:
     """The values that an input gets over a link, or from a promoted widget."""
 
-    values: tuple[Any, ...] = ()  # several if instances of a subgraph differ; none if only a run can tell
+    values: tuple[Any, ...] = ()  # several if instances of a subgraph differ; none if computed at run time
     rewritable: bool = False  # they sit in promoted widgets that serve nothing else
     shared: bool = False  # they sit in promoted widgets that serve other nodes too
     lost: bool = False  # a frontend that lacked the old node has dropped them
@@ -47,7 +47,7 @@ class Feed:
 class NodeRewrite:
     known_node: KnownNode
     conversion: Conversion
-    kept_for: list[str]  # why an old loader stays
+    kept_for: list[str]  # the features for which an old loader stays
     values: dict[str, Any]  # of WinnowAttention, and of a core loader
     rewired: dict[str, str] = field(default_factory=dict)  # old input -> the new one that takes its link
     recoded: dict[str, dict[Any, Any]] = field(default_factory=dict)  # old input -> its promoted values, old to new
@@ -120,7 +120,7 @@ def plan_rewrite(
         raise Unconvertible(f"no known version of it has the linked input {', '.join(foreign)}")
     recoded = {rewrite.rewired[name] for name in rewrite.recoded}
     fixed = [{new: value for new, value in variant.values.items() if new not in recoded} for variant in variants]
-    # If a shared input lost this link, its one remaining reader could be converted by a second run, but not by this.
+    # Cutting a shared link can leave one reader, which a second migration would convert. Refuse, to be idempotent.
     contested = any(name in PROMOTED_AS and len(known.get(name, ())) > 1 and feeds[name].shared for name in rewrite.cut)
     if contested or any(other != fixed[0] for other in fixed):
         varying = ", ".join(one_line(name) for name, fed in known.items() if len(fed) > 1)

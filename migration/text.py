@@ -1,4 +1,4 @@
-"""A workflow's own words, made fit for a one-line message."""
+"""Shortens text from a workflow, such as a title, for use in a one-line message."""
 
 from typing import Any
 

@@ -60,7 +60,7 @@ class ApiPrompt:
         }
         self.nodes = list(self._by_id.values())
         self._next_id = next_id(prompt)
-        self._bypassed: dict[str, Sequence[Any]] = {}  # the link that brings each its model
+        self._bypassed: dict[str, Sequence[Any]] = {}  # by node id: the link into its model input
         self._readers: dict[str, list[list[Any]]] = defaultdict(list)  # the links from each node
         for node in self.nodes:
             for link in filter(_is_link, node.inputs.values()):
@@ -85,7 +85,7 @@ class ApiPrompt:
         loader = rewrite.known_node.loader
         if loader is None:
             _retype(node, WINNOW, TITLE, ({"model": old["model"]} if "model" in old else {}) | inputs)
-            if rewrite.bypassed and _is_link(old.get("model")):  # a prompt has no bypass: nothing reads the node
+            if rewrite.bypassed and _is_link(old.get("model")):  # a prompt has no bypass, so links go round
                 self._bypassed[node.id] = old["model"]
         else:
             self._insert_after(node, inputs)
@@ -122,7 +122,7 @@ class ApiPrompt:
         return Feed((value,)) if is_scalar(value) else Feed()
 
     def model_edges(self) -> Iterator[tuple[Hashable, Hashable]]:
-        """A prompt's links have no types: a model is what enters an input named for one, or a switch."""
+        """A prompt's links have no types: any link into a switch or a `*model*` input counts as a model."""
         for node in self.nodes:
             for name, value in node.inputs.items():
                 if _is_link(value) and ("model" in str(name).lower() or "switch" in node.type.lower()):

@@ -23,7 +23,7 @@ class UiIds:
         self._next_ids: dict[str, int] = {}
 
     def take(self, kind: str, graph: Graph) -> int:
-        """An id for a "node" or a "link" of `graph`. The saved counters move on to it."""
+        """An id for a "node" or a "link" of `graph`. The workflow's saved counters are updated."""
         if kind not in self._next_ids:
             taken: list[Any] = [owner[key] for each in self._graphs for owner, key in _counters(each, kind)]
             taken += [used for each in self._graphs for used in (each.by_id if kind == "node" else each.links)]

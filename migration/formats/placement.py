@@ -73,7 +73,7 @@ class Canvas:
         self._add(node)
 
     def _move(self, node: dict[str, Any], home: Box, offsets: list[tuple[int, int]]) -> bool:
-        """To the first free spot that is in the same groups as `home`, since people bypass nodes by their group."""
+        """Move the node to the first free spot in the same groups as `home`: people bypass nodes by their group."""
         groups, (x, y) = self._groups_of(home), _numbers(node, "pos", 2)
         for right, down in offsets:
             box = _box(node | {"pos": [x + right, y + down]})

@@ -81,18 +81,19 @@ class Promotions:
             if subgraph := self.subgraphs.get(node.type):
                 instance = Instance(node, widget_inputs[subgraph], prefer_named)
                 self.instances[subgraph].append(instance)
-                for node_id, name in instance.keys:
+                for node_id, name in instance.views():
                     self._views[subgraph, node_id][name].append(instance)
         self._slots = {(slot[0], str(socket.get("name"))): slot for slot, socket in self._inputs.items()}
 
     def sources(self, node: UiNode) -> dict[str, Source]:
-        """For each input of `node` that is linked or shown on an instance."""
+        """The source of each input of `node` that is linked, or shown on an instance."""
         sources = {name: self._follow(node.graph, link, 0) for name, link in node.links_in().items() if name != "model"}
         for name, instances in self._views[node.graph, node.id].items():
             if name not in sources:
                 source = sources[name] = Source()
                 for instance in instances:
                     source.values[source.add_cell(instance, [(node.id, name)])] = None
+                    source.lost |= instance.has_lost((node.id, name))
                 if len(instances) < len(self.instances[node.graph]):
                     source.values[None] = None
         return sources
@@ -185,7 +186,7 @@ class Promotions:
                 source.add(self._follow(instance.node.graph, link, depth + 1), own)
             else:
                 source.values[own] = None
-                source.lost |= own is None and instance.has_lost(keys[0])
+                source.lost |= instance.has_lost(keys[0])
         source.values = source.values or {None: None}
         self._sources[slot] = source
         return source

@@ -92,16 +92,16 @@ class UiWorkflow:
 
     def _feed(self, source: Source, own: Any) -> Feed:
         values = itertools.islice(source.values, MAX_VARIANTS + 2)  # enough to be over the limit
-        # The node's own value comes first where it counts, so that the new widget gets it.
+        # If an instance falls back on the node's own value, that comes first: the new widget gets the first value.
         fed = [own] * (None in source.values) + [value for value in values if value is not None]
         if source.lost or not source.known or not all(map(is_scalar, fed)):
             return Feed(lost=source.lost)
         if source not in self._rewritable:
-            self._rewritable[source] = source.rewritable and self._read_alike(source)
+            self._rewritable[source] = source.rewritable and self._has_one_kind_of_reader(source)
         rewritable = self._rewritable[source]
         return Feed(tuple(dict.fromkeys(fed)), rewritable, shared=source.rewritable and not rewritable)
 
-    def _read_alike(self, source: Source) -> bool:
+    def _has_one_kind_of_reader(self, source: Source) -> bool:
         """Whether only copies of one node read the source, so that all of them convert it in the same way."""
         kinds = set()
         for reader in self._promotions.readers(source):
@@ -113,7 +113,7 @@ class UiWorkflow:
         return len(kinds) <= 1
 
     def _rewire(self, node: UiNode, rewrite: NodeRewrite, patch: dict[str, Any]) -> None:
-        """Give each link to the new input that takes it, and remove those that none does."""
+        """Move each link to its new input, and remove the links that have none."""
         graph, links, sources = node.graph, node.links_in(), self._sources[node]
         for name, new in rewrite.rewired.items():
             if name in rewrite.recoded and sources[name] not in self._recoded:

@@ -104,7 +104,7 @@ class UiNode:
         return objects(self.data, "inputs")
 
     def links_in(self) -> dict[str, Link]:
-        """By the name of the widget or socket."""
+        """The incoming links, by the name of their widget or socket."""
         links = ((input_name(socket), self.graph.links.get(str(socket.get("link")))) for socket in self.inputs)
         return {name: link for name, link in links if link}
 

@@ -73,7 +73,7 @@ class SavedValues:
         return meanings[value]
 
     def used(self, *names: str, off: tuple[Any, ...] = (False, "")) -> list[str]:
-        """Those of `names` that do something, or may."""
+        """Those of `names` that are switched on, or whose value is unknown."""
         return [name for name in names if name in self.unknown or self.values.get(name) not in (None, *off)]
 
     def keep_link(self, name: str, read: Callable[[str], Any]) -> Any:

@@ -21,7 +21,7 @@ class KnownNode:
     pack: str
     rule: Callable[[SavedValues], Conversion]
     layouts: tuple[str, ...] = ("",)
-    omitted: Mapping[str, Any] = field(default_factory=dict)  # what it runs with where an API prompt says nothing
+    omitted: Mapping[str, Any] = field(default_factory=dict)  # defaults for inputs that an API prompt omits
     loader: Loader | None = None
     core: bool = False
     unsaved: Mapping[str, Any] = field(default_factory=dict)  # widget defaults, where they are not those of `omitted`
@@ -106,7 +106,7 @@ TABLE = {
         _FUN_OMITTED,
         Loader(UNET_LOADER, _FUN_OFF),
     ),
-    "PathchSageAttentionKJ": KnownNode(_KJ, dense.sage, (_SAGE,)),  # sic
+    "PathchSageAttentionKJ": KnownNode(_KJ, dense.sage, (_SAGE,)),  # the typo is in the real id
     "PatchFlashAttentionKJ": KnownNode(_KJ, dense.flash, ("allow_compile:b", "deterministic:b allow_compile:b")),
     "MiniMaxH3MemoryEfficientSageAttentionPatch": KnownNode(_KJ, dense.lean_sage),
     "WanVideoMemoryEfficientSageAttentionPatch": KnownNode(_KJ, dense.lean_sage),

@@ -54,7 +54,7 @@ def test_a_primitives_value_wins_over_the_stale_slot_and_its_link_goes():
 
 
 @pytest.mark.parametrize("origin", [node(5, "Maths", [0.6]), node(5, "PrimitiveNode", [0.6, "randomize"])])
-def test_a_computed_value_that_needs_converting_leaves_the_node(origin):
+def test_a_node_is_left_if_a_computed_value_needs_converting(origin):
     workflow = linked(H3, SLA_6, "sparsity_ratio", origin)
     result = migrated(workflow)
     assert result.workflow == workflow and "sparsity_ratio needs converting" in result.notes[0]
@@ -65,7 +65,7 @@ def test_a_computed_value_without_a_counterpart_loses_its_link():
     assert result.changed == 1 and len(result.workflow["links"]) == 1
 
 
-def test_a_link_into_an_input_of_unknown_meaning_leaves_the_node():
+def test_a_node_is_left_if_a_link_enters_an_unknown_input():
     workflow = linked(SAGE, ["auto"], "sigmas", node(5, "BasicScheduler"))
     result = migrated(workflow)
     assert result.workflow == workflow and "linked input sigmas" in result.notes[0]
@@ -137,11 +137,21 @@ def test_an_instances_list_and_named_values_are_read_as_the_frontend_reads_them(
     assert instance["widgets_values"] == [*instance["widgets_values_named"].values()] == [density, 2048]
 
 
-def test_a_view_of_the_inner_widget_follows_it():
+def test_an_old_style_promotion_follows_the_converted_widget():
     views = {"proxyWidgets": [["10", "allow_compile"], ["10", MODE]]}
     inner = subgraph("inner", [node(10, SAGE, ["auto", False])])
     result = migrated(chain(node(1, "inner", [True, FP16], properties=views), subgraphs=[inner])).workflow
     assert (find(result, 1)["properties"], *values_of(result, 1)) == ({"proxyWidgets": [["10", "precision"]]}, ["int8"])
+
+
+def test_an_old_style_promotion_that_the_frontend_has_set_aside_is_converted_and_promoted_again():
+    aside = [{"originalEntry": ["10", MODE], "hostValue": FP16}, {"originalEntry": ["10", "allow_compile"]}]
+    inner = subgraph("inner", [node(10, SAGE, ["auto", False]), node(11, "Other")], [("steps", "INT", [11])])
+    instance = node(1, "inner", [20], properties={"proxyWidgetErrorQuarantine": aside})
+    converted = find(migrated(chain(instance, subgraphs=[inner])).workflow, 1)
+    assert converted["widgets_values"] == [20, "int8"]
+    assert converted["properties"]["proxyWidgets"] == [["-1", "steps"], ["10", "precision"]]
+    assert converted["properties"]["proxyWidgetErrorQuarantine"] == []
 
 
 def test_an_input_shared_with_another_kind_of_node_is_not_rewritten():
@@ -155,7 +165,7 @@ def test_an_input_shared_with_another_kind_of_node_is_not_rewritten():
     assert result.workflow == workflow(FP16, "auto") and "differ in sage_attention" in result.notes[0]
 
 
-def test_unlike_old_nodes_on_an_input_whose_instances_differ_are_both_left():
+def test_two_different_old_nodes_on_one_promoted_input_are_left_if_its_instances_differ():
     nodes = [node(10 + n, H3, [*SLA_10, "Off", False, True, on]) for n, on in enumerate(("comfy_kitchen", "triton"))]
     inner = subgraph("inner", nodes, [("use_int8_qk", "BOOLEAN", [10, 11])])
     assert migrated(chain(node(1, "inner", [True]), node(2, "inner", [False]), subgraphs=[inner])).changed == 0
@@ -169,7 +179,7 @@ def test_instances_on_one_outer_input_each_fall_back_to_their_own_value():
 
 
 @pytest.mark.parametrize(("dtype", "loader_type"), [("default", "UNETLoader"), ("bf16", "DiffusionModelLoaderKJ")])
-def test_a_loaders_promoted_widgets_go_to_the_half_that_takes_them(dtype, loader_type):
+def test_a_split_loaders_promoted_widgets_go_to_the_new_loader_or_to_winnow(dtype, loader_type):
     loader = node(10, "DiffusionModelLoaderKJ", ["stale", dtype, "default", False, "disabled", False])
     inner = subgraph("inner", [loader], [("model_name", "COMBO", [10]), (MODE, "COMBO", [10])])
     result = migrated(chain(node(1, "inner", ["a", "auto"]), node(2, "inner", ["b", FP16]), subgraphs=[inner])).workflow

@@ -13,22 +13,34 @@ export const KEPT_VALUES = "winnow_kept_values";
 const PRIMITIVE_WIDGETS = ["value", "control_after_generate"];
 const zip = (names, values) => values.map((value, index) => [names[index], value]).filter(([name]) => name);
 
-/** The subgraph's inputs that are widgets on its nodes, in the order in which their values are saved. */
-function promotedNames(subgraph) {
-  const sockets = (subgraph.nodes ?? []).flatMap((node) => node.inputs ?? []);
-  const widgetLinks = new Set(sockets.filter((socket) => socket.widget).map((socket) => socket.link));
-  return (subgraph.inputs ?? []).filter(({ linkIds }) => linkIds?.some((id) => widgetLinks.has(id))).map(({ name }) => name);
+/** The subgraph's inputs that feed widgets, in the order of their saved values, each with its `[node id, widget]`s. */
+function promotedInputs(subgraph) {
+  const widgetByLink = new Map(
+    (subgraph.nodes ?? []).flatMap(({ id, inputs }) =>
+      (inputs ?? []).filter(({ widget }) => widget).map(({ link, widget }) => [link, [id, widget.name]]),
+    ),
+  );
+  const targetsOf = ({ linkIds }) => (linkIds ?? []).map((id) => widgetByLink.get(id)).filter(Boolean);
+  const inputs = (subgraph.inputs ?? []).map((input) => ({ name: input.name, targets: targetsOf(input) }));
+  return inputs.filter(({ targets }) => targets.length);
 }
 
-/** `[name, value]` for each value in the node's list that can be told apart. */
+/** `[name, value]` for the values in the node's list. null says that the inner widget's own value counts. */
 function listedValues(node, subgraph) {
   const values = Array.isArray(node.widgets_values) ? node.widgets_values : [];
-  const { proxyWidgets, [KEPT_VALUES]: kept = {} } = node.properties ?? {};
   if (!subgraph) return zip(PRIMITIVE_WIDGETS, values);
-  // Older saves give the order here. "-1" marks an input of the subgraph.
-  if (proxyWidgets?.length) return zip(proxyWidgets.map(([id, name]) => String(id) === "-1" && name), values);
-  const names = promotedNames(subgraph).filter((name) => !(name in kept));
-  return names.length === values.length ? zip(names, values) : [];
+  const { proxyWidgets, previewExposures, [KEPT_VALUES]: kept = {} } = node.properties ?? {};
+  const inputs = promotedInputs(subgraph).filter(({ name }) => !(name in kept));
+  const unset = inputs.map(({ name }) => [name, null]);
+  if (proxyWidgets?.length) {
+    // Older saves give the order here, as an inner node's id and its widget, or as -1 and an input of the subgraph.
+    const isFor = ([id, widget], { name, targets }) => [[-1, name], ...targets].some((to) => `${to}` === `${id},${widget}`);
+    const names = proxyWidgets.map((proxy) => inputs.find((input) => isFor(proxy, input))?.name);
+    return [...unset, ...zip(names, values)];
+  }
+  if (inputs.length === values.length) return inputs.map(({ name }, index) => [name, values[index]]);
+  // A frontend that writes previewExposures saves every value, so this file has lost some already.
+  return values.length || previewExposures ? [] : unset;
 }
 
 /** Those that the frontend has set aside itself, and prefers to the list. */

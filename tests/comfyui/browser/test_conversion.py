@@ -30,6 +30,21 @@ API_FILE = {  # the frontend's loader rounds a PrimitiveFloat to one decimal
     "4": {"class_type": "KSampler", "inputs": {"model": ["3", 0], "cfg": 4.5}},
 }
 OLD_PROMOTION = json.dumps(legacy_file("sage_promoted_subgraph_ui")).replace(BROKEN, "PatchSageAttentionDM")
+
+
+def in_the_old_style(proxies, values, linked):
+    """`promoted_ui` as older frontends saved it, with proxyWidgets. Its node 8 holds 0.875."""
+    workflow = legacy_file("promoted_ui")
+    (subgraph,), instance = workflow["definitions"]["subgraphs"], workflow["nodes"][-1]
+    instance.update(properties={"proxyWidgets": proxies}, widgets_values=values)
+    if not linked:
+        del subgraph["inputs"][1:], subgraph["links"][2:], instance["inputs"][1:]
+        for socket in subgraph["nodes"][0]["inputs"][1:]:
+            socket["link"] = None
+    return workflow
+
+
+VIEWS = [["8", "min_seq_len"], ["8", "sparsity_ratio"]]
 CASES = {  # a file, the inputs due on the Winnow Attention before its sampler, and those due on the sampler
     "promoted": (legacy_file("promoted_ui"), {"density": 0.4, "min_tokens": 2048}, {"steps": 8, "cfg": 1}),
     "promoted_with_sampler": (
@@ -40,6 +55,9 @@ CASES = {  # a file, the inputs due on the Winnow Attention before its sampler, 
     "primitives": (legacy_file("primitives_ui"), {"density": 0.3, "min_tokens": 3000}, {"steps": 8, "cfg": 1}),
     "small_share": (legacy_file("small_share_api"), {"density": 0.025, "start_percent": 0.125}, {"steps": 8, "cfg": 1}),
     "api_primitive": (API_FILE, {"density": 0.125, "min_tokens": 12228}, {"cfg": 4.5}),
+    "old_views": (in_the_old_style(VIEWS, [2048, 0.6], False), {"density": 0.4, "min_tokens": 2048}, {}),
+    "old_linked_views": (in_the_old_style(VIEWS, [2048, 0.6], True), {"density": 0.4, "min_tokens": 2048}, {}),
+    "old_inputs_unset": (in_the_old_style([["-1", "sparsity_ratio"]], [], True), {"density": 0.125}, {}),
     "old_promotion": (json.loads(OLD_PROMOTION), {"sparsity": False, "precision": "int8"}, {}),
 }
 OUTGROWN = f"""app.rootGraph.findNodesByType("{WINNOW}").map(node => [...node.computeSize()])
