@@ -113,6 +113,14 @@ class Promotions:
         for instance, _ in source.cells:
             instance.node.data["showAdvanced"] = True
 
+    def fill_gaps(self, node: UiNode, source: Source, own: Any) -> None:
+        """The frontend would load a null in an instance's list as the value, so write the one that it stands for."""
+        inner = [cell for cell in source.cells if cell[0].node.type == node.graph.id]
+        for instance, key in (*inner, *source.cells):
+            if instance.get(key) is None:
+                values = [] if instance.node.type == node.graph.id else [each.get(its) for each, its in inner]
+                instance.set(key, next((value for value in values if value is not None), own))
+
     def recode(self, source: Source, table: dict[Any, Any], label: str, socket_type: str) -> None:
         """Rewrite the promoted values. The inputs keep their names, by which the instances' links find them."""
         for (instance, key), old in source.cells.items():

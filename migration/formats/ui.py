@@ -121,6 +121,7 @@ class UiWorkflow:
                 self._promotions.recode(sources[name], rewrite.recoded[name], new, socket_type(new))
             if new in DEFAULTS and new not in BASIC_INPUTS:
                 self._promotions.show_advanced(sources[name])
+            self._promotions.fill_gaps(node, sources[name], rewrite.values[new])
             self._promotions.rename_views(node, name, patch["id"] if new in DEFAULTS else node.id, new)
         for name in rewrite.cut:
             self._promotions.remove_views(node, name)

@@ -129,6 +129,13 @@ def test_a_node_whose_values_were_dropped_is_left_and_the_note_says_to_reopen_th
     assert (result.workflow, result.left) == (workflow, 1) and "Reopen the original file" in result.notes[0]
 
 
+def test_a_promoted_widget_that_had_no_value_of_its_own_gets_the_inner_nodes():
+    workflow = without_the_pack(
+        "promoted_ui.json", 9, [], winnow_kept_values={"sparsity_ratio": None, "min_seq_len": 9}
+    )
+    assert values_of(migrated(workflow).workflow, 9) == [[0.125, 9]]
+
+
 @pytest.mark.parametrize(("prefer_named", "density"), [(True, 0.3), (False, 0.4)])
 def test_an_instances_list_and_named_values_are_read_as_the_frontend_reads_them(prefer_named, density):
     workflow = fixture("promoted_ui.json")

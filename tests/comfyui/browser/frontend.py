@@ -106,6 +106,11 @@ class Frontend:
             self.page.get_by_role("button", name="Winnow", exact=True).first.click()
         self.sidebar.wait_for()
 
+    def hide_sidebar(self):
+        if self.sidebar.is_visible():
+            self.page.get_by_role("button", name="Winnow", exact=True).first.click()
+        self.sidebar.wait_for(state="hidden")
+
     def toast(self, text):
         return self.page.locator(TOASTS).filter(has_text=text).last
 

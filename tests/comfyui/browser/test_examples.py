@@ -30,7 +30,7 @@ WITH_THE_TOY = {
 def opened(ui, name):
     """The prompt that Run would send."""
     ui.open(EXAMPLES[name], name)
-    ui.until(f"app.rootGraph.id === '{EXAMPLES[name]['id']}'")
+    ui.until(f"app.extensionManager.workflow.activeWorkflow.filename.split(' (')[0] === '{name}'")
     kinds = [node["type"] for node in EXAMPLES[name]["nodes"]]
     assert ui.page.evaluate("kinds => kinds.filter(kind => !LiteGraph.registered_node_types[kind])", kinds) == []
     prompt = ui.prompt()
@@ -40,6 +40,7 @@ def opened(ui, name):
 
 def test_the_template_browser_shows_the_demo_first_and_each_template_with_its_picture(ui):
     assert set(EXAMPLES) == {*WITH_MODEL_FILES, *WITH_THE_TOY}
+    ui.hide_sidebar()  # the newest frontend fits a template into the room beside it
     ui.command("Comfy.BrowseTemplates")
     browser = ui.page.get_by_role("dialog")
     browser.get_by_text(FOLDER, exact=True).first.click()
