@@ -109,7 +109,7 @@ def _publish(draft: Path, path: str | os.PathLike[str]) -> None:
 
 
 def read_capture(path: str | os.PathLike[str]) -> Capture:
-    """With its tensors on the CPU. Any fault raises ValueError, with one line that gives the cause and the cure."""
+    """With its tensors on the CPU. Any fault raises ValueError, with one line that gives the cause and the fix."""
     try:
         return _read(Path(path))
     except _Refused as refusal:

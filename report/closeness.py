@@ -1,4 +1,4 @@
-"""The words for how close a clip is to the one made without Winnow. docs/nodes.md has the measurements behind them."""
+"""The words for how close a clip is to the one made without Winnow. docs/nodes.md repeats the table."""
 
 import math
 from typing import NamedTuple

@@ -80,7 +80,10 @@ def test_a_model_template_lacks_only_the_files_that_its_note_links_to(ui, server
     assert all(f"**{one['directory']}**" in note and f"[{one['name']}]({one['url']})" in note for one in linked)
 
 
-@pytest.mark.parametrize(("name", "captures"), WITH_THE_TOY.items())
+@pytest.mark.parametrize(
+    ("name", "captures"),  # test_panels.py runs the other two as well, without saving their clips
+    [pytest.param(*one, marks=[pytest.mark.exhaustive] * (one[0] != "winnow_demo")) for one in WITH_THE_TOY.items()],
+)
 def test_an_example_on_the_toy_model_runs_sparse(ui, server, name, captures):
     prompt = opened(ui, name)
     numbers = {node["class_type"]: number for number, node in prompt.items()}

@@ -118,7 +118,7 @@ def test_the_report_and_the_comparison_are_readable_and_outlast_undo_and_a_chang
     open_template(ui, "winnow_demo")
     on_a_node(ui, "After a run")
     ui.switch_to_tab(name)
-    ui.page.mouse.move(900, 700)  # away from the tab, whose preview covers the sidebar
+    ui.page.mouse.click(200, 70)  # on the sidebar's title, to close the tab's preview
     on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "PSNR")
 
 
@@ -163,3 +163,14 @@ def test_capture_says_on_its_node_what_it_saved_or_why_nothing(ui, server):
 
     capture("layers", "99")
     assert "layers names none of this model's layers" in on_a_node(ui, "Saved nothing").inner_text()
+
+
+@pytest.mark.exhaustive
+def test_nodes_inside_a_subgraph_show_their_panels(ui, server):
+    open_template(ui, "winnow_demo_with_capture")
+    chosen = "new Set(app.rootGraph.nodes.filter(node => /WinnowCapture|KSampler|WinnowReport/.test(node.type)))"
+    edit(ui, f"window.made = app.rootGraph.convertToSubgraph({chosen})")
+    ui.page.evaluate("made.subgraph.findNodesByType('WinnowCapture')[0].widgets[0].value = '99'")
+    run(ui, server)
+    ui.page.evaluate("app.canvas.openSubgraph(made.subgraph, made.node)")
+    on_a_node(ui, "Pass 1: KSampler"), on_a_node(ui, "layers names none")
