@@ -139,7 +139,7 @@ def _covariance(
     KMean, VMean = KMean + batch_head * blocks * HEAD_DIM, VMean + batch_head * blocks * HEAD_DIM
 
     acc, channels = tl.zeros([SIDE, SIDE], tl.float32), tl.arange(0, SIDE)
-    TILE: tl.constexpr = min(BLOCK, 64)
+    TILE: tl.constexpr = BLOCK if BLOCK < 64 else 64  # in Triton 3.4, min gives a tensor
     for index in range(job % PARTS, count * (BLOCK // TILE), PARTS):
         block = spread_rows(index // (BLOCK // TILE), count, skippable)
         slots = block * BLOCK + index % (BLOCK // TILE) * TILE + tl.arange(0, TILE)
