@@ -23,7 +23,7 @@ SAMPLED_VALUES = 251  # of each latent, to tell it from the others
 
 def plan_expires(age: int, made_at: int, steps: int) -> bool:
     """Whether a plan from step `made_at`, of a pass of `steps`, is made again once it has served `age` sparse steps."""
-    return age >= PLAN_LIFETIME
+    return age >= min(PLAN_LIFETIME, max(2, (steps + 1) // 2))
 
 
 class Latents(NamedTuple):

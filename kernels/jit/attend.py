@@ -12,18 +12,16 @@ from torch import Tensor
 from ..device.ladder import hardware_of
 from ..spec.kernel_config import KernelConfig
 from ..spec.operands import AttendAux, Operands, TailTerms, cdiv
-from ..spec.precision import FP8
 from .addressing import head_start, is_finite, load_channels, strides_of
-from .key_loops import any_tiles, whole_tiles, with_first_shift
+from .key_loops import any_tiles, pv_loop, whole_tiles, with_first_shift
 from .kv import KVSource, formats, kv_arguments_for_tma, kv_offsets
 from .launch import Launch, launch_on_ladder
 from .queries import as_operand, load_queries, q_arguments, tokens_at
 from .replay import scratch
-from .softmax import UNSET, Softmax, empty_state, log_sum, no_overflow, normalized
+from .softmax import VANISHED, Softmax, empty_state, kept_if, log_sum, no_overflow, normalized
 from .tail import add_first_order
 
 LN_2 = tl.constexpr(0.6931471805599453)
-PV_LOOPS = {torch.float16: "running maximum", torch.int8: "int8", FP8: "fp8"}
 NO_TAIL = TailTerms(None, None, None, None, None)
 
 
@@ -32,10 +30,10 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> AttendAux:
     keys, lookup, tables, block_q = operands.keys, operands.lookup, operands.tables, operands.block_size[0]
     lse = scratch(out, batch, heads, q_len) if return_lse else None
     row_sum = None if operands.normalize else scratch(out, batch, heads, q_len)
-    pv_loop = PV_LOOPS.get(keys.v.dtype, "fixed shift") if operands.normalize else "running maximum"
-    # A shift of zero saves scoring the first tile twice, and a subtraction. It slows dense calls on the GeForce proxy.
-    zero_shift = operands.k_mean is not None and lookup is not None
-    is_staged = hardware_of(out.device).warpgroups and formats(operands)["Q_MAX"] is not None and head_dim >= 16
+    pv, warpgroups = pv_loop(operands), hardware_of(out.device).warpgroups
+    # A shift of zero saves scoring the first tile twice. It slows a dense 16-bit P.V on the GeForce proxy.
+    zero_shift = operands.k_mean is not None and (lookup is not None or pv == "int8")
+    is_staged = warpgroups and formats(operands)["Q_MAX"] is not None and head_dim >= 16
     staged_scale = scratch(out, batch, heads, q_len) if is_staged else None
     slots = operands.q.length if tables is None else cdiv(operands.q.length, block_q) * block_q
 
@@ -49,16 +47,17 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> AttendAux:
             operands.k_mean if return_lse else None, operands.v_mean, operands.v_scale, operands.tail_terms or NO_TAIL,
             out, strides_of(out), lse, row_sum, heads, keys.k.values.shape[1], q_len,
             **formats(operands), TILE_Q=config.tile_q, TILE_K=config.tile_k, CAUSAL=operands.causal,
-            PV=pv_loop, ZERO_SHIFT=zero_shift,
-            OUT_MAX=torch.finfo(out.dtype).max, EXTRA_STAGES=_stages_without_table(config) if lookup else config.stages,
+            PV=pv, ZERO_SHIFT=zero_shift, BRANCH=warpgroups or not zero_shift,
+            OUT_MAX=torch.finfo(out.dtype).max,
+            EXTRA_STAGES=_stages_without_table(config, warpgroups) if lookup else config.stages,
         )  # fmt: skip
 
     return AttendAux(lse, row_sum, launch_on_ladder(_attend, operands, arguments, "attend"))
 
 
-def _stages_without_table(config: KernelConfig) -> int:
+def _stages_without_table(config: KernelConfig, warpgroups: bool) -> int:
     """With no table to fetch, fewer stages fill the same buffers. With Hopper's wide tiles, three stages are slower."""
-    return min(config.stages // 2 + 1, 2 if config.tile_k >= 64 else 3)
+    return min(config.stages // 2 + 1, 2 if warpgroups and config.tile_k >= 64 else 3)
 
 
 @triton.jit(
@@ -75,7 +74,7 @@ def _attend(
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     QK_TYPE: tl.constexpr, Q_MAX: tl.constexpr, ROTATE: tl.constexpr, FP8_SUMS: tl.constexpr,
     TILE_Q: tl.constexpr, TILE_K: tl.constexpr, CAUSAL: tl.constexpr, PV: tl.constexpr, ZERO_SHIFT: tl.constexpr,
-    OUT_MAX: tl.constexpr, EXTRA_STAGES: tl.constexpr,
+    BRANCH: tl.constexpr, OUT_MAX: tl.constexpr, EXTRA_STAGES: tl.constexpr,
 ):  # fmt: skip
     kv = KVSource(K, V, kv.k_strides, kv.v_strides, kv.KScale, kv.RowScale, kv.VScale, kv.Bias, kv.bias_strides)
     batch_head, tile = _place(LaunchOrder, dense_blocks, slots, BLOCK_Q, TILE_Q, CAUSAL)
@@ -100,11 +99,17 @@ def _attend(
     at = kv_offsets(kv.bias_strides, bias_heads, kv_len, batch_head, 0, heads, kv_heads, BLOCK_K)
 
     # Of `total` tiles of keys, the first `whole` need no mask. A table ascends, so only its last block can be partial.
+    padding = 0
     if Lut is not None:
         Lut += block_index * tl.cdiv(kv_len, BLOCK_K)
         count = tl.load(Counts + block_index)
-        partial = tl.load(Lut + count - 1, count > 0, other=-1) == kv_len // BLOCK_K
-        whole, total = (count - partial.to(tl.int32)) * (BLOCK_K // TILE_K), count * (BLOCK_K // TILE_K)
+        whole, total = count * (BLOCK_K // TILE_K), count * (BLOCK_K // TILE_K)
+        if ZERO_SHIFT and tail.slope is not None:
+            # The last block is always kept, and its padding is zeros. Each such key adds 1 to a row's sum, which is
+            # cheaper to take off than to mask. Centred keys give a sum of about their number or more.
+            padding = tl.cdiv(kv_len, BLOCK_K) * BLOCK_K - kv_len if kv.Bias is None else 0
+        elif tl.load(Lut + count - 1, count > 0, other=-1) == kv_len // BLOCK_K:
+            whole -= BLOCK_K // TILE_K
     elif CAUSAL:
         whole = tl.minimum(kv_len, tile * TILE_Q) // TILE_K
         total = tl.cdiv(tl.minimum(kv_len, (tile + 1) * TILE_Q), TILE_K)
@@ -114,10 +119,13 @@ def _attend(
     state = empty_state(TILE_Q, WIDTH)
     if ZERO_SHIFT:
         state = Softmax(state.acc, state.row_sum, tl.zeros([TILE_Q], tl.float32))
-    if whole > 0:  # a loop that might not run makes ptxas serialise Hopper's asynchronous products
+    # A loop that might not run makes ptxas serialise Hopper's asynchronous products. Elsewhere a branch costs more:
+    # without one, q stays in registers, and a third program fits a GeForce card's shared memory.
+    if whole > 0 if BRANCH else True:
         if PV != "running maximum" and not ZERO_SHIFT:
-            state = with_first_shift(state, q, q_scale, kv, at, Lut, BLOCK_K, TILE_K, FP8_SUMS)
-        state = whole_tiles(state, q, q_scale, kv, at, Lut, whole, BLOCK_K, TILE_K, PV, FP8_SUMS, STAGES=None)
+            state = with_first_shift(state, q, q_scale, kv, at, Lut, 0, BLOCK_K, TILE_K, FP8_SUMS)
+        state = whole_tiles(state, q, q_scale, kv, at, Lut, 0, whole, BLOCK_K, TILE_K, PV, FP8_SUMS, STAGES=None)
+    state = Softmax(state.acc, tl.maximum(state.row_sum - padding, 0.0, tl.PropagateNan.ALL), state.row_max)
     before_extra = log_sum(state)
     if ExtraK is not None:
         extra = KVSource(
@@ -128,25 +136,23 @@ def _attend(
         if Lut is not None:  # a block that skips nothing has no tail
             extra_len = tl.where(count < tl.cdiv(kv_len, BLOCK_K), extra_len, 0)
         extra_whole = extra_len // TILE_K
-        if extra_whole > 0:
+        if extra_whole > 0 if BRANCH else True:
             if PV != "running maximum" and Lut is None:
                 if whole == 0:
-                    state = with_first_shift(state, q, q_scale, extra, extra_at, None, BLOCK_K, TILE_K, FP8_SUMS)
+                    state = with_first_shift(state, q, q_scale, extra, extra_at, None, 0, BLOCK_K, TILE_K, FP8_SUMS)
             state = whole_tiles(
-                state, q, q_scale, extra, extra_at, None, extra_whole, BLOCK_K, TILE_K, PV, FP8_SUMS, EXTRA_STAGES
+                state, q, q_scale, extra, extra_at, None, 0, extra_whole, BLOCK_K, TILE_K, PV, FP8_SUMS, EXTRA_STAGES
             )
 
     # On overflow, empty the state and redo every tile with a running maximum.
-    ok = no_overflow(state)
-    state = Softmax(tl.where(ok, state.acc, 0.0), tl.where(ok, state.row_sum, 0.0), tl.where(ok, state.row_max, UNSET))
+    ok = no_overflow(state, least=padding * 0.01 + VANISHED)
+    state = kept_if(ok, state)
     if ExtraK is not None:
-        state = any_tiles(
-            state, q, q_scale, extra, extra_at, None, tl.where(ok, extra_whole, 0), tl.cdiv(extra_len, TILE_K), rows,
-            BLOCK_K, TILE_K, FP8_SUMS, CAUSAL=False,
-        )  # fmt: skip
+        first, stop = tl.where(ok, extra_whole, 0), tl.cdiv(extra_len, TILE_K)
+        state = any_tiles(state, q, q_scale, extra, extra_at, None, first, stop, BLOCK_K, TILE_K, FP8_SUMS)
     before_extra, after_extra = tl.where(ok, before_extra, float("-inf")), log_sum(state)
     first = tl.where(ok, whole, 0)
-    state = any_tiles(state, q, q_scale, kv, at, Lut, first, total, rows, BLOCK_K, TILE_K, FP8_SUMS, CAUSAL)
+    state = any_tiles(state, q, q_scale, kv, at, Lut, first, total, BLOCK_K, TILE_K, FP8_SUMS, rows if CAUSAL else None)
 
     out, lse = state.acc if RowSum is not None else normalized(state), log_sum(state)  # [TILE_Q, WIDTH], [TILE_Q]
     tokens = tokens_at(QOrder, batch_head, rows, slots)
@@ -158,12 +164,12 @@ def _attend(
         if extra_len > 0:
             share = tl.where(state.row_sum > 0, tl.exp2(after_extra - lse) - tl.exp2(before_extra - lse), 0.0)
             out += share[:, None] * load_channels(tail.offset, block_index, HEAD_DIM, WIDTH)[None, :]
-            out = add_first_order(
+            out, nan_rows = add_first_order(
                 out, share * tl.load(tail.gain + batch_head), queries, batch_head, heads, tokens, given_scale,
                 tail.q_mean + block_index * HEAD_DIM, tail.slope, HEAD_DIM,
             )  # fmt: skip
             v_amax = tl.load(tail.v_amax + kv_index)
-            out = tl.where(tl.abs(out) <= v_amax, out, tl.where(out < 0, -v_amax, v_amax)) + 0 * state.row_sum[:, None]
+            out = tl.where(tl.abs(out) <= v_amax, out, tl.where(out < 0, -v_amax, v_amax)) + nan_rows[:, None]
     # Rounding p can carry an output near its type's maximum just past it. A true infinity stays one.
     out = tl.where(is_finite(out), tl.clamp(out, -OUT_MAX, OUT_MAX), out).to(Out.dtype.element_ty)
 

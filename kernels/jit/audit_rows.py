@@ -13,12 +13,13 @@ from ..spec.constants import AUDIT_PARTS, AUDIT_ROWS
 from ..spec.kernel_config import KernelConfig
 from ..spec.operands import Operands, Tail, cdiv, padded_width
 from .addressing import head_start, load_channels, load_rows
-from .kv import block_scale, formats, kv_arguments, kv_offsets, load_values, score_tile, tile_logits
+from .key_loops import RowMask, add_values, any_tiles, pv_loop, whole_tiles, with_first_shift
+from .kv import formats, kv_arguments, kv_offsets, score_tile
 from .launch import Launch, launch_on_ladder
 from .queries import as_operand, load_queries, q_arguments, tokens_at
 from .replay import scratch
 from .select import NO_GUARD, GuardState
-from .softmax import UNSET, add_8bit_tile, add_tile, at_least, empty_state, log_sum, normalized
+from .softmax import UNSET, VANISHED, empty_state, kept_if, log_sum, no_overflow, normalized
 
 PARTS, ROWS = tl.constexpr(AUDIT_PARTS), tl.constexpr(AUDIT_ROWS)
 
@@ -59,7 +60,8 @@ def attend_rows(
             *q_arguments(operands.q), operands.tables.audit_slots, tail and tail.q_mean, operands.scale,
             *kv_arguments(operands.keys), *kv_arguments(tail and tail.keys)[::2], skip_bias, state, this_round,
             operands.v_mean, operands.v_scale, centre, out, lse, heads, operands.keys.k.values.shape[1], rows,
-            **formats(operands), TILE_Q=config.tile_q, TILE_K=config.tile_k,
+            **formats(operands), TILE_Q=config.tile_q, TILE_K=config.tile_k, PV=pv_loop(operands),
+            STAGES=config.stages,
         )  # fmt: skip
 
     launch_on_ladder(_attend_rows, operands, arguments, "rows")
@@ -74,7 +76,7 @@ def _attend_rows(
     SkipBias, guard, this_round, VMean, VScale, Centre, Out, Lse, heads, kv_heads, rows,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     QK_TYPE: tl.constexpr, Q_MAX: tl.constexpr, ROTATE: tl.constexpr, FP8_SUMS: tl.constexpr,
-    TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
+    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, PV: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     ALL_PARTS: tl.constexpr = PARTS + (QMean is not None)
     tile, job = tl.program_id(0) % tl.cdiv(rows, TILE_Q), tl.program_id(0) // tl.cdiv(rows, TILE_Q)
@@ -97,19 +99,22 @@ def _attend_rows(
     state = empty_state(TILE_Q, WIDTH)
     if part < PARTS:
         at = kv_offsets(kv.bias_strides, bias_heads, kv_len, batch_head, 0, heads, kv_heads, BLOCK_K)
+        row_mask = None
         if SkipBias is not None:
-            SkipBias += batch_head.to(tl.int64) * tl.cdiv(kv_len, BLOCK_K) * q_blocks
-        whole = kv_len // TILE_K
-        for start in range(part * whole // PARTS * TILE_K, (part + 1) * whole // PARTS * TILE_K, TILE_K):
-            state = _add_keys(
-                state, q, q_scale, kv, at, start, SkipBias, q_block, q_blocks, is_mean, BLOCK_K, TILE_K, FP8_SUMS,
-                MASKED=False,
-            )  # fmt: skip
-        if (part == 0) & (whole * TILE_K < kv_len):
-            state = _add_keys(
-                state, q, q_scale, kv, at, whole * TILE_K, SkipBias, q_block, q_blocks, is_mean, BLOCK_K, TILE_K,
-                FP8_SUMS, MASKED=True,
-            )  # fmt: skip
+            first_bias = SkipBias + batch_head.to(tl.int64) * tl.cdiv(kv_len, BLOCK_K) * q_blocks
+            row_mask = RowMask(first_bias + q_block, q_blocks, is_mean)
+        first, stop = part * (kv_len // TILE_K) // PARTS, (part + 1) * (kv_len // TILE_K) // PARTS
+        if stop > first:
+            if PV != "running maximum":
+                state = with_first_shift(state, q, q_scale, kv, at, None, first, BLOCK_K, TILE_K, FP8_SUMS)
+            state = whole_tiles(
+                state, q, q_scale, kv, at, None, first, stop, BLOCK_K, TILE_K, PV, FP8_SUMS, STAGES, row_mask, True
+            )
+        ok = no_overflow(state, least=VANISHED if SkipBias is None else -1.0)  # a row may keep no block of this part
+        first, stop = tl.where(ok, stop, first), tl.where(part == PARTS - 1, tl.cdiv(kv_len, TILE_K), stop)
+        state = any_tiles(
+            kept_if(ok, state), q, q_scale, kv, at, None, first, stop, BLOCK_K, TILE_K, FP8_SUMS, None, row_mask, True
+        )
     elif QMean is not None:
         tail_at = kv_offsets(None, None, tail_len, batch_head, 0, heads, kv_heads, BLOCK_K)
         Biases = head_start(tail_kv.Bias, tail_kv.bias_strides, batch_head // heads, batch_head % heads)
@@ -117,9 +122,7 @@ def _attend_rows(
         for start in tl.range(0, tail_len, TILE_K, num_stages=1):
             qk, qk_scale = score_tile(q, q_scale, tail_kv, tail_at, start, BLOCK_K, TILE_K, FP8_SUMS, MASKED=False)
             logits = qk * qk_scale[:, None] + tl.load(Biases[:, None] + start + tl.arange(0, TILE_K)[None, :])
-            state = _add_values(
-                state, logits, tl.max(logits, 1), None, tail_kv, tail_at, start, BLOCK_K, FP8_SUMS, MASKED=False
-            )
+            state = add_values(state, logits, 0.0, tail_kv, tail_at, start, BLOCK_K, FP8_SUMS, SUM_ROUNDED=True)
 
     out = normalized(state)  # [TILE_Q, WIDTH]
     if VScale is not None:
@@ -131,42 +134,6 @@ def _attend_rows(
     stored = job.to(tl.int64) * rows + index
     tl.store(Lse + stored, log_sum(state), index < rows)
     tl.store(Out + stored[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], out, (index < rows)[:, None])
-
-
-@triton.jit
-def _add_keys(
-    state, q, q_scale, kv, at, start, SkipBias, q_block, q_blocks, is_mean,
-    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_SUMS: tl.constexpr, MASKED: tl.constexpr,
-):  # fmt: skip
-    logits, tile_max = tile_logits(q, q_scale, kv, at, start, BLOCK_K, TILE_K, FP8_SUMS, MASKED)
-    tile_max, row_bias = at_least(tile_max), None
-    if SkipBias is not None:
-        skipped = tl.load(SkipBias + start // BLOCK_K * q_blocks + q_block)
-        row_bias = tl.where(is_mean, skipped, tl.where(skipped == float("-inf"), 0.0, float("-inf")))
-    return _add_values(state, logits, tile_max, row_bias, kv, at, start, BLOCK_K, FP8_SUMS, MASKED)
-
-
-@triton.jit
-def _add_values(
-    state,
-    logits,
-    tile_max,
-    row_bias,
-    kv,
-    at,
-    start,
-    BLOCK_K: tl.constexpr,
-    FP8_SUMS: tl.constexpr,
-    MASKED: tl.constexpr,
-):
-    v = load_values(kv, at, start, BLOCK_K, TILE_K=logits.shape[1], WIDTH=state.acc.shape[1], MASKED=MASKED)
-    if kv.VScale is None:
-        state = add_tile(state, logits, tile_max, v, row_bias, SUM_ROUNDED=True)
-    else:
-        state = add_8bit_tile(
-            state, logits, tile_max, v, block_scale(kv.VScale, at, start, BLOCK_K), FP8_SUMS, row_bias
-        )
-    return state
 
 
 @triton.jit

@@ -103,7 +103,7 @@ def _judge(
             means = (first_block + audited[:, None] // BLOCK_Q) * HEAD_DIM
             out += share[:, None] * (pooled + tl.load(tail.offset + means + channels, channels < HEAD_DIM, 0.0) - out)
             tokens = tokens_at(QOrder, batch_head, audited, slots)
-            term = add_first_order(
+            term, _ = add_first_order(
                 term, share, queries, batch_head, heads, tokens, None, tail.q_mean + means, tail.slope, HEAD_DIM
             )
         residual, term = in_units(exact - v_mean[None, :] - out, unit, valid), in_units(finite(term), unit, valid)

@@ -1,63 +1,87 @@
-"""The main loop's inner loops, over the tiles of one source of keys.
+"""The inner loops, over the tiles of one source of keys.
 
 `whole_tiles` does nearly all the work. Unless v is float16, it subtracts a fixed shift in place of a running maximum,
 so it never rescales. `any_tiles` takes what needs a mask, and redoes every tile where that shift has overflowed.
 """
 
 import math
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
+from ..spec.operands import Operands
+from ..spec.precision import FP8
 from .kv import block_scale, column_bias, load_tile, load_values, score_tile, tile_logits
-from .products import MAGIC, ONES, as_8bit_operand, product, product_plus_magic
+from .products import MAGIC, ONES, as_8bit_operand, product, product_plus_magic, row_sums
 from .softmax import FP8_P_MAX, INT8_P_MAX, UNSET, Softmax, add_8bit_tile, add_tile
 
 INT8_HEADROOM, FP8_HEADROOM = (tl.constexpr(math.log2(largest.value)) for largest in (INT8_P_MAX, FP8_P_MAX))
+PV_LOOPS = {torch.float16: "running maximum", torch.int8: "int8", FP8: "fp8"}
+
+
+class RowMask(NamedTuple):
+    """For a tile whose rows each have their own kept blocks."""
+
+    SkipBias: Any  # [rows] pointers into `Tail.lift`, which is -inf for a kept block
+    block_stride: Any
+    takes_skipped: Any  # whether the rows attend to the skipped blocks, with that bias, or to the kept ones
+
+
+def pv_loop(operands: Operands) -> str:
+    """The PV of `whole_tiles`: how p meets v."""
+    return PV_LOOPS.get(operands.keys.v.dtype, "fixed shift") if operands.normalize else "running maximum"
 
 
 @triton.jit
 def whole_tiles(
-    state, q, q_scale, kv, at, Lut, stop,
+    state, q, q_scale, kv, at, Lut, first, stop,
     BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, PV: tl.constexpr, FP8_SUMS: tl.constexpr, STAGES: tl.constexpr,
+    row_mask=None, SUM_ROUNDED: tl.constexpr = False,
 ):  # fmt: skip
-    """The caller checks the result with `no_overflow`. PV names how p meets v."""
+    """The caller checks the result with `no_overflow`. SUM_ROUNDED is as in `add_tile`."""
     if PV == "int8":
-        state = _int8_tiles(state, q, q_scale, kv, at, Lut, stop, BLOCK_K, TILE_K, STAGES)
+        state = _int8_tiles(state, q, q_scale, kv, at, Lut, first, stop, row_mask, BLOCK_K, TILE_K, STAGES)
     else:
-        for index in tl.range(0, stop, num_stages=STAGES):
+        for index in tl.range(first, stop, num_stages=STAGES):
             start = _tile_start(Lut, index, BLOCK_K, TILE_K)
             logits, tile_max = tile_logits(q, q_scale, kv, at, start, BLOCK_K, TILE_K, FP8_SUMS, MASKED=False)
             v = load_values(kv, at, start, BLOCK_K, TILE_K, WIDTH=q.shape[1], MASKED=False)  # [TILE_K, WIDTH]
+            row_bias = _row_bias(row_mask, start, BLOCK_K)
             if PV == "running maximum":
-                state = add_tile(state, logits, tile_max, v)
+                state = add_tile(state, logits, tile_max, v, row_bias, SUM_ROUNDED)
             elif PV == "fixed shift":
-                p = tl.exp2(logits - state.row_max[:, None])  # [TILE_Q, TILE_K]
-                state = Softmax(tl.dot(p.to(v.dtype), v, state.acc), state.row_sum + tl.sum(p, 1), state.row_max)
+                p = tl.exp2(logits - (state.row_max - row_bias)[:, None])  # [TILE_Q, TILE_K]
+                acc = tl.dot(p.to(v.dtype), v, state.acc)
+                total = tl.max(row_sums(p.to(v.dtype)), 1) if SUM_ROUNDED else tl.sum(p, 1)
+                state = Softmax(acc, state.row_sum + total, state.row_max)
             else:  # FP8, against the tile's own maximum
                 tile_shift = tl.maximum(tile_max, UNSET) - FP8_HEADROOM  # [TILE_Q]
-                p, weight = tl.exp2(logits - tile_shift[:, None]), tl.exp2(tile_shift - state.row_max)
+                p, weight = tl.exp2(logits - tile_shift[:, None]), tl.exp2(tile_shift - (state.row_max - row_bias))
                 pv = product(as_8bit_operand(p, v.dtype), v, FP8_SUMS)  # [TILE_Q, WIDTH]
                 acc = tl.fma(pv, (weight * block_scale(kv.VScale, at, start, BLOCK_K))[:, None], state.acc)
-                state = Softmax(acc, state.row_sum + weight * tl.sum(p, 1), state.row_max)
+                total = tl.max(row_sums(p.to(tl.float16)), 1) if SUM_ROUNDED else tl.sum(p, 1)
+                state = Softmax(acc, state.row_sum + weight * total, state.row_max)
     return state
 
 
 @triton.jit
 def _int8_tiles(
-    state, q, q_scale, kv, at, Lut, stop, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, STAGES: tl.constexpr
-):
+    state, q, q_scale, kv, at, Lut, first, stop, row_mask,
+    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
     """Both products in INT8, with p in 7 bits against its tile's maximum.
 
     At that rate the scalar instructions set the pace. So products come as MAGIC + their value, which needs no
     conversion, and MAGIC is taken off once a row.
 
     Rows are summed before rounding, so a weight that rounds to zero goes to the mean of v, which was taken off. Sums of
-    the rounded weights would give it to the nearest keys, which sharpens every row and costs a clip 8 dB.
+    the rounded weights would give it to the nearest keys, which sharpens every row and costs a clip 5 dB.
     """
     acc, excess = state.acc, tl.zeros_like(state.row_sum)
     sums, rounded_sums = tl.zeros([q.shape[0], 8], tl.float32), tl.zeros([q.shape[0], ONES], tl.int32)
-    for index in tl.range(0, stop, num_stages=STAGES):
+    for index in tl.range(first, stop, num_stages=STAGES):
         start = _tile_start(Lut, index, BLOCK_K, TILE_K)
         if kv.Bias is None:
             k = load_tile(kv.K, kv.k_strides, at, start, TILE_K, WIDTH=q.shape[1], MASKED=False)
@@ -69,7 +93,8 @@ def _int8_tiles(
             logits, tile_max = tile_logits(q, q_scale, kv, at, start, BLOCK_K, TILE_K, "float32", MASKED=False)
             tile_shift = tl.maximum(tile_max, UNSET) - INT8_HEADROOM
             p = tl.exp2(logits - tile_shift[:, None])
-        p8, weight = as_8bit_operand(p, tl.int8), tl.exp2(tile_shift - state.row_max)
+        p8 = as_8bit_operand(p, tl.int8)
+        weight = tl.exp2(tile_shift - (state.row_max - _row_bias(row_mask, start, BLOCK_K)))
         v_weight = weight * block_scale(kv.VScale, at, start, BLOCK_K)
         v = load_values(kv, at, start, BLOCK_K, TILE_K, WIDTH=q.shape[1], MASKED=False)  # [TILE_K, WIDTH]
         acc = tl.fma(product_plus_magic(p8, v), v_weight[:, None], acc)
@@ -84,8 +109,8 @@ def _int8_tiles(
 
 @triton.jit
 def any_tiles(
-    state, q, q_scale, kv, at, Lut, first, stop, rows,
-    BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_SUMS: tl.constexpr, CAUSAL: tl.constexpr,
+    state, q, q_scale, kv, at, Lut, first, stop, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_SUMS: tl.constexpr,
+    causal_rows=None, row_mask=None, SUM_ROUNDED: tl.constexpr = False,
 ):  # fmt: skip
     """With masks and a running maximum. It has one stage, to leave registers to the hot loop."""
     for index in tl.range(first, stop, num_stages=1):
@@ -96,28 +121,36 @@ def any_tiles(
         if kv.Bias is not None:
             logits += column_bias(kv, at, start, TILE_K)[None, :]
         visible = (columns < at.length)[None, :]
-        if CAUSAL:
-            visible &= columns[None, :] <= rows[:, None]
-        logits = tl.where(visible, logits, float("-inf"))
-        v = load_values(kv, at, start, BLOCK_K, TILE_K, WIDTH=q.shape[1], MASKED=True)
-        if kv.VScale is None:
-            state = add_tile(state, logits, tl.max(logits, 1), v)
-        else:
-            tile_max = tl.max(logits, 1) + tl.sum(tl.where(logits == logits, 0.0, logits), 1)  # keeps a NaN
-            state = add_8bit_tile(state, logits, tile_max, v, block_scale(kv.VScale, at, start, BLOCK_K), FP8_SUMS)
+        if causal_rows is not None:
+            visible &= columns[None, :] <= causal_rows[:, None]
+        logits, row_bias = tl.where(visible, logits, float("-inf")), _row_bias(row_mask, start, BLOCK_K)
+        state = add_values(state, logits, row_bias, kv, at, start, BLOCK_K, FP8_SUMS, SUM_ROUNDED)
+    return state
+
+
+@triton.jit
+def add_values(
+    state, logits, row_bias, kv, at, start, BLOCK_K: tl.constexpr, FP8_SUMS: tl.constexpr, SUM_ROUNDED: tl.constexpr
+):
+    """One step with a running maximum, for v of any type."""
+    v = load_values(kv, at, start, BLOCK_K, TILE_K=logits.shape[1], WIDTH=state.acc.shape[1], MASKED=True)
+    if kv.VScale is None:
+        state = add_tile(state, logits, tl.max(logits, 1), v, row_bias, SUM_ROUNDED)
+    else:
+        state = add_8bit_tile(state, logits, v, block_scale(kv.VScale, at, start, BLOCK_K), row_bias, FP8_SUMS)
     return state
 
 
 @triton.jit
 def with_first_shift(
-    state, q, q_scale, kv, at, Lut, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_SUMS: tl.constexpr
+    state, q, q_scale, kv, at, Lut, first, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_SUMS: tl.constexpr
 ):
     """Takes the first tile's maximum as the fixed shift of the whole row, or zero if padding hides that tile.
 
     It is never above the row's maximum, so no p that matters underflows, and a sum overflows only where a later logit
     is some 70 nats higher.
     """
-    start = _tile_start(Lut, 0, BLOCK_K, TILE_K)
+    start = _tile_start(Lut, first, BLOCK_K, TILE_K)
     _, shift = tile_logits(q, q_scale, kv, at, start, BLOCK_K, TILE_K, FP8_SUMS, MASKED=False)
     return Softmax(state.acc, state.row_sum, tl.where(shift == float("-inf"), 0.0, shift))
 
@@ -130,3 +163,12 @@ def _tile_start(Lut, index, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr):
     if Lut is not None:
         start = tl.load(Lut + index // PARTS) * BLOCK_K + index % PARTS * TILE_K
     return start
+
+
+@triton.jit
+def _row_bias(row_mask, start, BLOCK_K: tl.constexpr):
+    bias = 0.0
+    if row_mask is not None:
+        skipped = tl.load(row_mask.SkipBias + start // BLOCK_K * row_mask.block_stride)
+        bias = tl.where(row_mask.takes_skipped, skipped, tl.where(skipped == float("-inf"), 0.0, float("-inf")))
+    return bias

@@ -23,6 +23,7 @@ from .products import rounded
 from .quantize import magnitude_bits, rotated
 from .replay import scratch
 
+FEW = tl.constexpr(8)
 SMALLEST, NONE, INFINITY_BITS = tl.constexpr(TINY), tl.constexpr(NO_TOKEN), tl.constexpr(0x7F800000)
 
 
@@ -55,7 +56,7 @@ def pack(
         packed_v and packed_v.scale, moments, heads, length,
         HEAD_DIM=head_dim, WIDTH=width, BLOCK=spec.block, K_MAX=QK_MAX.get(spec.k_dtype), V_MAX=V_MAX.get(spec.v_dtype),
         ROTATE=spec.rotate, CENTRE_V=spec.centre_v,
-        num_warps=max(1, spec.block * width // 2048),  # few, as sums across warps cost more than the reading
+        num_warps=max(1, spec.block * width // 4096),  # few, as sums across warps cost more than the reading
     )  # fmt: skip
     return packed_k, packed_v, moments
 
@@ -77,11 +78,8 @@ def _pack(
         tokens, weights, log_weight = _block_rows(Order, Bias, batch_head, block, slots, length, BLOCK)
         k = load_rows(head_start(K, k_strides, batch, head), k_strides, tokens, tokens >= 0, HEAD_DIM, WIDTH)
         k = k.to(tl.float32)  # [BLOCK, WIDTH]
-        if stats.non_finite is not None:
-            if _tile_amax_bits(k) >= INFINITY_BITS:  # NaN counts as both infinities
-                _note_first(stats.non_finite, 3 * batch_head + 1, tokens, ~is_finite(k) & ~(k < 0), HEAD_DIM)
-                _note_first(stats.non_finite, 3 * batch_head + 2, tokens, ~is_finite(k) & ~(k > 0), HEAD_DIM)
-            k = finite(k)
+        k_is_finite = tl.max(magnitude_bits(k)) < INFINITY_BITS
+        k = finite(k)
         if moments.k_mean is not None:
             mean = tl.sum(k * weights[:, None], 0)
             store_channels(moments.k_mean, index, mean, HEAD_DIM)
@@ -106,13 +104,8 @@ def _pack(
         tokens, weights, log_weight = _block_rows(Order, Bias, batch_head, block, held, length, BLOCK)
         v = load_rows(head_start(V, v_strides, batch, head), v_strides, tokens, tokens >= 0, HEAD_DIM, WIDTH)
         v = v.to(tl.float32)  # [BLOCK, WIDTH]
-        if stats.non_finite is not None:
-            amax_bits = _tile_amax_bits(v)
-            if amax_bits >= INFINITY_BITS:
-                _note_first(stats.non_finite, 3 * batch_head, tokens, ~is_finite(v), HEAD_DIM)
-                amax_bits = _tile_amax_bits(finite(v))
-            tl.atomic_max(stats.v_amax.to(tl.pointer_type(tl.int32)) + batch_head, amax_bits, sem="relaxed")
-            v = finite(v)
+        v_amax_bits = tl.max(magnitude_bits(v))
+        v = finite(v)
         if moments.v_mean is not None:
             store_channels(moments.v_mean, index, tl.sum(v * weights[:, None], 0), HEAD_DIM)
         if VOut is not None:
@@ -129,6 +122,25 @@ def _pack(
 
     if moments.log_weight is not None:
         tl.store(moments.log_weight + index, log_weight)
+
+    # A block that is not finite is read again, a few rows at a time, which leaves the registers to the code above.
+    if stats.non_finite is not None and K is not None:
+        if not k_is_finite:
+            for first in range(0, BLOCK, FEW):
+                few, _, _ = _block_rows(Order, Bias, batch_head, block, first + tl.arange(0, FEW), length, BLOCK)
+                x = load_rows(head_start(K, k_strides, batch, head), k_strides, few, few >= 0, HEAD_DIM, WIDTH)
+                x = x.to(tl.float32)  # NaN counts as both infinities
+                _note_first(stats.non_finite, 3 * batch_head + 1, few, ~is_finite(x) & ~(x < 0), HEAD_DIM)
+                _note_first(stats.non_finite, 3 * batch_head + 2, few, ~is_finite(x) & ~(x > 0), HEAD_DIM)
+    if stats.non_finite is not None and V is not None:
+        if v_amax_bits >= INFINITY_BITS:
+            v_amax_bits = 0
+            for first in range(0, BLOCK, FEW):
+                few, _, _ = _block_rows(Order, Bias, batch_head, block, first + tl.arange(0, FEW), length, BLOCK)
+                x = load_rows(head_start(V, v_strides, batch, head), v_strides, few, few >= 0, HEAD_DIM, WIDTH)
+                _note_first(stats.non_finite, 3 * batch_head, few, ~is_finite(x.to(tl.float32)), HEAD_DIM)
+                v_amax_bits = tl.maximum(v_amax_bits, tl.max(magnitude_bits(finite(x))))
+        tl.atomic_max(stats.v_amax.to(tl.pointer_type(tl.int32)) + batch_head, v_amax_bits, sem="relaxed")
 
 
 @triton.jit
@@ -150,11 +162,6 @@ def _block_rows(Order, Bias, batch_head, block, slots, length, BLOCK: tl.constex
 
 
 @triton.jit
-def _tile_amax_bits(x):
-    return tl.max(tl.max(magnitude_bits(x), 0), 0)
-
-
-@triton.jit
 def _note_first(Table, row, tokens, found, HEAD_DIM: tl.constexpr):
     channels, first = tl.arange(0, found.shape[1]), tl.min(tl.where(found, tokens[:, None], NONE), 0)
     tl.atomic_min(Table + row * HEAD_DIM + channels, first, channels < HEAD_DIM, sem="relaxed")
@@ -163,7 +170,7 @@ def _note_first(Table, row, tokens, found, HEAD_DIM: tl.constexpr):
 @triton.jit
 def _quantized(x, Scale, index, DTYPE: tl.constexpr, LARGEST: tl.constexpr):
     if LARGEST is not None:
-        scale = tl.maximum(_tile_amax_bits(x).to(tl.float32, bitcast=True), SMALLEST) / LARGEST
+        scale = tl.maximum(tl.max(tl.abs(x)), SMALLEST) / LARGEST
         tl.store(Scale + index, scale)
         x *= 1.0 / scale
     return rounded(x, DTYPE)

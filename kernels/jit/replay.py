@@ -14,7 +14,10 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..spec.operands import cdiv
+
 MOST_DESCRIPTIONS = 256
+SMALL, ALIGNMENT = 32 * 2**20, 256  # bytes
 T = TypeVar("T")
 
 
@@ -30,7 +33,7 @@ class Descriptor(NamedTuple):
     without_base: TensorDescriptor
     base: Slot
 
-    def bound(self, tensors: list[Tensor], addresses: list[int]) -> TensorDescriptor:
+    def bound(self, tensors: dict[int, Tensor], addresses: list[int]) -> TensorDescriptor:
         descriptor = copy.copy(self.without_base)
         descriptor.base = tensors[self.base.place]
         return descriptor
@@ -44,7 +47,7 @@ class Arguments:
         self._slots = [(at, x.place) for at, x in enumerate(self._values) if isinstance(x, Slot)]
         self._nested = [(at, x) for at, x in enumerate(self._values) if isinstance(x, Descriptor | Arguments)]
 
-    def bound(self, tensors: list[Tensor], addresses: list[int]) -> tuple:
+    def bound(self, tensors: dict[int, Tensor], addresses: list[int]) -> tuple:
         values = self._values.copy()
         for at, place in self._slots:
             values[at] = addresses[place]  # Triton would ask the driver about a tensor, but takes an int as it is
@@ -54,14 +57,16 @@ class Arguments:
 
 
 class Description(NamedTuple):
-    scratch: list[tuple[torch.Size, torch.dtype]]
+    scratch: dict[int, tuple[torch.Size, torch.dtype]]  # by place
+    offsets: list[int | None]  # of the other scratch tensors, which are small, and share one allocation
+    shared_bytes: int
     launches: list[tuple[Callable[..., None], Arguments]]  # a compiled kernel on its grid, and all its arguments
     result: Any
 
 
 class Recorder:
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self.tensors, self.launches, self.complete = list(inputs), [], True
+        self.tensors, self.launches, self.descriptor_bases, self.complete = list(inputs), [], [], True
 
     def add_launch(self, compiled: Any, programs: int, arguments: tuple) -> None:
         self.complete &= bool(getattr(compiled, "function", None))  # the interpreter compiles nothing
@@ -76,7 +81,8 @@ class Recorder:
         if isinstance(value, TensorDescriptor):
             without_base = copy.copy(value)
             without_base.base = None
-            return Descriptor(without_base, self.described(value.base))
+            self.descriptor_bases.append(self.described(value.base))
+            return Descriptor(without_base, self.descriptor_bases[-1])
         if isinstance(value, tuple) and any(isinstance(item, Tensor) for item in value):
             return Arguments(map(self.described, value))
         return value
@@ -111,8 +117,13 @@ def replayed(key: Hashable, inputs: Sequence[Tensor], work: Callable[[], T]) -> 
     if (description := descriptions[key]) is None:
         return work()
 
-    tensors = [*inputs, *(inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in description.scratch)]
-    addresses = [x.data_ptr() for x in tensors]
+    tensors = dict(enumerate(inputs))
+    tensors |= {at: inputs[0].new_empty(shape, dtype=dtype) for at, (shape, dtype) in description.scratch.items()}
+    shared = inputs[0].new_empty(description.shared_bytes, dtype=torch.uint8)
+    base = shared.data_ptr()
+    addresses += [
+        tensors[at].data_ptr() if x is None else base + x for at, x in enumerate(description.offsets, len(inputs))
+    ]
     stream = triton.runtime.driver.active.get_current_stream(inputs[0].device.index)
     for start, arguments in description.launches:
         start(*arguments.bound(tensors, addresses), stream=stream)
@@ -125,8 +136,13 @@ def _record(key: Hashable, inputs: Sequence[Tensor], work: Callable[[], T]) -> T
         result = work()
     finally:
         recorder.reset(token)
-    allocated = [(x.shape, x.dtype) for x in recording.tensors[len(inputs) :]]
-    description = Description(allocated, recording.launches, recording.described(result))
+    described, apart, offsets, shared_bytes = recording.described(result), {}, [], 0
+    for place, x in list(enumerate(recording.tensors))[len(inputs) :]:
+        if x.nbytes > SMALL or Slot(place) in (described, *recording.descriptor_bases):
+            apart[place] = x.shape, x.dtype
+        offsets.append(None if place in apart else shared_bytes)
+        shared_bytes += 0 if place in apart else cdiv(x.nbytes, ALIGNMENT) * ALIGNMENT
+    description = Description(apart, offsets, shared_bytes, recording.launches, described)
     if len(descriptions) >= MOST_DESCRIPTIONS:
         descriptions.clear()
     descriptions[key] = description if recording.complete else None

@@ -10,6 +10,7 @@ from ..spec.precision import FP8, P_MAX
 from .products import as_8bit_operand, product, row_sums
 
 UNSET = tl.constexpr(-3e38)  # finite, so that a row which has seen no key yet subtracts without NaN
+VANISHED = tl.constexpr(1e-12)  # a row's sum this small has lost its precision
 INT8_P_MAX, FP8_P_MAX = tl.constexpr(P_MAX[torch.int8]), tl.constexpr(P_MAX[FP8])
 
 
@@ -28,47 +29,47 @@ def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def add_tile(state, logits, tile_max, v, row_bias=None, SUM_ROUNDED: tl.constexpr = False):
-    """Adds logits [rows, TILE_K] and 16-bit v [TILE_K, WIDTH]. `row_bias` [rows] is added to all of a row's logits.
+def add_tile(state, logits, tile_max, v, row_bias, SUM_ROUNDED: tl.constexpr):
+    """Adds logits [rows, TILE_K] and 16-bit v [TILE_K, WIDTH]. `row_bias` is added to all of a row's logits.
 
     With SUM_ROUNDED, p is summed as it is multiplied, so that a constant in v passes through exactly.
     """
-    new_max = tl.maximum(state.row_max, tile_max if row_bias is None else tile_max + row_bias)
+    new_max = tl.maximum(state.row_max, tile_max + row_bias)
     alpha = tl.exp2(state.row_max - new_max)  # [rows]
-    p = tl.exp2(logits - (new_max if row_bias is None else new_max - row_bias)[:, None])  # [rows, TILE_K]
+    p = tl.exp2(logits - (new_max - row_bias)[:, None])  # [rows, TILE_K]
     acc = tl.dot(p.to(v.dtype), v, state.acc * alpha[:, None])
     total = tl.max(row_sums(p.to(v.dtype)), 1) if SUM_ROUNDED else tl.sum(p, 1)
     return Softmax(acc, state.row_sum * alpha + total, new_max)
 
 
 @triton.jit
-def add_8bit_tile(state, logits, tile_max, v, v_scale, FP8_SUMS: tl.constexpr, row_bias=None):
+def add_8bit_tile(state, logits, v, v_scale, row_bias, FP8_SUMS: tl.constexpr):
     """As `add_tile`. 8 bits span too little for the keys behind a sink, so p is rounded against its tile's maximum.
 
     Each tile is summed from zero and added in float32: tensor cores keep only 14 bits of a running FP8 sum.
     """
     LARGEST: tl.constexpr = INT8_P_MAX if v.dtype == tl.int8 else FP8_P_MAX
-    p = tl.exp2(logits - tl.maximum(tile_max, UNSET)[:, None])  # [rows, TILE_K]
-    top = tile_max if row_bias is None else tile_max + row_bias
-    new_max = tl.maximum(state.row_max, top)
-    alpha, weight = tl.exp2(state.row_max - new_max), tl.exp2(top - new_max)  # [rows]
+    tile_max = tl.maximum(tl.max(logits, 1), UNSET)
+    p = tl.exp2(logits - tile_max[:, None])  # [rows, TILE_K]
+    new_max = tl.maximum(state.row_max, tile_max + row_bias)
+    alpha, weight = tl.exp2(state.row_max - new_max), tl.exp2(tile_max + row_bias - new_max)  # [rows]
     pv = product(as_8bit_operand(p * LARGEST, v.dtype), v, FP8_SUMS)  # [rows, WIDTH]
     acc = state.acc * alpha[:, None] + pv * (weight * (v_scale / LARGEST))[:, None]
     return Softmax(acc, state.row_sum * alpha + tl.max(row_sums(p.to(tl.float16)), 1) * weight, new_max)
 
 
 @triton.jit
-def at_least(tile_max):
-    """A fused multiply-add may put a huge logit far above its own rounded maximum, but not above this."""
-    return tl.maximum(tile_max * (1 + 2**-22), tile_max * (1 - 2**-22))
+def no_overflow(state, least):
+    """Whether every row's sum is above `least` and has not overflowed, and row_max cancels exactly in an FMA."""
+    bounded = state.row_sum + tl.sum(tl.abs(state.acc), 1) < 1e36
+    valid = bounded & (state.row_sum > least) & (tl.abs(state.row_max) < 65536.0)
+    return tl.min(valid.to(tl.int32), 0) == 1
 
 
 @triton.jit
-def no_overflow(state):
-    """Whether no row's sum has overflowed or vanished, and row_max is small enough to cancel exactly in an FMA."""
-    bounded = state.row_sum + tl.sum(tl.abs(state.acc), 1) < 1e36
-    valid = bounded & (state.row_sum > 1e-12) & (tl.abs(state.row_max) < 65536.0)
-    return tl.min(valid.to(tl.int32), 0) == 1
+def kept_if(ok, state):
+    """The state, or an empty one."""
+    return Softmax(tl.where(ok, state.acc, 0.0), tl.where(ok, state.row_sum, 0.0), tl.where(ok, state.row_max, UNSET))
 
 
 @triton.jit

@@ -13,10 +13,10 @@ from ..spec.operands import KeyMoments, Keys, Operands, cdiv, padded_width
 from .addressing import finite, head_start, load_rows, spread_rows, storage_type, strides_of
 from .kv import TRITON_TYPES, formats, kv_arguments, kv_offsets, score_tile, tile_logits
 from .launch import Launch, launch, launch_on_ladder
-from .products import row_sums
+from .products import ONES, row_sums
 from .queries import as_operand, load_queries
 from .replay import scratch
-from .softmax import UNSET, at_least
+from .softmax import UNSET
 
 GROUP = tl.constexpr(32)  # key blocks that one program weighs
 PARTS, CHANNELS = tl.constexpr(4), tl.constexpr(32)
@@ -117,7 +117,8 @@ def _block_lse(
     row_max, row_sum = tl.full(q_scale.shape, UNSET, tl.float32), tl.zeros_like(q_scale)
     for offset in tl.static_range(0, BLOCK_K, TILE_K):
         logits, tile_max = tile_logits(q, q_scale, kv, at, block * BLOCK_K + offset, BLOCK_K, TILE_K, FP8_SUMS, MASKED)
-        new_max = tl.maximum(row_max, at_least(tile_max))
+        # A fused multiply-add may put a huge logit far above its own rounded maximum.
+        new_max = tl.maximum(row_max, tl.maximum(tile_max * (1 + 2**-22), tile_max * (1 - 2**-22)))
         total = tl.max(row_sums(tl.exp2(logits - new_max[:, None]).to(tl.float16)), 1)
         row_sum, row_max = total if offset == 0 else total + row_sum * tl.exp2(row_max - new_max), new_max
     return row_max + tl.log2(row_sum)
@@ -159,7 +160,11 @@ def _covariance(
 
 @triton.jit
 def add_first_order(out, weight, queries, batch_head, heads, tokens, q_scale, QMean, Slope, HEAD_DIM: tl.constexpr):
-    """out + weight * (q * q_scale - its block's mean) @ slope. `QMean` points at one mean, or at [rows, 1] of them."""
+    """out + weight * (q * q_scale - its block's mean) @ slope. `QMean` points at one mean, or at [rows, 1] of them.
+
+    Also gives [rows] of zeros, with NaN for a query that is not finite.
+    """
+    sums = tl.zeros([out.shape[0], ONES], tl.float32)
     WIDTH: tl.constexpr = out.shape[1]
     Slope += batch_head.to(tl.int64) * WIDTH * WIDTH
     for first in tl.static_range(0, HEAD_DIM, CHANNELS):
@@ -169,5 +174,7 @@ def add_first_order(out, weight, queries, batch_head, heads, tokens, q_scale, QM
             q *= q_scale[:, None]
         apart = q - tl.load(QMean + channels[None, :], (channels < HEAD_DIM)[None, :], other=0.0)  # [rows, CHANNELS]
         slope = tl.load(Slope + channels[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])  # [CHANNELS, WIDTH]
-        out = tl.dot((apart * weight[:, None]).to(slope.dtype), slope, out)
-    return out
+        apart = (apart * weight[:, None]).to(slope.dtype)
+        out = tl.dot(apart, slope, out)
+        sums += row_sums(apart)
+    return out, 0 * tl.sum(sums, 1)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from ..device.diagnose import KernelError, explain
-from ..device.ladder import resolve_auto
+from ..device.ladder import mode_for
 from ..spec.call import Call, Execution
 from .backend import release_frames
 from .precompile import precompile_once
@@ -100,7 +100,7 @@ def failure_in(device: torch.device, precision: str) -> str | None:
 
 def remember_failure(call: Call, message: str, *, lasting: bool) -> None:
     until = math.inf if lasting else time.monotonic() + RETRY_AFTER
-    _failed[kind_of(call)] = _Remembered(call.q.device, resolve_auto(call).mode.name, message, until)
+    _failed[kind_of(call)] = _Remembered(call.q.device, _mode_name(call), message, until)
 
 
 def forget_passing_failures() -> None:
@@ -114,8 +114,12 @@ def _would_recur(error: Exception) -> bool:
     return isinstance(error, KernelError) or type(error).__name__ == "CompilationError"
 
 
+def _mode_name(call: Call) -> str:
+    return call.mode.name if call.scales is not None else mode_for(call.precision, call.q.device)
+
+
 def kind_of(call: Call) -> Hashable:
     """What decides which kernels a call needs. Its lengths do not."""
     q, method = call.q, call.sparsity and call.sparsity.method
     absent = call.mask is None, call.scales is None, call.sink is None
-    return q.device, call.v.dtype, q.shape[3], resolve_auto(call).mode, method, call.block_size, call.causal, absent
+    return q.device, call.v.dtype, q.shape[3], _mode_name(call), method, call.block_size, call.causal, absent
