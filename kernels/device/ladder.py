@@ -71,7 +71,7 @@ _override: Hardware | None = None
 def configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
     block_q, block_k = shape.block_size
     if shape.work != "attend":  # their rows come from many blocks, so a tile need not fit one
-        best, block_q = _small_configs(shape), 128
+        best, block_q = _small_configs(hardware, shape), 128
     else:
         best = _hopper_configs(shape) if hardware.warpgroups else _geforce_configs(shape)
     if hardware.amd:
@@ -80,10 +80,12 @@ def configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
     return list(dict.fromkeys(cut))
 
 
-def _small_configs(shape: Shape) -> list[KernelConfig]:
+def _small_configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
     if shape.width > 128:
         return [KernelConfig(64, 32, 4, 2)]
-    return [KernelConfig(64, 64, 4, 2 if shape.work == "rows" and shape.qk.itemsize > 1 else 3)]
+    if shape.work == "tail_bias":
+        return [KernelConfig(64, 64, 4, 4, registers=128)]
+    return [KernelConfig(64, 64, 4, 3 if hardware.warpgroups or shape.qk.itemsize == 1 else 2)]
 
 
 def _hopper_configs(shape: Shape) -> list[KernelConfig]:

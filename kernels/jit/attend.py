@@ -16,6 +16,7 @@ from .addressing import head_start, is_finite, load_channels, strides_of
 from .key_loops import any_tiles, pv_loop, whole_tiles, with_first_shift
 from .kv import KVSource, formats, kv_arguments_for_tma, kv_offsets
 from .launch import Launch, launch_on_ladder
+from .products import held_in_registers
 from .queries import as_operand, load_queries, q_arguments, tokens_at
 from .replay import scratch
 from .softmax import VANISHED, Softmax, empty_state, kept_if, log_sum, no_overflow, normalized
@@ -47,17 +48,17 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> AttendAux:
             operands.k_mean if return_lse else None, operands.v_mean, operands.v_scale, operands.tail_terms or NO_TAIL,
             out, strides_of(out), lse, row_sum, heads, keys.k.values.shape[1], q_len,
             **formats(operands), TILE_Q=config.tile_q, TILE_K=config.tile_k, CAUSAL=operands.causal,
-            PV=pv, ZERO_SHIFT=zero_shift, BRANCH=warpgroups or not zero_shift,
+            PV=pv, ZERO_SHIFT=zero_shift,
             OUT_MAX=torch.finfo(out.dtype).max,
-            EXTRA_STAGES=_stages_without_table(config, warpgroups) if lookup else config.stages,
+            EXTRA_STAGES=_stages_without_table(config) if lookup else config.stages,
         )  # fmt: skip
 
     return AttendAux(lse, row_sum, launch_on_ladder(_attend, operands, arguments, "attend"))
 
 
-def _stages_without_table(config: KernelConfig, warpgroups: bool) -> int:
-    """With no table to fetch, fewer stages fill the same buffers. With Hopper's wide tiles, three stages are slower."""
-    return min(config.stages // 2 + 1, 2 if warpgroups and config.tile_k >= 64 else 3)
+def _stages_without_table(config: KernelConfig) -> int:
+    """With no table to fetch, fewer stages fill the same buffers. With wide tiles a third is slower, or too big."""
+    return min(config.stages // 2 + 1, 2 if config.tile_k >= 64 else 3)
 
 
 @triton.jit(
@@ -74,7 +75,7 @@ def _attend(
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     QK_TYPE: tl.constexpr, Q_MAX: tl.constexpr, ROTATE: tl.constexpr, FP8_SUMS: tl.constexpr,
     TILE_Q: tl.constexpr, TILE_K: tl.constexpr, CAUSAL: tl.constexpr, PV: tl.constexpr, ZERO_SHIFT: tl.constexpr,
-    BRANCH: tl.constexpr, OUT_MAX: tl.constexpr, EXTRA_STAGES: tl.constexpr,
+    OUT_MAX: tl.constexpr, EXTRA_STAGES: tl.constexpr,
 ):  # fmt: skip
     kv = KVSource(K, V, kv.k_strides, kv.v_strides, kv.KScale, kv.RowScale, kv.VScale, kv.Bias, kv.bias_strides)
     batch_head, tile = _place(LaunchOrder, dense_blocks, slots, BLOCK_Q, TILE_Q, CAUSAL)
@@ -89,6 +90,9 @@ def _attend(
     if StagedScale is not None:
         StagedScale += batch_head.to(tl.int64) * q_len
         q, q_scale = _through_memory(q, q_scale, Out, out_strides[2], StagedScale, tokens, HEAD_DIM)
+    elif PV == "int8":  # so that a third program fits a GeForce card's shared memory
+        q, zeros = held_in_registers(q)
+        q_scale += zeros
     given_scale = 1.0
     if queries.Scale is not None:
         given_scale = tl.load(queries.Scale + batch_head.to(tl.int64) * q_len + tokens, tokens >= 0, other=0.0)
@@ -119,9 +123,7 @@ def _attend(
     state = empty_state(TILE_Q, WIDTH)
     if ZERO_SHIFT:
         state = Softmax(state.acc, state.row_sum, tl.zeros([TILE_Q], tl.float32))
-    # A loop that might not run makes ptxas serialise Hopper's asynchronous products. Elsewhere a branch costs more:
-    # without one, q stays in registers, and a third program fits a GeForce card's shared memory.
-    if whole > 0 if BRANCH else True:
+    if whole > 0:  # a loop that might not run makes ptxas serialise Hopper's asynchronous products
         if PV != "running maximum" and not ZERO_SHIFT:
             state = with_first_shift(state, q, q_scale, kv, at, Lut, 0, BLOCK_K, TILE_K, FP8_SUMS)
         state = whole_tiles(state, q, q_scale, kv, at, Lut, 0, whole, BLOCK_K, TILE_K, PV, FP8_SUMS, STAGES=None)
@@ -136,7 +138,7 @@ def _attend(
         if Lut is not None:  # a block that skips nothing has no tail
             extra_len = tl.where(count < tl.cdiv(kv_len, BLOCK_K), extra_len, 0)
         extra_whole = extra_len // TILE_K
-        if extra_whole > 0 if BRANCH else True:
+        if extra_whole > 0:
             if PV != "running maximum" and Lut is None:
                 if whole == 0:
                     state = with_first_shift(state, q, q_scale, extra, extra_at, None, 0, BLOCK_K, TILE_K, FP8_SUMS)

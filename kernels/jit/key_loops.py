@@ -80,7 +80,7 @@ def _int8_tiles(
     the rounded weights would give it to the nearest keys, which sharpens every row and costs a clip 5 dB.
     """
     acc, excess = state.acc, tl.zeros_like(state.row_sum)
-    sums, rounded_sums = tl.zeros([q.shape[0], 8], tl.float32), tl.zeros([q.shape[0], ONES], tl.int32)
+    sums, rounded_sums = tl.zeros([q.shape[0], 4], tl.float32), tl.zeros([q.shape[0], ONES], tl.int32)
     for index in tl.range(first, stop, num_stages=STAGES):
         start = _tile_start(Lut, index, BLOCK_K, TILE_K)
         if kv.Bias is None:
@@ -99,7 +99,8 @@ def _int8_tiles(
         v = load_values(kv, at, start, BLOCK_K, TILE_K, WIDTH=q.shape[1], MASKED=False)  # [TILE_K, WIDTH]
         acc = tl.fma(product_plus_magic(p8, v), v_weight[:, None], acc)
         excess = tl.fma(v_weight, MAGIC, excess)
-        sums = tl.fma(tl.sum(p.reshape(q.shape[0], TILE_K // 8, 8), 1), weight[:, None], sums)  # within each thread
+        by_thread = tl.sum(tl.sum(p.reshape(q.shape[0], TILE_K // 8, 4, 2), 1), 2)  # four threads share a row
+        sums = tl.fma(by_thread, weight[:, None], sums)
         rounded_sums = tl.dot(p8, tl.full([TILE_K, ONES], 1, tl.int8), rounded_sums, out_dtype=tl.int32)  # see row_sums
     # With a huge scale every weight rounds to zero. Such a row must be redone, unless it had no weight at all.
     total = tl.sum(sums, 1)

@@ -45,6 +45,21 @@ def row_sums(p):
 
 
 @triton.jit
+def held_in_registers(x):
+    """INT8 x, and [rows] of zeros that must be used. As a product's first operand, it then takes no shared memory.
+
+    Triton keeps there only what came out of a product, so x goes through one that adds nothing.
+    """
+    ROWS: tl.constexpr = x.shape[0]
+    COLUMNS: tl.constexpr = x.shape[1]
+    x = x.reshape(ROWS, COLUMNS // 16, 4, 2, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, COLUMNS)  # undone just below
+    x = tl.dot(tl.zeros([ROWS, 32], tl.int8), tl.zeros([32, COLUMNS], tl.int8), x.to(tl.int32), out_dtype=tl.int32)
+    x = x.to(tl.int8).reshape(ROWS, COLUMNS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, COLUMNS)
+    zeros = tl.dot(x, tl.zeros([COLUMNS, ONES], tl.int8), out_dtype=tl.int32)  # for its layout, as in `row_sums`
+    return x, tl.max(zeros, 1).to(tl.float32)
+
+
+@triton.jit
 def rounded(x, DTYPE: tl.constexpr):
     if DTYPE == tl.int8:
         result = (x + MAGIC).to(tl.int32, bitcast=True).to(tl.int8)

@@ -20,8 +20,6 @@ from .planner import make_plan
 from .prepare import Prepared, given_queries, in_place, prepare, prepare_sink
 from .tables import block_tables
 
-DENSE_BLOCK = (128, 128)
-
 
 def run(call: Call, execution: Execution = USUAL) -> Result:
     """Runs a call that `device.support` has accepted."""
@@ -51,7 +49,7 @@ def _run_chunk(
     result: Result,
 ) -> KernelConfig | None:
     """`result` is this chunk's part."""
-    sparsity, block_size = call.sparsity, call.block_size or DENSE_BLOCK
+    sparsity, block_size = call.sparsity, call.block_size or (128, 64 if call.mode.pv == torch.int8 else 128)
     if call.sink is not None:
         prepared = prepare_sink(inputs, call.sink, chunk, block_size)
     elif sparsity is None:
