@@ -83,6 +83,8 @@ def configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
 def _small_configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
     if shape.width > 128:
         return [KernelConfig(64, 32, 4, 2)]
+    if shape.work == "block_mass":
+        return [KernelConfig(32, 64, 2, 3 if shape.qk.itemsize == 1 else 2)]
     if shape.work == "tail_bias":
         return [KernelConfig(64, 64, 4, 4, registers=128)]
     return [KernelConfig(64, 64, 4, 3 if hardware.warpgroups or shape.qk.itemsize == 1 else 2)]

@@ -1,20 +1,20 @@
 """The Triton kernels, each beside its launcher. `reference` says in PyTorch what each computes."""
 
 from .attend import attend
-from .audit import finish
-from .audit_rows import attend_audit_rows
-from .bisect import bisect
-from .block_mass import block_mass
-from .guard import guard
-from .outliers import mass_and_leverage
 from .pack import pack
-from .pca import pca_basis, project
+from .planning.bisect import bisect
+from .planning.outliers import mass_and_leverage
+from .planning.pca import pca_basis, project
 from .quantize import quantize
 from .queries import query_moments
 from .replay import replayed
-from .select import block_products, select
+from .sparse.audit import finish
+from .sparse.audit_rows import attend_audit_rows
+from .sparse.block_mass import block_mass
+from .sparse.guard import guard
+from .sparse.select import block_products, select
+from .sparse.tail import covariance, tail_bias
 from .stats import channel_stats
-from .tail import covariance, tail_bias
 
 __all__ = [
     "attend",

@@ -13,6 +13,7 @@ from ..device.ladder import hardware_of
 from ..spec.kernel_config import KernelConfig
 from ..spec.operands import AttendAux, Operands, TailTerms, cdiv
 from .addressing import head_start, is_finite, load_channels, strides_of
+from .first_order import add_first_order
 from .key_loops import any_tiles, pv_loop, whole_tiles, with_first_shift
 from .kv import KVSource, formats, kv_arguments_for_tma, kv_offsets
 from .launch import Launch, launch_on_ladder
@@ -20,7 +21,6 @@ from .products import held_in_registers
 from .queries import as_operand, load_queries, q_arguments, tokens_at
 from .replay import scratch
 from .softmax import VANISHED, Softmax, empty_state, kept_if, log_sum, no_overflow, normalized
-from .tail import add_first_order
 
 LN_2 = tl.constexpr(0.6931471805599453)
 NO_TAIL = TailTerms(None, None, None, None, None)
@@ -44,7 +44,7 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> AttendAux:
             *q_arguments(operands.q), operands.scale, staged_scale,
             *kv_arguments_for_tma(keys, config.tile_k, tma),
             *kv_arguments_for_tma(operands.extra_kv, config.tile_k, tma),
-            *(lookup or (None, None)), *((tables.launch_order, tables.dense_blocks) if tables else (None, None)),
+            *(lookup or (None, None)), *((tables.launch_order, tables.dense_blocks, tables.skippable) if tables else (None,) * 3),
             operands.k_mean if return_lse else None, operands.v_mean, operands.v_scale, operands.tail_terms or NO_TAIL,
             out, strides_of(out), lse, row_sum, heads, keys.k.values.shape[1], q_len,
             **formats(operands), TILE_Q=config.tile_q, TILE_K=config.tile_k, CAUSAL=operands.causal,
@@ -63,14 +63,15 @@ def _stages_without_table(config: KernelConfig) -> int:
 
 @triton.jit(
     do_not_specialize=[
-        "slots", "bias_heads", "kv_len", "extra_heads", "extra_len", "dense_blocks", "heads", "kv_heads", "q_len",
+        "slots", "bias_heads", "kv_len", "extra_heads", "extra_len", "dense_blocks", "skippable",
+        "heads", "kv_heads", "q_len",
     ],
     do_not_specialize_on_alignment=["QOrder"],
 )  # fmt: skip
 def _attend(
     queries, QOrder, slots, scale, StagedScale,
     K, V, kv, bias_heads, kv_len, ExtraK, ExtraV, extra_kv, extra_heads, extra_len,
-    Lut, Counts, LaunchOrder, dense_blocks, KMean, VMean, VScale, tail,
+    Lut, Counts, LaunchOrder, dense_blocks, skippable, KMean, VMean, VScale, tail,
     Out, out_strides, Lse, RowSum, heads, kv_heads, q_len,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     QK_TYPE: tl.constexpr, Q_MAX: tl.constexpr, ROTATE: tl.constexpr, FP8_SUMS: tl.constexpr,
@@ -136,7 +137,7 @@ def _attend(
         )  # fmt: skip
         extra_at = kv_offsets(extra.bias_strides, extra_heads, extra_len, batch_head, q_block, heads, kv_heads, BLOCK_K)
         if Lut is not None:  # a block that skips nothing has no tail
-            extra_len = tl.where(count < tl.cdiv(kv_len, BLOCK_K), extra_len, 0)
+            extra_len = tl.where(count < tl.cdiv(kv_len, BLOCK_K), tl.cdiv(skippable, TILE_K) * TILE_K, 0)
         extra_whole = extra_len // TILE_K
         if extra_whole > 0:
             if PV != "running maximum" and Lut is None:

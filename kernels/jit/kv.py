@@ -103,8 +103,9 @@ def load_tile(X, strides, at, start, TILE_K: tl.constexpr, WIDTH: tl.constexpr, 
         tile = X.load([at.batch, at.kv_head, start, 0]).reshape(TILE_K, WIDTH)
     else:
         rows, channels = tl.arange(0, TILE_K), tl.arange(0, WIDTH)
-        first = head_start(X, strides, at.batch, at.kv_head) + tl.cast(start, tl.int64) * strides[2]
-        pointers = first + (rows[:, None] * strides[2] + channels[None, :])
+        row_stride = WIDTH if X.dtype.element_ty == tl.int8 else strides[2]  # a constant spares registers
+        first = head_start(X, strides, at.batch, at.kv_head) + tl.cast(start, tl.int64) * row_stride
+        pointers = first + (rows[:, None] * row_stride + channels[None, :])
         tile = tl.load(pointers, (start + rows < at.length)[:, None], 0.0) if MASKED else tl.load(pointers)
     return tile
 

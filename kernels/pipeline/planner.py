@@ -1,7 +1,8 @@
 """Orders a call's tokens for the clustered method. All of it runs on the device, and no head depends on another.
 
 Each head takes one of three kinds of order: the given one, clusters, or the grid's cubes. A first plan tries them all
-on part of the call. A head's preference hardly changes in a run, so later plans take it from the one before.
+on part of the call. Later plans take the kind from the one before: a third of the heads would change theirs in a run,
+but trying again gains under 0.3 dB, less than its time buys in blocks.
 """
 
 import functools
@@ -27,7 +28,8 @@ from .prepare import prepare
 from .tables import block_tables
 
 NATURAL, CLUSTERED, CUBES = range(3)  # `Plan.kinds`
-TRIAL_BLOCKS, TRIAL_KEYS = 64, 8192  # an order is tried on about so many query blocks and keys
+TRIAL_BLOCKS = 32  # an order is tried on so many query blocks
+MANY_KEYS = 8192  # and from here on, on every other key: on every fourth, the choice costs a clip up to 2 dB
 LOCAL_MARGIN = 0.7  # the other kinds need this share of the clusters' error: a narrow win gives a worse clip
 
 Orders = tuple[Tensor, Tensor]  # of the queries and the keys that are not protected
@@ -52,7 +54,7 @@ def make_plan(call: Call, execution: Execution = USUAL) -> Plan:
         kinds = k.new_empty(k.shape[:2], dtype=torch.uint8)
     else:
         kinds = known.to(k.device, non_blocking=True).repeat(len(k) // len(known), 1)
-    key_step = max(1, round(skippable / TRIAL_KEYS))
+    key_step = 2 if skippable >= MANY_KEYS else 1
     trial_lengths = (
         min(q.shape[2], TRIAL_BLOCKS * sparsity.block_size[0]),
         k.shape[2] - skippable + skippable // key_step,

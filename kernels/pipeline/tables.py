@@ -22,13 +22,13 @@ CPU = torch.device("cpu")
 
 
 def block_tables(sparsity: SparsityConfig, q_len: int, kv_len: int, device: torch.device) -> BlockTables:
-    joined, sizes, dense_blocks, count = _on_host(sparsity, q_len, kv_len, pinned=device.type == "cuda")
+    joined, sizes, counts = _on_host(sparsity, q_len, kv_len, pinned=device.type == "cuda")
     audit_slots, launch_order, dense_queries, kept_keys = joined.to(device, non_blocking=True).split_with_sizes(sizes)
-    return BlockTables(audit_slots, launch_order, dense_queries, kept_keys, dense_blocks, count)
+    return BlockTables(audit_slots, launch_order, dense_queries, kept_keys, *counts)
 
 
 @functools.lru_cache(maxsize=32)
-def _on_host(sparsity: SparsityConfig, q_len: int, kv_len: int, pinned: bool) -> tuple[Tensor, list[int], int, int]:
+def _on_host(sparsity: SparsityConfig, q_len: int, kv_len: int, pinned: bool) -> tuple[Tensor, list[int], list[int]]:
     (block_q, block_k), key_blocks = sparsity.block_size, cdiv(kv_len, sparsity.block_size[1])
     dense: Spans
     kept: Spans
@@ -49,5 +49,6 @@ def _on_host(sparsity: SparsityConfig, q_len: int, kv_len: int, pinned: bool) ->
         in_spans(kept, key_blocks),
     ]
     tables = [F.pad(table.int(), (0, -len(table) % 4)) for table in tables]  # so that each starts aligned
+    skippable = kept[-1][0] if kept and kept[-1][1] == key_blocks else key_blocks
     count = min(key_blocks, total(kept) + METHODS[sparsity.method].count(sparsity, kv_len))
-    return staged(torch.cat(tables), pinned), [len(table) for table in tables], total(dense), count
+    return staged(torch.cat(tables), pinned), [len(table) for table in tables], [total(dense), skippable, count]

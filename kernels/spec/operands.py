@@ -83,6 +83,7 @@ class BlockTables(NamedTuple):
     dense_queries: Tensor  # (query blocks,): 1 for a block that keeps every key
     kept_keys: Tensor  # (key blocks,): 1 for a block that every query keeps
     dense_blocks: int  # the sum of `dense_queries`
+    skippable: int  # key blocks up to the last that may be skipped
     kept: int  # key blocks that the other query blocks keep, unless the guard adds more
 
 

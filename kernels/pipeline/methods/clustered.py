@@ -8,7 +8,7 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...spec.constants import MASS_ROWS, OUTLIERS, SINKS
+from ...spec.constants import MOMENT_ROWS, OUTLIERS, SINKS
 from ...spec.operands import Keys, PackSpec, Tail, cdiv
 from ...spec.spans import total
 from ...spec.sparsity import SparsityConfig
@@ -39,7 +39,7 @@ def rank(
     operands, moments, (block_q, block_k) = prepared.operands, prepared.moments, sparsity.block_size
     assert prepared.stats is not None
     kv_len = operands.keys.k.length
-    q_mean, q_variance = backend.query_moments(operands.q, block_q, min(block_q, MASS_ROWS))
+    q_mean, q_variance = backend.query_moments(operands.q, block_q, min(block_q, MOMENT_ROWS))
     pooled = _pooled_keys(backend, prepared)
     bias, lift = backend.tail_bias(operands, pooled, q_mean, q_variance, moments.k_variance)
     pooled = pooled._replace(bias=bias)

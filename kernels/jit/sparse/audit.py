@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.call import SparseStats
-from ..spec.constants import AUDIT_CEILING, AUDIT_PARTS, AUDIT_ROWS, FLAT, NO_TOKEN
-from ..spec.operands import Audit, Guarded, Operands, padded_width
-from .addressing import head_start, is_finite, load_channels, load_rows, strides_of
+from ...spec.call import SparseStats
+from ...spec.constants import AUDIT_CEILING, AUDIT_PARTS, AUDIT_ROWS, FLAT, NO_TOKEN
+from ...spec.operands import Audit, Guarded, Operands, padded_width
+from ..addressing import head_start, is_finite, load_channels, load_rows, strides_of
+from ..launch import launch
+from ..queries import load_queries, q_arguments, tokens_at
 from .audit_rows import join_parts
-from .launch import launch
-from .queries import load_queries, q_arguments, tokens_at
 
 PARTS, ROWS, TILE = tl.constexpr(AUDIT_PARTS), tl.constexpr(AUDIT_ROWS), tl.constexpr(32)
 CEILING, FLOOR, NONE = tl.constexpr(AUDIT_CEILING), tl.constexpr(FLAT**2), tl.constexpr(NO_TOKEN)
@@ -67,7 +67,7 @@ def _finish(
 
     if Error is not None:
         centre, unit = audit_scale(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM, WIDTH)
-        squares = tl.zeros([WIDTH], tl.float32)
+        squares = tl.zeros([TILE, WIDTH], tl.float32)
         size, counted = squares, squares
         for first in range(0, ROWS, TILE):
             index = first + tl.arange(0, TILE)
@@ -79,9 +79,9 @@ def _finish(
             residual = in_units(exact - out.to(tl.float32), unit, valid)
             rounding = in_units(exact - exact.to(out.dtype).to(tl.float32), unit, valid)
             varying = in_units(exact - centre[None, :], unit, valid)
-            squares += tl.sum(residual * residual - rounding * rounding, 0)
-            size, counted = size + tl.sum(varying * varying, 0), counted + tl.sum(valid.to(tl.float32), 0)
-        tl.store(Error + place, relative_error(tl.sum(squares, 0), tl.sum(size, 0), tl.sum(counted, 0)))
+            squares += residual * residual - rounding * rounding
+            size, counted = size + varying * varying, counted + valid.to(tl.float32)
+        tl.store(Error + place, relative_error(tl.sum(squares), tl.sum(size), tl.sum(counted)))
 
     if NonFinite is not None:
         bad_v = load_channels(NonFinite, 3 * kv_index, HEAD_DIM, WIDTH, NONE)  # [WIDTH]: the first such token

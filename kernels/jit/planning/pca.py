@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import BASIS_FLOOR, BASIS_ROUNDS, PLAN_DIMS, PLAN_ROWS, TINY
-from ..spec.operands import cdiv, padded_width
-from .addressing import finite, head_start, load_rows, storage_type, strides_of
-from .launch import launch
+from ...spec.constants import BASIS_FLOOR, BASIS_ROUNDS, PLAN_DIMS, PLAN_ROWS, TINY
+from ...spec.operands import cdiv, padded_width
+from ..addressing import finite, head_start, load_rows, storage_type, strides_of
+from ..launch import launch
 
 SAMPLE, DIMS, ROUNDS = tl.constexpr(PLAN_ROWS), tl.constexpr(PLAN_DIMS), tl.constexpr(BASIS_ROUNDS)
 FLOOR, SMALLEST = tl.constexpr(BASIS_FLOOR), tl.constexpr(TINY)

@@ -1,4 +1,4 @@
-"""The parts of the tail: each key block's mass for the mean queries, the covariance of k and v, and its product."""
+"""The parts of the tail: each key block's mass for the mean queries, and the covariance of k and v."""
 
 import math
 
@@ -7,16 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import COVARIANCE_ROWS, LOG2_E
-from ..spec.kernel_config import KernelConfig
-from ..spec.operands import KeyMoments, Keys, Operands, cdiv, padded_width
-from .addressing import finite, head_start, load_rows, spread_rows, storage_type, strides_of
-from .kv import TRITON_TYPES, formats, kv_arguments, kv_offsets, score_tile, tile_logits
-from .launch import Launch, launch, launch_on_ladder
-from .products import ONES, row_sums
-from .queries import as_operand, load_queries
-from .replay import scratch
-from .softmax import UNSET
+from ...spec.constants import COVARIANCE_ROWS, LOG2_E
+from ...spec.kernel_config import KernelConfig
+from ...spec.operands import KeyMoments, Keys, Operands, cdiv, padded_width
+from ..addressing import finite, head_start, load_rows, spread_rows, storage_type, strides_of
+from ..kv import TRITON_TYPES, formats, kv_arguments, kv_offsets, score_tile, tile_logits
+from ..launch import Launch, launch, launch_on_ladder
+from ..products import row_sums
+from ..queries import as_operand
+from ..replay import scratch
+from ..softmax import UNSET
 
 GROUP = tl.constexpr(32)  # key blocks that one program weighs
 PARTS, CHANNELS = tl.constexpr(4), tl.constexpr(32)
@@ -156,25 +156,3 @@ def _covariance(
     tl.store(
         Out + (job.to(tl.int64) * WIDTH + rows[:, None]) * WIDTH + columns[None, :], acc / tl.maximum(count * BLOCK, 1)
     )
-
-
-@triton.jit
-def add_first_order(out, weight, queries, batch_head, heads, tokens, q_scale, QMean, Slope, HEAD_DIM: tl.constexpr):
-    """out + weight * (q * q_scale - its block's mean) @ slope. `QMean` points at one mean, or at [rows, 1] of them.
-
-    Also gives [rows] of zeros, with NaN for a query that is not finite.
-    """
-    sums = tl.zeros([out.shape[0], ONES], tl.float32)
-    WIDTH: tl.constexpr = out.shape[1]
-    Slope += batch_head.to(tl.int64) * WIDTH * WIDTH
-    for first in tl.static_range(0, HEAD_DIM, CHANNELS):
-        channels = first + tl.arange(0, CHANNELS)
-        q = load_queries(queries, batch_head, heads, tokens, HEAD_DIM, CHANNELS, first).to(tl.float32)
-        if queries.Scale is not None:
-            q *= q_scale[:, None]
-        apart = q - tl.load(QMean + channels[None, :], (channels < HEAD_DIM)[None, :], other=0.0)  # [rows, CHANNELS]
-        slope = tl.load(Slope + channels[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])  # [CHANNELS, WIDTH]
-        apart = (apart * weight[:, None]).to(slope.dtype)
-        out = tl.dot(apart, slope, out)
-        sums += row_sums(apart)
-    return out, 0 * tl.sum(sums, 1)

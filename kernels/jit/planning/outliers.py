@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import CHANNEL_GROUP, PLAN_ROWS, PROBES, RIDGE, TINY
-from ..spec.operands import cdiv, padded_width
-from .addressing import finite, head_start, load_rows, storage_type, strides_of
-from .launch import launch
-from .softmax import UNSET
+from ...spec.constants import CHANNEL_GROUP, PLAN_ROWS, PROBES, RIDGE, TINY
+from ...spec.operands import cdiv, padded_width
+from ..addressing import finite, head_start, load_rows, storage_type, strides_of
+from ..launch import launch
+from ..softmax import UNSET
 
 SAMPLE, QUERIES, TILE, KEYS = (tl.constexpr(n) for n in (PLAN_ROWS, PROBES, 64, 128))
 ADDED, SMALLEST = tl.constexpr(RIDGE), tl.constexpr(TINY)
@@ -21,8 +21,8 @@ def mass_and_leverage(k: Tensor, sample: Tensor, probes: Tensor) -> tuple[Tensor
     side, half = min(width, CHANNEL_GROUP), storage_type(torch.bfloat16, k)
     mean, lse = (k.new_empty(batch, heads, size, dtype=torch.float32) for size in (width, PROBES))
     whitening, probes = k.new_empty(batch, heads, width, side, dtype=half), probes.to(half).contiguous()
-    sizes = {"HEAD_DIM": head_dim, "WIDTH": width, "SIDE": side, "num_warps": 8, "num_stages": 1}
-    launch(_whitening, batch * heads, sample.contiguous(), probes, mean, whitening, lse, **sizes)
+    sizes = {"HEAD_DIM": head_dim, "WIDTH": width, "SIDE": side, "num_stages": 1}
+    launch(_whitening, batch * heads, sample.contiguous(), probes, mean, whitening, lse, **sizes, num_warps=8)
     mass, leverage = (k.new_empty(batch, heads, length, dtype=torch.float32) for _ in range(2))
     launch(
         _mass_and_leverage, batch * heads * cdiv(length, KEYS.value),

@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import PLAN_DIMS, TINY
-from ..spec.operands import cdiv
-from .addressing import spread_rows
-from .launch import launch
-from .replay import replayed
+from ...spec.constants import PLAN_DIMS, TINY
+from ...spec.operands import cdiv
+from ..addressing import spread_rows
+from ..launch import launch
+from ..replay import replayed
 
 DIMS, SMALLEST, BINS = tl.constexpr(PLAN_DIMS), tl.constexpr(TINY), tl.constexpr(128)
 LARGE, SMALL = (1024, 512, 8), (128, 128, 1)  # tokens at a time, tokens that find the direction, and warps

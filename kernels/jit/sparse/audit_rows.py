@@ -9,17 +9,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import AUDIT_PARTS, AUDIT_ROWS
-from ..spec.kernel_config import KernelConfig
-from ..spec.operands import Operands, Tail, cdiv, padded_width
-from .addressing import head_start, load_channels, load_rows
-from .key_loops import RowMask, add_values, any_tiles, pv_loop, whole_tiles, with_first_shift
-from .kv import formats, kv_arguments, kv_offsets, score_tile
-from .launch import Launch, launch_on_ladder
-from .queries import as_operand, load_queries, q_arguments, tokens_at
-from .replay import scratch
+from ...spec.constants import AUDIT_PARTS, AUDIT_ROWS
+from ...spec.kernel_config import KernelConfig
+from ...spec.operands import Operands, Tail, cdiv, padded_width
+from ..addressing import head_start, load_channels, load_rows
+from ..key_loops import RowMask, add_values, any_tiles, pv_loop, whole_tiles, with_first_shift
+from ..kv import formats, kv_arguments, kv_offsets, score_tile
+from ..launch import Launch, launch_on_ladder
+from ..queries import as_operand, load_queries, q_arguments, tokens_at
+from ..replay import scratch
+from ..softmax import UNSET, VANISHED, empty_state, kept_if, log_sum, no_overflow, normalized
 from .select import NO_GUARD, GuardState
-from .softmax import UNSET, VANISHED, empty_state, kept_if, log_sum, no_overflow, normalized
 
 PARTS, ROWS = tl.constexpr(AUDIT_PARTS), tl.constexpr(AUDIT_ROWS)
 

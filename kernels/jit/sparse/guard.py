@@ -8,16 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import AUDIT_PARTS, AUDIT_ROWS, GUARD_ROUNDS, LEVELS_PER_OCTAVE, LOG2_E, MAX_GAIN, TINY
-from ..spec.operands import Audit, Guarded, Operands, Tail, TailTerms, padded_width
-from .addressing import finite, is_finite, load_channels, storage_type
+from ...spec.constants import AUDIT_PARTS, AUDIT_ROWS, GUARD_ROUNDS, LEVELS_PER_OCTAVE, LOG2_E, MAX_GAIN, TINY
+from ...spec.operands import Audit, Guarded, Operands, Tail, TailTerms, padded_width
+from ..addressing import finite, is_finite, load_channels, storage_type
+from ..first_order import add_first_order
+from ..launch import launch
+from ..queries import q_arguments, tokens_at
+from ..replay import scratch
 from .audit import audit_scale, in_units, relative_error
 from .audit_rows import attend_rows, empty_rows, join_parts
-from .launch import launch
-from .queries import q_arguments, tokens_at
-from .replay import scratch
 from .select import GuardState, empty_lookup, select_round
-from .tail import add_first_order
 
 PARTS, ROWS, ROUNDS, TILE = (tl.constexpr(n) for n in (AUDIT_PARTS, AUDIT_ROWS, GUARD_ROUNDS, 32))
 LEVELS, MOST_GAIN, SMALLEST = tl.constexpr(LEVELS_PER_OCTAVE), tl.constexpr(MAX_GAIN), tl.constexpr(TINY)
@@ -87,8 +87,8 @@ def _judge(
 
     centre, unit = audit_scale(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM, WIDTH)
     v_mean = load_channels(audit.v_mean, kv_index, HEAD_DIM, WIDTH)
-    # Sums over the audit's rows, by channel: of the residual r, the first-order term t, and what varies.
-    r_r = tl.zeros([WIDTH], tl.float32)
+    # Sums over the audit's rows: of the residual r, the first-order term t, and what varies.
+    r_r = tl.zeros([TILE, WIDTH], tl.float32)
     r_t, t_t, size, counted = r_r, r_r, r_r, r_r
     for first in range(0, ROWS, TILE):
         index = first + tl.arange(0, TILE)
@@ -108,12 +108,12 @@ def _judge(
             )
         residual, term = in_units(exact - v_mean[None, :] - out, unit, valid), in_units(finite(term), unit, valid)
         varying = in_units(exact - centre[None, :], unit, valid)
-        r_r, r_t = r_r + tl.sum(residual * residual, 0), r_t + tl.sum(residual * term, 0)
-        t_t, size = t_t + tl.sum(term * term, 0), size + tl.sum(varying * varying, 0)
-        counted += tl.sum(valid.to(tl.float32), 0)
-    along, length = tl.sum(r_t, 0), tl.sum(t_t, 0)
+        r_r, r_t = r_r + residual * residual, r_t + residual * term
+        t_t, size = t_t + term * term, size + varying * varying
+        counted += valid.to(tl.float32)
+    along, length = tl.sum(r_t), tl.sum(t_t)
     gain = tl.minimum(tl.where(along > 0, along / tl.maximum(length, SMALLEST), 0.0), MOST_GAIN)
-    error = relative_error(tl.sum(r_r, 0) - gain * (2 * along - gain * length), tl.sum(size, 0), tl.sum(counted, 0))
+    error = relative_error(tl.sum(r_r) - gain * (2 * along - gain * length), tl.sum(size), tl.sum(counted))
 
     next_round = -1
     if (limit > 0) & ~(error <= limit) & (count < key_blocks):

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.operands import BlockTables, Lookup, cdiv, index_mask
-from .launch import launch
-from .replay import scratch
+from ...device.ladder import hardware_of
+from ...spec.operands import BlockTables, Lookup, cdiv, index_mask
+from ..launch import launch
+from ..replay import scratch
 
 TILE, STEP, CHUNK = tl.constexpr(64), tl.constexpr(32), tl.constexpr(512)
 LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
@@ -33,6 +34,7 @@ def block_products(a: Tensor, b: Tensor) -> Tensor:
     launch(
         _block_products, batch * heads * cdiv(rows, TILE.value) * cdiv(columns, TILE.value),
         a, b, out, heads // b.shape[1], rows, columns, HEAD_DIM=head_dim, num_stages=1,
+        PRECISION="ieee" if hardware_of(a.device).amd else "tf32x3",
     )  # fmt: skip
     return out
 
@@ -68,7 +70,7 @@ def select_round(
 
 
 @triton.jit(do_not_specialize=["gqa_group", "rows", "columns"])
-def _block_products(A, B, Out, gqa_group, rows, columns, HEAD_DIM: tl.constexpr):
+def _block_products(A, B, Out, gqa_group, rows, columns, HEAD_DIM: tl.constexpr, PRECISION: tl.constexpr):
     across, down = tl.cdiv(columns, TILE), tl.cdiv(rows, TILE)
     batch_head = (tl.program_id(0) // across // down).to(tl.int64)
     row = (tl.program_id(0) // across % down * TILE + tl.arange(0, TILE))[:, None]
@@ -80,7 +82,7 @@ def _block_products(A, B, Out, gqa_group, rows, columns, HEAD_DIM: tl.constexpr)
         b_places = (batch_head // gqa_group * columns + column) * HEAD_DIM + channel[:, None]
         a = tl.load(A + a_places, (row < rows) & (channel < HEAD_DIM)[None, :], other=0.0)
         b = tl.load(B + b_places, (column < columns) & (channel < HEAD_DIM)[:, None], other=0.0)
-        acc = tl.dot(a, b, acc, input_precision="ieee")
+        acc = tl.dot(a, b, acc, input_precision=PRECISION)
     tl.store(Out + (batch_head * rows + row) * columns + column, acc, (row < rows) & (column < columns))
 
 

@@ -4,16 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import MASS_ROWS
-from ..spec.kernel_config import KernelConfig
-from ..spec.operands import Keys, Operands, cdiv
-from .addressing import finite
-from .kv import block_scale, column_bias, formats, kv_arguments, kv_offsets, load_tile, tile_logits
-from .launch import Launch, launch_on_ladder
-from .products import product, row_sums
-from .queries import as_operand, load_queries, q_arguments, tokens_at
-from .replay import scratch
-from .softmax import UNSET
+from ...spec.constants import MASS_ROWS
+from ...spec.kernel_config import KernelConfig
+from ...spec.operands import Keys, Operands, cdiv
+from ..addressing import finite
+from ..kv import block_scale, column_bias, formats, kv_arguments, kv_offsets, load_tile, tile_logits
+from ..launch import Launch, launch_on_ladder
+from ..products import product, row_sums
+from ..queries import as_operand, load_queries, q_arguments, tokens_at
+from ..replay import scratch
+from ..softmax import UNSET
 
 HEADROOM = tl.constexpr(15.0)  # masses are summed from float16, so they fill its range
 

@@ -1,0 +1,1 @@
+"""The kernels that order a head's tokens."""
