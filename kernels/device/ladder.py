@@ -125,9 +125,10 @@ def _geforce_configs(shape: Shape) -> list[KernelConfig]:
     return [KernelConfig(*shape.block_size, warps, stages) for warps, stages in GEFORCE_CONFIGS[shape.block_size]]
 
 
-def loads_with_tma(hardware: Hardware, keys: torch.dtype) -> bool:
+def loads_with_tma(hardware: Hardware, shape: Shape) -> bool:
     """On the GeForce proxy most INT8 calls are faster through pointers, and sm_120's loop is a fifth shorter."""
-    return hardware.tma and (hardware.warpgroups or keys != torch.int8)
+    by_pointers = shape.pv == torch.int8 or (shape.qk == torch.int8 and not hardware.warpgroups)
+    return hardware.tma and shape.work == "attend" and not by_pointers
 
 
 def launch_first_fit(

@@ -13,8 +13,8 @@ import triton.language as tl
 
 from ..spec.operands import Operands
 from ..spec.precision import FP8
-from .kv import block_scale, column_bias, load_tile, load_values, score_tile, tile_logits
-from .products import MAGIC, ONES, as_8bit_operand, product, product_plus_magic, row_sums
+from .kv import block_scale, column_bias, load_tile, load_transposed, load_values, score_tile, tile_logits
+from .products import MAGIC, as_8bit_operand, product, product_plus_magic, row_sums
 from .softmax import FP8_P_MAX, INT8_P_MAX, UNSET, Softmax, add_8bit_tile, add_tile
 
 INT8_HEADROOM, FP8_HEADROOM = (tl.constexpr(math.log2(largest.value)) for largest in (INT8_P_MAX, FP8_P_MAX))
@@ -79,13 +79,16 @@ def _int8_tiles(
     Rows are summed before rounding, so a weight that rounds to zero goes to the mean of v, which was taken off. Sums of
     the rounded weights would give it to the nearest keys, which sharpens every row and costs a clip 5 dB.
     """
-    acc, excess = state.acc, tl.zeros_like(state.row_sum)
-    sums, rounded_sums = tl.zeros([q.shape[0], 4], tl.float32), tl.zeros([q.shape[0], ONES], tl.int32)
+    ROWS: tl.constexpr = q.shape[0]
+    HALF: tl.constexpr = q.shape[1] // 2
+    low, high = state.acc.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()  # half of P.V at a time needs fewer registers
+    sums, excess, largest_scale = tl.zeros([ROWS, 8], tl.float32), tl.zeros([ROWS], tl.float32), 0.0
     for index in tl.range(first, stop, num_stages=STAGES):
         start = _tile_start(Lut, index, BLOCK_K, TILE_K)
         if kv.Bias is None:
             k = load_tile(kv.K, kv.k_strides, at, start, TILE_K, WIDTH=q.shape[1], MASKED=False)
-            qk, scale = product_plus_magic(q, k.T), q_scale * block_scale(kv.KScale, at, start, BLOCK_K)
+            k_scale = block_scale(kv.KScale, at, start, BLOCK_K)
+            qk, scale, largest_scale = product_plus_magic(q, k.T), q_scale * k_scale, tl.maximum(largest_scale, k_scale)
             top = tl.fma(tl.max(qk, 1) + 2, scale, -INT8_HEADROOM)  # 2 outweighs its rounding, so p stays below 128
             p = tl.exp2(tl.fma(qk, scale[:, None], -top[:, None]))  # [TILE_Q, TILE_K]
             tile_shift = tl.fma(scale, -MAGIC, top)  # [TILE_Q]
@@ -93,19 +96,18 @@ def _int8_tiles(
             logits, tile_max = tile_logits(q, q_scale, kv, at, start, BLOCK_K, TILE_K, "float32", MASKED=False)
             tile_shift = tl.maximum(tile_max, UNSET) - INT8_HEADROOM
             p = tl.exp2(logits - tile_shift[:, None])
-        p8 = as_8bit_operand(p, tl.int8)
         weight = tl.exp2(tile_shift - (state.row_max - _row_bias(row_mask, start, BLOCK_K)))
-        v_weight = weight * block_scale(kv.VScale, at, start, BLOCK_K)
-        v = load_values(kv, at, start, BLOCK_K, TILE_K, WIDTH=q.shape[1], MASKED=False)  # [TILE_K, WIDTH]
-        acc = tl.fma(product_plus_magic(p8, v), v_weight[:, None], acc)
-        excess = tl.fma(v_weight, MAGIC, excess)
-        by_thread = tl.sum(tl.sum(p.reshape(q.shape[0], TILE_K // 8, 4, 2), 1), 2)  # four threads share a row
-        sums = tl.fma(by_thread, weight[:, None], sums)
-        rounded_sums = tl.dot(p8, tl.full([TILE_K, ONES], 1, tl.int8), rounded_sums, out_dtype=tl.int32)  # see row_sums
-    # With a huge scale every weight rounds to zero. Such a row must be redone, unless it had no weight at all.
-    total = tl.sum(sums, 1)
-    total = tl.where((total > 0) & (tl.max(rounded_sums, 1) == 0), float("inf"), total)
-    return Softmax(acc - excess[:, None], state.row_sum + total, state.row_max)
+        sums = tl.fma(tl.sum(p.reshape(ROWS, TILE_K // 8, 8), 1), weight[:, None], sums)  # within each thread
+        p8, weight = as_8bit_operand(p, tl.int8), weight * block_scale(kv.VScale, at, start, BLOCK_K)
+        v = load_transposed(kv, at, start, 0, BLOCK_K, TILE_K, 2 * HALF, HALF)  # [TILE_K, HALF]
+        low = tl.fma(product_plus_magic(p8, v), weight[:, None], low)
+        v = load_transposed(kv, at, start, HALF, BLOCK_K, TILE_K, 2 * HALF, HALF)
+        high = tl.fma(product_plus_magic(p8, v), weight[:, None], high)
+        excess = tl.fma(weight, MAGIC, excess)
+    acc = tl.join(low, high).permute(0, 2, 1).reshape(ROWS, 2 * HALF) - excess[:, None]
+    # With so large a scale, the margin above takes much of p's range: such a row must be redone.
+    total = tl.where(q_scale * largest_scale > 0.25, float("inf"), tl.sum(sums, 1))
+    return Softmax(acc, state.row_sum + total, state.row_max)
 
 
 @triton.jit

@@ -112,16 +112,26 @@ def load_tile(X, strides, at, start, TILE_K: tl.constexpr, WIDTH: tl.constexpr, 
 
 @triton.jit
 def load_values(kv, at, start, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, WIDTH: tl.constexpr, MASKED: tl.constexpr):
-    """[TILE_K, WIDTH]. An 8-bit product needs its summed axis contiguous, so blocks of such values lie transposed."""
-    first_row, first_column = start // BLOCK_K * WIDTH, 0 if TILE_K == BLOCK_K else start % BLOCK_K
+    """[TILE_K, WIDTH]."""
     if kv.VScale is None:
         tile = load_tile(kv.V, kv.v_strides, at, start, TILE_K, WIDTH, MASKED)
-    elif kv.v_strides is None:
-        tile = kv.V.load([at.batch, at.kv_head, first_row, first_column]).reshape(WIDTH, TILE_K).T
+    else:
+        tile = load_transposed(kv, at, start, 0, BLOCK_K, TILE_K, WIDTH, CHANNELS=WIDTH)
+    return tile
+
+
+@triton.jit
+def load_transposed(
+    kv, at, start, channel, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, WIDTH: tl.constexpr, CHANNELS: tl.constexpr
+):
+    """[TILE_K, CHANNELS] of 8-bit values. Their product needs its summed axis contiguous, so blocks lie transposed."""
+    first_row, first_column = start // BLOCK_K * WIDTH + channel, 0 if TILE_K == BLOCK_K else start % BLOCK_K
+    if kv.v_strides is None:
+        tile = kv.V.load([at.batch, at.kv_head, first_row, first_column]).reshape(CHANNELS, TILE_K).T
     else:
         first = head_start(kv.V, kv.v_strides, at.batch, at.kv_head) + tl.cast(first_row, tl.int64) * BLOCK_K
         first += tl.multiple_of(first_column, TILE_K)
-        tile = tl.load(first + (tl.arange(0, WIDTH)[:, None] * BLOCK_K + tl.arange(0, TILE_K)[None, :])).T
+        tile = tl.load(first + (tl.arange(0, CHANNELS)[:, None] * BLOCK_K + tl.arange(0, TILE_K)[None, :])).T
     return tile
 
 

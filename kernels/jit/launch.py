@@ -49,7 +49,8 @@ def launch(kernel: JITFunction, programs: int, *arguments, **options) -> None:
 def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Arguments, work: Work) -> KernelConfig:
     (k, v, bias), device = operands.keys, operands.q.values.device
     hardware = hardware_of(device)
-    tma = work == "attend" and loads_with_tma(hardware, k.dtype)
+    shape = Shape(operands.block_size, k.values.shape[3], k.dtype, v.dtype, operands.lookup is not None, work)
+    tma = loads_with_tma(hardware, shape)
 
     def configured(config: KernelConfig) -> Launch:
         programs, values, constexprs = arguments(config, tma)
@@ -68,7 +69,6 @@ def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Argumen
             return False
         return True
 
-    shape = Shape(operands.block_size, k.values.shape[3], k.dtype, v.dtype, operands.lookup is not None, work)
     if (compiling := precompiled.get()) is not None:  # the first config nearly always fits
         first = configs(hardware, shape)[0]
         compiling.append((kernel, _compile(kernel, configured(first))))
