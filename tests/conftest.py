@@ -1,5 +1,6 @@
 """Imports the repository's root as `winnow_attention`, and decides which tests run on this machine."""
 
+import contextlib
 import gc
 import importlib
 import importlib.util
@@ -38,6 +39,18 @@ def nothing_remembered(monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow, exhaustive tests")
+    parser.addoption("--geforce", action="store_true", help="hold a Hopper GPU to a GeForce card's instructions")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def geforce_if_asked(pytestconfig):
+    from winnow_attention.kernels.device.ladder import geforce_proxy
+
+    with contextlib.ExitStack() as stack:
+        if pytestconfig.getoption("--geforce"):
+            stack.enter_context(mock.patch.dict(os.environ, DISABLE_MMA_V3="1"))
+            stack.enter_context(geforce_proxy())
+        yield
 
 
 def pytest_collection_modifyitems(config, items):

@@ -7,8 +7,15 @@ import torch
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 PRECISIONS = ("16-bit", "int8", "fp8")  # the node's
+MODES = (*PRECISIONS, "int8-full")  # and what its auto is on a GeForce card
 DTYPES = (torch.float16, torch.bfloat16) if GPU else (torch.float16,)  # the interpreter misreads bfloat16
-TOLERANCE = {"16-bit": 0.005, "int8": 0.02, "fp8": 0.07, "fp8-qk": 0.05}  # relative error on Gaussian input
+TOLERANCE = {
+    "16-bit": 0.005,
+    "int8": 0.02,
+    "int8-full": 0.025,
+    "fp8": 0.07,
+    "fp8-qk": 0.05,
+}  # relative error on Gaussian input
 
 
 def gaussian(*shape, seed=0, dtype=torch.float16, device=DEVICE):

@@ -84,7 +84,18 @@ def _compare(call: Call, recovery: Recovery) -> Comparison:
     # The second run replays the first's launches, as every later call will. Keeping the first gives it other memory.
     results = [recovery.run_with_retry(attend.run, example) for _ in range(2)]
     error = _largest_error(results[-1], example)
+    if example.sparsity is not None and example.sparsity.needs_plan:
+        error = max(_tail_mismatch(example, recovery), error, key=lambda x: math.inf if math.isnan(x) else x)
     return Comparison(call.q.device, call.mode.name, call.block_size is not None, error)
+
+
+def _tail_mismatch(example: Call, recovery: Recovery) -> float:
+    """A tail has no exact answer. But the guard works it out too, on other kernels, and both must find one error."""
+    assert example.sparsity is not None
+    sparsity = replace(example.sparsity, density=0.3, error_limit=0)
+    stats = recovery.run_with_retry(attend.run, replace(example, sparsity=sparsity)).stats
+    assert stats is not None and stats.error is not None and stats.expected_error is not None
+    return float((stats.error - stats.expected_error)[0, 0].abs())
 
 
 def _example_like(call: Call) -> Call:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from numerics import GPU
 
+from winnow_attention.kernels.spec.kernel_config import KernelConfig
+
 
 @pytest.fixture
 def poisoned(monkeypatch):
@@ -24,14 +26,29 @@ def poisoned(monkeypatch):
 def kernels(monkeypatch, poisoned):
     """The configs on which the main loop was launched. The test fails if there are none, or if anything else ran."""
     pytest.importorskip("triton")
-    from winnow_attention.kernels import reference
-    from winnow_attention.kernels.jit import launch
+    from winnow_attention.kernels import jit, reference
+    from winnow_attention.kernels.jit import replay
     from winnow_attention.kernels.library import eager
+    from winnow_attention.kernels.pipeline import attend
 
-    launched, launch_first_fit = [], launch.launch_first_fit
+    launched, run_chunk = [], attend._run_chunk
+
+    def noting(work):
+        """A chunk of heads runs anew, or is replayed."""
+
+        def noted(*args):
+            before, result = len(launched), work(*args)
+            if isinstance(result, KernelConfig) and len(launched) == before and jit.launch.precompiled.get() is None:
+                launched.append(result)
+            return result
+
+        return noted
+
     if not GPU:
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(launch, "launch_first_fit", lambda *args: launched.append(launch_first_fit(*args)))
+    monkeypatch.setattr(replay, "descriptions", {})
+    monkeypatch.setattr(attend, "_run_chunk", noting(run_chunk))
+    monkeypatch.setattr(jit, "replayed", noting(jit.replayed))
     monkeypatch.setattr(eager, "run_in_pytorch", lambda call: pytest.fail("the call ran in PyTorch"))
     monkeypatch.setattr(reference, "attend", lambda *args: pytest.fail("the call ran on the reference"))
     yield launched

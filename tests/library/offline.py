@@ -109,7 +109,8 @@ def usage(kernel):
         (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
         said = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", said).groups()
-    return {"registers": int(registers), "spilled": int(spilled)}
+    products = sorted(set(re.findall(r"\b(?:wg)?mma\.\S+", kernel.asm["ptx"])))
+    return {"registers": int(registers), "spilled": int(spilled), "products": products}
 
 
 def main(arch, cases):

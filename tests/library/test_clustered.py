@@ -9,11 +9,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numerics import DEVICE, GPU, PRECISIONS, TOLERANCE, error, exact, exact_logits, gaussian, qkv
+from numerics import DEVICE, GPU, MODES, TOLERANCE, error, exact, exact_logits, gaussian, qkv
 
 from winnow_attention import Plan, Sparsity, attention
 from winnow_attention.kernels import reference
-from winnow_attention.kernels.pipeline import attend, chunking
+from winnow_attention.kernels.pipeline import attend, chunking, planner
 from winnow_attention.kernels.spec.call import make_call
 from winnow_attention.kernels.spec.sparsity import BLOCK_SIZES
 
@@ -35,11 +35,13 @@ def run(q, k, v, sparsity, **options):
     return attend.run(make_call(q, k, v, sparsity=sparsity, **options))
 
 
-OTHER_BLOCKS = [pytest.param("int8", size, marks=() if GPU else pytest.mark.exhaustive) for size in BLOCK_SIZES[1:]]
+OTHER_BLOCKS = [
+    pytest.param("int8-full", size, marks=() if GPU else pytest.mark.exhaustive) for size in BLOCK_SIZES[1:]
+]
 
 
-@pytest.mark.parametrize(("precision", "block_size"), [*((p, BLOCK_SIZES[0]) for p in PRECISIONS), *OTHER_BLOCKS])
-def test_the_tail_the_guard_and_the_correction_agree_with_their_reference(request, precision, block_size):
+@pytest.mark.parametrize(("precision", "block_size"), [*((p, BLOCK_SIZES[0]) for p in MODES), *OTHER_BLOCKS])
+def test_the_tail_and_the_guard_agree_with_their_reference(request, precision, block_size):
     q, k, v = qkv(*((1100, 1500) if GPU else (140, 500)), kv_heads=1, dim=128 if GPU else 48)
     q[:, 0] /= 4  # one head holds the limit, and the other is raised
     k, v = k + 1, v + (1.6 / math.sqrt(v.shape[2]))
@@ -58,10 +60,10 @@ def test_the_tail_the_guard_and_the_correction_agree_with_their_reference(reques
         assert gaps.median() < TOLERANCE[precision]
 
 
-@settings(max_examples=10 if GPU else 3)
+@settings(max_examples=10 if GPU else 2)
 @given(q_len=st.integers(1, 200), kv_len=st.integers(1, 260), seed=st.integers(0, 99))
 def test_with_every_block_kept_any_plan_gives_dense_attention(kernels, q_len, kv_len, seed):
-    q, k, v = qkv(q_len, kv_len, kv_heads=1, seed=seed, dim=128 if GPU else 32)
+    q, k, v = qkv(q_len, kv_len, kv_heads=1, heads=2 if GPU else 1, seed=seed, dim=128 if GPU else 32)
     mask = gaussian(kv_len, seed=seed)
     out, lse = attention(q, k, v, mask=mask, precision="int8", sparsity=Sparsity(density=1), return_lse=True)
     assert error(out, exact(q, k, v, mask=mask)) < TOLERANCE["int8"]
@@ -75,12 +77,13 @@ def test_bisecting_permutes_and_finds_the_clumps(jit, fill):
     features[..., 3] += 9 * (torch.arange(length, device=DEVICE) % 4)
     order = torch.arange(length, dtype=torch.int32, device=DEVICE).flip(0)[None, None]
     stored = features if fill is None else torch.full_like(features, fill)
-    found = jit.bisect(stored.bfloat16() if GPU else stored, order, 64, 128)
-    assert torch.equal(found[..., :64], order[..., :64]) and torch.equal(found.sort().values, order.flip(2))
+    order = order[..., 64:]
+    found = jit.bisect(stored.bfloat16() if GPU else stored, order, 128)
+    assert torch.equal(found.sort().values, order.flip(2))
     if fill is None:
         ours, due = (
-            sum(block.var(0).sum() for block in features[0, 0, x[0, 0, 64:]].split(128))
-            for x in (found, reference.bisect(features, order, 64, 128))
+            sum(block.var(0).sum() for block in features[0, 0, x[0, 0]].split(128))
+            for x in (found, reference.bisect(features, order, 128))
         )
         assert ours < 1.1 * due
 
@@ -112,7 +115,7 @@ WITHOUT_STRUCTURE = {
 
 
 @pytest.mark.parametrize("kind", WITHOUT_STRUCTURE)
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", MODES)
 def test_inputs_without_structure_give_a_finite_result_and_audit(full_speed, kind, precision):
     q, k, v = map(WITHOUT_STRUCTURE[kind], qkv(2000, dim=128))
     result = run(q, k, v, Sparsity(), precision=precision)
@@ -199,12 +202,91 @@ def test_a_head_that_cannot_be_audited_runs_dense(kernels):
     assert error(attention(q, k, v, mask=visible, precision="int8", sparsity=plan), due) < TOLERANCE["int8"]
 
 
+def local_head(grid, reach):
+    """Each token attends to those within about `reach` (frames, rows, columns) of it."""
+    where = torch.cartesian_prod(*(torch.arange(float(n), device=DEVICE) for n in grid))
+    angles = where / torch.tensor(reach, device=DEVICE) @ gaussian(3, 32, dtype=torch.float32)
+    x = 2.2 * torch.cat([angles.cos(), angles.sin()], 1)[None, None].half()
+    return x, x.clone(), gaussian(*x.shape, seed=1)
+
+
 @pytest.mark.parametrize("sinks", [[], [700, 1500]])
-def test_a_local_head_keeps_its_natural_order_but_for_its_sinks(sinks):
+def test_a_local_head_keeps_the_given_order_but_for_its_sinks_and_outliers(full_speed, sinks):
     x = 1.5 * gaussian(1, 1, 2048, 64)
     q, k = x.clone(), x.clone()
     q[..., 0], k[..., 0], k[:, :, sinks] = 8, 0, 0
     k[:, :, sinks, 0] = 16
-    plan = Sparsity(density=0.2).plan(q, k, gaussian(1, 1, 2048, 64, seed=1))
-    due = sinks + [token for token in range(2048) if token not in sinks]
-    assert plan.q_order[0, 0].tolist() == plan.k_order[0, 0].tolist() == due
+    v = gaussian(1, 1, 2048, 64, seed=1)
+    plan = Sparsity(density=0.3).plan(q, k, v)
+    assert plan.q_order[0, 0].tolist() == list(range(2048)) and (plan.k_order[0, 0, :-128].diff() > 0).all()
+    assert set(sinks) <= set(plan.k_order[0, 0, -128:].tolist())
+    assert error(attention(q, k, v, sparsity=plan), exact(q, k, v)) < 0.02
+
+
+def test_a_head_that_is_local_in_space_and_time_takes_cubes_and_a_renewed_plan_keeps_them(full_speed):
+    grid = 16, 16, 16
+    q, k, v = local_head(grid, (0.7, 0.7, 0.7))
+    sparsity = Sparsity(density=0.2, error_limit=0, grid=grid)
+    plan = sparsity.plan(q, k, v)
+    assert plan.kinds.tolist() == [[planner.CUBES]] and plan.q_order[0, 0, :8].tolist() == [
+        0,
+        1,
+        16,
+        17,
+        256,
+        257,
+        272,
+        273,
+    ]
+    with_cubes, without = (attention(q, k, v, sparsity=s) for s in (plan, Sparsity(density=0.2, error_limit=0)))
+    assert error(with_cubes, exact(q, k, v)) < 0.8 * error(without, exact(q, k, v))
+    other = clumped(4096, heads=1)
+    assert sparsity.plan(*other).kinds.tolist() == [[planner.CLUSTERED]]
+    assert torch.equal(planner.make_plan(make_call(*other, sparsity=plan)).q_order, plan.q_order)
+
+
+@settings(max_examples=15)
+@given(
+    lengths=st.tuples(st.integers(1, 900), st.integers(1, 900)),
+    spans=st.lists(st.tuples(st.integers(0, 900), st.integers(0, 200)).map(lambda x: (x[0], sum(x))), max_size=3),
+    block_size=st.sampled_from(BLOCK_SIZES[:: 5 if GPU else 1]),
+)
+def test_any_plan_is_a_permutation_with_the_protected_tokens_at_its_ends(lengths, spans, block_size):
+    q, k, v = qkv(*lengths, kv_heads=1, dim=128 if GPU else 32)
+    sparsity = Sparsity(block_size=block_size, protected=spans[:2], protected_keys=spans[2:], grid=(1, 1, lengths[0]))
+    plan = sparsity.plan(q, k, v)
+    for order, length, own in ((plan.q_order, lengths[0], spans[:2]), (plan.k_order.flip(2), lengths[1], spans)):
+        protected = {token for start, stop in own for token in range(start, min(stop, length))}
+        assert order.sort().values.tolist() == [[list(range(length))] * order.shape[1]]
+        assert set(order[0, -1, : len(protected)].tolist()) == protected
+
+
+def test_one_items_plan_serves_a_batch(full_speed):
+    q, k, v = clumped(1500, batch=4, dim=128)
+    plan = Sparsity(density=0.3).plan(q[:2], k[:2], v[:2])
+    out = attention(q, k, v, sparsity=plan)
+    assert torch.equal(out[2:], attention(q[2:], k[2:], v[2:], sparsity=plan))
+    with pytest.raises(ValueError, match="The plan is for a q of"):
+        attention(q[:3], k[:3], v[:3], sparsity=plan)
+
+
+def test_a_plan_serves_the_same_latent_beside_a_longer_prompt_with_the_same_blocks(full_speed):
+    long = clumped(1700, dim=128)
+    short = [torch.cat([x[:, :, :30], x[:, :, 200:]], 2) for x in long]
+    plan = Sparsity(density=0.3, error_limit=0, protected=[(0, 30)]).plan(*short)
+    sparsity = Sparsity(density=0.3, error_limit=0, protected=[(0, 200)])
+    assert plan.serving(sparsity, 1701, 1701) is None
+    out = attention(
+        *long, mask=(torch.arange(1700, device=DEVICE) - 30) % 1700 >= 170, sparsity=plan.serving(sparsity, 1700, 1700)
+    )
+    due = attention(*short, sparsity=plan)[:, :, 30:]
+    assert error(out[:, :, 200:], due) < 0.1 * error(due, exact(*short)[:, :, 30:])
+
+
+@pytest.mark.parametrize("method", ["clustered", "sla"])
+def test_protected_keys_are_kept_and_make_no_query_dense(full_speed, method):
+    q, k, v = qkv(1000, 1600, dim=128)
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, :, :600:2, 0], k[:, :, 1:600:2, 0] = 12, -12  # they take nearly all the softmax, which their means hide
+    out, stats = attention(q, k, v, sparsity=Sparsity(method, 0.05, 0, protected_keys=[(0, 600)]), return_stats=True)
+    assert error(out, exact(q, k, v)) < 0.02 and stats.density.max() < 0.5

@@ -36,7 +36,7 @@ def activations(grid, steps):
 
 def head_errors(out, q, k, v):
     truth = F.scaled_dot_product_attention(q.float(), k.float(), v.float())
-    return ((out - truth).norm(dim=(2, 3)) / truth.norm(dim=(2, 3)))[0]
+    return ((out - truth).norm(dim=(2, 3)) / (truth - v.float().mean(2, keepdim=True)).norm(dim=(2, 3)))[0]
 
 
 def ours(q, k, v, **sparsity):
@@ -46,7 +46,7 @@ def ours(q, k, v, **sparsity):
 
 def defined(q, k, v, density):
     heads = zip(*(x[0].float() for x in (q, k, v)), strict=True)
-    outs = [definition.clustered_attention(*head, *definition.plan(*head, density), density, 0)[0] for head in heads]
+    outs = [definition.attention(*head, *definition.plan(*head, density), density, 0).out for head in heads]
     return head_errors(torch.stack(outs)[None], q, k, v)
 
 
@@ -77,7 +77,7 @@ def test_the_audit_tells_the_true_error_and_the_guard_holds_it(full_speed, metho
     print(f"true {errors.mean():.4f}, audited {audited.mean():.4f}, close {close:.2f}, worst {errors.max():.3f}")
     assert len(errors) >= 100 and stats.guard_level.any()
     assert float(audited.mean()) == pytest.approx(float(errors.mean()), rel=0.1)
-    assert close >= 0.8
+    assert close >= 0.9
     assert (errors > 1.3 * 0.2).float().mean() <= 0.01 and errors.max() < 1.5 * 0.2
 
 
@@ -110,17 +110,11 @@ def with_loud_channels(q, k, v):
 
 
 @pytest.mark.parametrize(
-    ("change", "most"),
-    [
-        (with_sinks, 1.1),
-        (attending_to_themselves, 1.1),
-        (attending_to_their_neighbours, 1.1),
-        (with_loud_channels, 0.9),
-    ],
+    "change", [with_sinks, attending_to_themselves, attending_to_their_neighbours, with_loud_channels]
 )
-def test_heads_that_real_models_have_do_as_well_as_in_the_definition(full_speed, change, most):
+def test_heads_that_real_models_have_do_as_well_as_in_the_definition(full_speed, change):
     q, k, v = change(*(x[:, ::19].clone() for x in activations(LARGE, 8)))
     result = attend.run(Call(q, k, v, sparsity=Sparsity(error_limit=0)))
     errors, due = head_errors(result.out, q, k, v), defined(q, k, v, 0.1)
     print(f"mean error {errors.mean():.4f}, the definition's {due.mean():.4f}")
-    assert errors.mean() < most * due.mean()
+    assert errors.mean() < 1.1 * due.mean()

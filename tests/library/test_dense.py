@@ -7,13 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numerics import DEVICE, DTYPES, GPU, PRECISIONS, TOLERANCE, error, exact, exact_logits, gaussian, qkv
+from numerics import DEVICE, DTYPES, GPU, MODES, TOLERANCE, error, exact, exact_logits, gaussian, qkv
 
 from winnow_attention import attention
 from winnow_attention.kernels.device import ladder
 from winnow_attention.kernels.pipeline import chunking
 
-each_precision = pytest.mark.parametrize("precision", PRECISIONS)
+each_precision = pytest.mark.parametrize("precision", MODES)
 
 
 @each_precision
@@ -54,7 +54,7 @@ def test_strides_change_nothing_and_inputs_stay_unwritten(kernels, precision, la
 @each_precision
 @pytest.mark.parametrize(
     ("warpgroups", "tma", "through_tma"),
-    [(False, False, ()), (True, False, ()), (False, True, ("16-bit", "fp8")), (True, True, PRECISIONS)],
+    [(False, False, ()), (True, False, ()), (False, True, ("16-bit", "fp8")), (True, True, ("16-bit", "int8", "fp8"))],
     ids=["RTX 40", "Hopper without TMA", "RTX 50", "Hopper"],
 )
 def test_pointers_and_tma_both_stop_at_the_last_key(kernels, monkeypatch, precision, warpgroups, tma, through_tma):

@@ -6,9 +6,11 @@ import pytest
 import torch
 from numerics import DEVICE, DTYPES, GPU, TOLERANCE, error, exact, exact_logits, qkv
 
-from winnow_attention import attention, block_sparse_attention
+from winnow_attention import Sparsity, attention, block_sparse_attention
+from winnow_attention.kernels.pipeline.orders import natural_plan
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+each_int8 = pytest.mark.parametrize("precision", ["int8", "int8-full"])
 each_gap = pytest.mark.parametrize("gap", [-300, -190, -70, -40, 40, 300])
 
 
@@ -25,27 +27,30 @@ def first_half(q):
 
 
 @pytest.mark.skipif(GPU, reason="only the interpreter shows what a kernel decides")
-@pytest.mark.parametrize("table", [False, True], ids=["dense", "table"])
-def test_ordinary_rows_are_not_redone(kernels, monkeypatch, table):
+@pytest.mark.parametrize("blocks", ["all", "table", "clustered"])
+@each_int8
+def test_ordinary_rows_are_not_redone(kernels, monkeypatch, blocks, precision):
     """Redoing a row gives the same result in twice the time, so no comparison of results can see it."""
     main_loop = importlib.import_module("winnow_attention.kernels.jit.attend")
     no_overflow, answers = main_loop.no_overflow, []
 
-    def watched(state):
-        ok = no_overflow(state)
+    def watched(state, least):
+        ok = no_overflow(state, least)
         answers.append(bool(ok))
         return ok
 
     monkeypatch.setattr(main_loop, "no_overflow", watched)
     q, k, v = qkv(128, 512)
-    if table:
-        block_sparse_attention(q, k, v, first_half(q), precision="int8")
+    if blocks == "table":
+        block_sparse_attention(q, k, v, first_half(q), precision=precision)
     else:
-        attention(q, k, v, precision="int8")
+        q, k, v = q[:, :1], k[:, :1, :500], v[:, :1, :500]
+        plan = natural_plan(Sparsity(density=0.5, error_limit=0), q, k) if blocks == "clustered" else None
+        attention(q, k, v, precision=precision, sparsity=plan)
     assert answers and all(answers)
 
 
-@pytest.mark.parametrize("precision", ["16-bit", "int8"])
+@pytest.mark.parametrize("precision", ["16-bit", "int8", "int8-full", "fp8"])
 @each_dtype
 @pytest.mark.parametrize("jump", [5, 11, 40])
 def test_a_late_key_far_above_the_first_tile_does_not_overflow(kernels, precision, dtype, jump):
@@ -73,8 +78,9 @@ def test_keys_far_below_zero_do_not_vanish_when_padding_hides_the_first_tile(ker
 
 @each_dtype
 @each_gap
-def test_a_table_of_keys_far_from_the_mean_key_neither_vanishes_nor_overflows(kernels, dtype, gap):
+@each_int8
+def test_a_table_of_keys_far_from_the_mean_key_neither_vanishes_nor_overflows(kernels, dtype, gap, precision):
     """A table's centred keys are weighed against a logit of zero."""
     q, k, v = with_gap(256, gap, dtype)
-    out = block_sparse_attention(q, k, v, first_half(q), precision="int8")
+    out = block_sparse_attention(q, k, v, first_half(q), precision=precision)
     assert error(out, exact(q, k[:, :, :256], v[:, :, :256])) < 5 * TOLERANCE["int8"]

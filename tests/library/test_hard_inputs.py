@@ -9,12 +9,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numerics import DEVICE, GPU, PRECISIONS, TOLERANCE, error, exact, exact_logits, gaussian, qkv
+from numerics import DEVICE, GPU, MODES, TOLERANCE, error, exact, exact_logits, gaussian, qkv
 
 from winnow_attention import Sparsity, attention, unsupported_reason
+from winnow_attention.kernels import reference
+from winnow_attention.kernels.device.ladder import geforce_proxy
+from winnow_attention.kernels.spec.operands import PackSpec
+from winnow_attention.kernels.spec.precision import FP8, P_MAX, QK_MAX
 from winnow_attention.kernels.spec.sparsity import METHODS
 
-each_precision = pytest.mark.parametrize("precision", PRECISIONS)
+each_precision = pytest.mark.parametrize("precision", MODES)
 LONG, MEDIUM = (4096, 1024) if GPU else (300, 256)
 
 
@@ -41,7 +45,7 @@ def test_bfloat16_values_beyond_float16s_range(full_speed, precision, factor):
     check(q, k, v * factor, precision)
 
 
-@pytest.mark.parametrize(("precision", "most"), [("int8", 0.04), ("fp8", 0.1)])
+@pytest.mark.parametrize(("precision", "most"), [("int8", 0.04), ("int8-full", 0.04), ("fp8", 0.1)])
 @pytest.mark.parametrize("on", ["kernels", "full_speed"])  # the interpreter does not round to FP8, and the reference do
 def test_outlier_channels(request, on, precision, most):
     request.getfixturevalue(on)
@@ -203,3 +207,35 @@ def test_bfloat16_and_sparse_calls_give_finite_results_wherever_float32_does(
 ):
     sparsity = method and Sparsity(method, error_limit=limit)
     check_extremes(sizes, length, dtype, False, scale, precision=precision, sparsity=sparsity)
+
+
+@pytest.mark.parametrize(("precision", "most"), [("int8", 0.04), ("int8-full", 0.04), ("fp8", 0.1)])
+def test_loud_key_channels_that_vary_together(full_speed, precision, most):
+    """As in MiniMax-H3's text. The queries all but cancel them, so their rounding is nearly all that is left."""
+    q, k, v = qkv(1024, dim=128)
+    k[..., :4] += 30 * gaussian(1, 2, 1024, 1, seed=8)
+    q[..., :4] = q[..., :1] * torch.tensor([1, -1, 1, -1], device=DEVICE) / 4 + q[..., :4] / 100
+    assert error(attention(q, k, v, precision=precision), exact(q, k, v)) < most
+
+
+def test_float16_sums_of_fp8_products_do_not_overflow_where_every_operand_is_at_its_largest(kernels):
+    signs = gaussian(1, 1, 1, 256).sign()
+    q, k = signs.expand(1, 1, 16, 256).clone(), torch.cat([signs, -signs], 2).repeat_interleave(128, 2)
+    with geforce_proxy():
+        for precision in ("fp8", "fp8-qk"):
+            check(q / 16, k / 16, 5 * k, precision)
+
+
+def test_the_references_fp8_operands_sum_within_float16():
+    """What an RTX 40 computes: each tile's products summed in float16, at the widest head and the longest tile."""
+    q, k, v = qkv(128, 256, heads=1, dim=256, device="cpu")
+    stats = reference.channel_stats(q, k, v, None, True)
+    packed_k, packed_v, _ = reference.pack(k, v, stats, PackSpec(128, FP8, FP8, rotate=True, centre_v=True))
+    k8, v8 = (x.values[0, 0, :128].float() for x in (packed_k, packed_v))
+    p8 = torch.full((1, 128), P_MAX[FP8])
+    for a, b in ((QK_MAX[FP8] * k8.sign(), k8.T), (p8, v8)):
+        assert (a.abs().amax() * b.abs().amax() * len(b)).half().isfinite()
+        total = torch.zeros(len(a), b.shape[1], dtype=torch.float16)
+        for a_part, b_part in zip(a.split(32, 1), b.split(32), strict=True):  # an instruction adds 32 products
+            total = (total + a_part @ b_part).half()
+        assert error(total, a @ b) < 0.002

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from numerics import DEVICE, DTYPES, PRECISIONS, TOLERANCE, error, exact, qkv
+from numerics import DEVICE, DTYPES, MODES, TOLERANCE, error, exact, qkv
 from processes import compile_offline
 
 from winnow_attention import Sparsity, attention, unsupported_reason
@@ -37,8 +37,7 @@ def refuse_launches(monkeypatch, kernel, count):
 
 def test_a_refused_launch_steps_down_and_the_config_is_remembered(kernels, main_loop, monkeypatch):
     tried = refuse_launches(monkeypatch, main_loop, 2)
-    q, k, v = qkv(150)
-    for _ in range(2):
+    for q, k, v in (qkv(150), qkv(99)):
         assert error(attention(q, k, v), exact(q, k, v)) < TOLERANCE["16-bit"]
     assert len(tried) == 4 and kernels[0] == kernels[1]
 
@@ -57,19 +56,20 @@ def test_when_no_config_fits_pytorch_runs_the_call_and_says_why_once(jit, main_l
 
 
 @pytest.mark.parametrize("config", ladder.LAST_RESORTS, ids=str)
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", MODES)
 def test_a_tile_may_be_a_fraction_of_a_block(kernels, main_loop, monkeypatch, config, precision):
     q, k, v = qkv(50, 200, heads=1)
     options = {"precision": precision, "sparsity": Sparsity("sla", 0.8)}
     whole = attention(q, k, v, **options)
     monkeypatch.setattr(ladder, "_config_cache", {})
+    monkeypatch.setattr("winnow_attention.kernels.jit.replay.descriptions", {})
     monkeypatch.setattr(ladder, "configs", lambda *args: [config])
     assert error(attention(q, k, v, **options), whole) < TOLERANCE[precision] / 2
     assert kernels[-1] == config
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", MODES)
 @pytest.mark.parametrize(("dim", "limit"), [(128, ladder.GEFORCE_SHARED), (256, ladder.GEFORCE_SHARED), (128, 49_152)])
 def test_tiles_follow_the_devices_shared_memory(kernels, main_loop, monkeypatch, precision, dim, limit):
     used, run = [], main_loop.run
@@ -87,14 +87,30 @@ def test_tiles_follow_the_devices_shared_memory(kernels, main_loop, monkeypatch,
     assert 0 < max(used) <= limit
 
 
+FULL_RATE = {  # the instruction that has it
+    **dict.fromkeys(
+        [(86, "int8-full"), (89, "int8-full"), (120, "int8-full")], "m16n8k32.row.col.satfinite.s32.s8.s8.s32"
+    ),
+    (89, "fp8"): "m16n8k32.row.col.f16.e4m3.e4m3.f16",
+    (120, "fp8"): "kind::mxf8f6f4.block_scale",
+}
+
+
+def main_loop_of(compiled):
+    return next(kernel for kernel in compiled if kernel["name"] == "_attend")
+
+
 def check_that_cases_compile_and_fit(arch, cases):
     cases = [case for case in cases if arch >= 89 or "fp8" not in case["precision"]]
     for case, compiled in zip(cases, compile_offline(arch, cases), strict=True):
         assert "_attend" in [kernel["name"] for kernel in compiled], case
         assert max(kernel["shared"] for kernel in compiled) <= ladder.GEFORCE_SHARED, case
         if arch != 90 and case["dim"] == 128 and (case.get("sparsity") or {}).get("block_size", (128, 64)) == (128, 64):
-            main_loop = compiled[-1]  # two programs fit a multiprocessor, as on the proxy where its config was timed
-            assert main_loop["shared"] <= ladder.GEFORCE_SHARED // 2 - 512, case
+            # As many programs fit a multiprocessor's 100 KB as on the proxy, where the configs were timed.
+            programs = 3 if case["precision"] == "int8-full" else 2
+            assert main_loop_of(compiled)["shared"] <= 102_400 // programs // 128 * 128 - 1024, case
+        if (arch, case["precision"]) in FULL_RATE:
+            assert any(FULL_RATE[arch, case["precision"]] in name for name in main_loop_of(compiled)["products"]), case
 
 
 each_architecture = pytest.mark.parametrize("arch", [86, 89, 90, 120])
@@ -104,9 +120,9 @@ each_architecture = pytest.mark.parametrize("arch", [86, 89, 90, 120])
 def test_the_default_block_and_the_largest_case_compile_to_fit_geforce(arch):
     default, largest = ({"method": "sla", "block_size": size} for size in ((128, 64), (128, 128)))
     sizes = [{"dim": 128, "sparsity": default}, {"dim": 256, "sparsity": largest}]
-    cases = [{"precision": p, **size} for p in PRECISIONS for size in sizes]
-    # With pointers and, in fp8, with TMA. The exhaustive test compiles the rest.
-    precisions = {86: ["int8"], 120: ["int8", "fp8"]}.get(arch, [])
+    cases = [{"precision": p, **size} for p in MODES for size in sizes]
+    # The exhaustive test compiles the rest.
+    precisions = {86: ["int8-full"]}.get(arch, [])
     clustered = [{"precision": p, "dim": 128, "sparsity": {}} for p in precisions]
     check_that_cases_compile_and_fit(arch, cases + clustered)
 
@@ -116,7 +132,7 @@ def test_the_default_block_and_the_largest_case_compile_to_fit_geforce(arch):
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_every_block_size_and_head_dim_compiles_to_fit_geforce(arch, dim):
     patterns = [None, *({"method": method, "block_size": size} for method in METHODS for size in BLOCK_SIZES)]
-    cases = [{"precision": p, "dim": dim, "sparsity": sparsity} for p in PRECISIONS for sparsity in patterns]
+    cases = [{"precision": p, "dim": dim, "sparsity": sparsity} for p in MODES for sparsity in patterns]
     check_that_cases_compile_and_fit(arch, [*cases, {"precision": "16-bit", "dim": dim, "dtype": "float16"}])
 
 
@@ -125,7 +141,7 @@ def test_given_scales_compile_and_a_new_window_length_compiles_to_no_new_kernel(
     windows = [{"precision": "16-bit", "dim": 40, "causal": True, "window": n} for n in (96, 0, 1, 16, 17, 128, 4000)]
     given = [{"precision": "fp8-qk", "dim": 64, "quantized": "token"}] if arch >= 89 else []
     compiled = compile_offline(arch, windows + given)
-    assert all(kernels[-1]["name"] == "_attend" for kernels in compiled)
+    assert all(map(main_loop_of, compiled))
     first, *later = ({kernel["hash"] for kernel in kernels} for kernels in compiled[: len(windows)])
     assert set().union(*later) == first
 
@@ -134,7 +150,7 @@ def test_given_scales_compile_and_a_new_window_length_compiles_to_no_new_kernel(
 def test_a_new_prompt_or_resolution_compiles_to_no_new_kernel(masked):
     sizes = [(text, text + image) for image in (14_400, 32_760, 75_600) for text in (*range(1, 260, 15), 256, 512)]
     cases = [
-        {"precision": "int8", "dim": 128, "tokens": tokens, "masked": masked, "sparsity": {"protected": [[0, text]]}}
+        {"precision": "auto", "dim": 128, "tokens": tokens, "masked": masked, "sparsity": {"protected": [[0, text]]}}
         for text, tokens in sizes
     ]
     first, *later = ({kernel["hash"] for kernel in compiled} for compiled in compile_offline(86, cases))

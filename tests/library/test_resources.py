@@ -5,7 +5,7 @@ import gc
 
 import pytest
 import torch
-from numerics import GPU, PRECISIONS, TOLERANCE, error, exact, qkv
+from numerics import GPU, MODES, TOLERANCE, error, exact, qkv
 
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels.device import ladder, support
@@ -33,7 +33,7 @@ def error_at_the_ends(out, q, k, v):
 
 @pytest.mark.gpu
 @pytest.mark.xdist_group("most of the GPU's memory")
-@pytest.mark.parametrize(("precision", "tokens"), [*((p, 111_000) for p in PRECISIONS), ("fp8", 190_000)])
+@pytest.mark.parametrize(("precision", "tokens"), [*((p, 111_000) for p in MODES), ("fp8", 190_000)])
 def test_a_long_clips_first_and_last_rows_match(kernels, precision, tokens):
     q, k, v = fused_qkv(tokens)
     assert error_at_the_ends(attention(q, k, v, precision=precision), q, k, v) < TOLERANCE[precision]
@@ -62,13 +62,14 @@ def test_out_of_memory_runs_fewer_heads_at_a_time_with_the_same_bits(full_speed,
     inputs, options = qkv(700, heads=4, dim=128), {"precision": "int8", "sparsity": Sparsity(), "strict": True}
     expected, run_chunk, heads = attention(*inputs, **options), attend._run_chunk, []
 
-    def one_head_fits(backend, call, chunk, inputs, result):
+    def one_head_fits(backend, call, chunk, inputs, *rest):
         heads.append(inputs.q.shape[1])
         if heads[-1] > 1:
             raise torch.OutOfMemoryError
-        run_chunk(backend, call, chunk, inputs, result)
+        return run_chunk(backend, call, chunk, inputs, *rest)
 
     monkeypatch.setattr(attend, "_run_chunk", one_head_fits)
+    monkeypatch.setattr("winnow_attention.kernels.jit.replay.descriptions", {})
     assert torch.equal(attention(*inputs, **options), expected)
     assert heads[0] == 4 and heads[-4:] == [1, 1, 1, 1]
 
@@ -99,7 +100,7 @@ def test_a_call_fits_a_real_cap_and_ten_calls_leave_nothing(kernels):
         attention(q, k, v, **options)
     assert torch.cuda.memory_allocated() == held
     kernels.clear()
-    with memory_cap(1.8 * q.nbytes):  # the output, and about half of the usual workspace
+    with memory_cap(1.6 * q.nbytes):  # the output, and about half of the usual workspace
         out = attention(q, k, v, **options).cpu()
     assert torch.equal(out, expected) and len(kernels) > launches
 
@@ -122,7 +123,7 @@ def test_limits_and_launches_follow_the_tensors_device(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, exchange)
     monkeypatch.setattr(support, "capability", support.capability.__wrapped__)
     monkeypatch.setattr(ladder, "capability", support.capability)
-    assert ladder._detect.__wrapped__(second) == ladder.Hardware(warpgroups=False, tma=False, shared=101_376)
+    assert ladder._detect.__wrapped__(second) == ladder.GEFORCE
     assert support.has_fp8(torch.device("cuda:0")) and not support.has_fp8(second)
     with pytest.raises(RuntimeError, match="failed"), backend.on_device(second):
         assert current == [1]
@@ -159,7 +160,7 @@ def test_a_cancelled_call_starts_no_further_operation(after):
     assert len(asked) == after + 1
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", MODES)
 @pytest.mark.parametrize("method", [None, *METHODS])
 def test_the_same_call_gives_the_same_bits(full_speed, precision, method):
     inputs = qkv(5000, heads=8, dim=128) if GPU else qkv(400, dim=128)

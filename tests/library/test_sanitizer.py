@@ -18,13 +18,17 @@ from numerics import qkv
 from winnow_attention import Sparsity, attention, quantize_fp8, sink_attention
 from winnow_attention.kernels.device import ladder
 
-LENGTHS = ((1, 1), (129, 65), (257, 1001), (2179, 2179))
+LENGTHS = ((1, 1), (129, 65), (257, 1001), (2178, 2178))
 CALLS = {
     "16-bit": lambda q, k, v: attention(q, k, v, causal=True, return_lse=True, strict=True)[0],
     "fp8": lambda q, k, v: attention(*(x[..., :40] for x in (q, k, v)), precision="fp8", strict=True),
     "quantized": lambda q, k, v: attention(quantize_fp8(q, "head"), quantize_fp8(k), v, strict=True),
     "sink": lambda q, k, v: sink_attention(q, k, v, prefix=(v[:, :, 1:], k[:, :, 1:]), bias=1, window_length=99)[0],
     "sla": lambda q, k, v: attention(q, k, v, sparsity=Sparsity("sla", 0.3, block_size=(32, 32)), strict=True),
+    "int8-full": lambda q, k, v: attention(q, k, v, precision="int8-full", strict=True),
+    "clustered int8-full": lambda q, k, v: attention(
+        q, k, v, precision="int8-full", sparsity=Sparsity(protected=[(1, 9)], grid=(10, 7, 31)), strict=True
+    ),
     "clustered": lambda q, k, v: attention(
         q, k, v, mask=k[:, :1, None, :, 0] > -1, precision="int8", sparsity=Sparsity(protected=[(1, 9)]), strict=True
     ),
@@ -33,7 +37,7 @@ CALLS = {
 
 def main(name):
     here = ladder.hardware_of(torch.device("cuda"))
-    for hardware in (here, here._replace(tma=False)):
+    for hardware in dict.fromkeys([here, here._replace(tma=False)]):
         for lengths in LENGTHS:
             inputs = qkv(*lengths, batch=2, heads=4, kv_heads=2, dim=128, dtype=torch.bfloat16)
             with ladder.override_hardware(hardware):

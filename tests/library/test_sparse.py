@@ -4,12 +4,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numerics import DEVICE, DTYPES, GPU, PRECISIONS, TOLERANCE, error, exact, gaussian, qkv, token_mask
+from numerics import DEVICE, DTYPES, GPU, MODES, TOLERANCE, error, exact, gaussian, qkv, token_mask
 
 from winnow_attention import Sparsity, attention, block_sparse_attention
 from winnow_attention.kernels.spec.sparsity import BLOCK_SIZES
 
-each_precision = pytest.mark.parametrize("precision", PRECISIONS)
+each_precision = pytest.mark.parametrize("precision", MODES)
 
 
 def random_table(q, k, block_size, seed):
@@ -74,19 +74,19 @@ def test_density_one_is_dense(kernels, precision):
     assert error(out, exact(q, k, v)) < TOLERANCE[precision]
 
 
-def test_protected_query_blocks_start_first_which_changes_no_bit(kernels, jit, monkeypatch):
-    attend, tile_order = jit.attend, []
+def test_dense_query_blocks_start_first_which_changes_no_bit(kernels, jit, monkeypatch):
+    attend, launch_order = jit.attend, []
 
     def in_both_orders(operands, out, return_lse):
         in_place = torch.empty_like(out)
-        attend(operands._replace(tile_order=None), in_place, return_lse)
+        attend(operands._replace(tables=None), in_place, return_lse)
         result = attend(operands, out, return_lse)
         if not out.is_meta:  # as it is in precompilation
             assert torch.equal(out, in_place)
-            tile_order.append(operands.tile_order.tolist())
+            launch_order.append(operands.tables.launch_order[:3].tolist())
         return result
 
     monkeypatch.setattr(jit, "attend", in_both_orders)
     q, k, v = (gaussian(1, 2, 270, 64) for _ in range(3))
     attention(q, k, v, sparsity=Sparsity("sla", 0.3, protected=[(260, 270)]))
-    assert tile_order == [[2, 5, 0, 1, 3, 4]]
+    assert launch_order == [[2, 0, 1]]

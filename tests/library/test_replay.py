@@ -1,0 +1,84 @@
+"""A repeated call launches from a cached description: the same launches, at the new addresses."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from numerics import GPU, qkv
+
+from winnow_attention import Sparsity, attention
+from winnow_attention.kernels.device import ladder
+from winnow_attention.kernels.pipeline.orders import natural_plan
+
+triton = pytest.importorskip("triton")
+
+
+@pytest.fixture
+def launches(jit, monkeypatch):
+    """Nothing runs. Each launch is noted as (whether Triton bound it, its kernel, its grid, its arguments)."""
+    noted = []
+
+    class Compiled:
+        function, metadata = 1, SimpleNamespace(shared=0)
+
+        def __init__(self, kernel):
+            self.kernel = kernel
+
+        def __getitem__(self, grid):
+            return lambda *arguments, stream: noted.append((False, self.kernel, grid[0], arguments))
+
+    def run(kernel, *arguments, grid, warmup, **options):
+        if not warmup:
+            constexprs = [options[name] for name in kernel.arg_names[len(arguments) :]]
+            noted.append((True, kernel, grid[0], (*arguments, *constexprs)))
+        return Compiled(kernel)
+
+    monkeypatch.setattr(type(jit.select.__globals__["_select"]), "run", run)
+    monkeypatch.setattr(
+        triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda _: 0))
+    )
+    monkeypatch.setattr(jit.replay, "descriptions", {})
+    monkeypatch.setattr(ladder, "_config_cache", {})
+    return noted
+
+
+def numbered(value, addresses):
+    """Each address becomes the order in which it was first seen."""
+    if isinstance(value, tuple | list):
+        return [numbered(item, addresses) for item in value]
+    if hasattr(value, "block_shape"):
+        return numbered([value.base, value.shape, value.strides, value.block_shape], addresses)
+    if isinstance(value, torch.Tensor) or (type(value) is int and value > 2**20):
+        return "address", addresses.setdefault(value if type(value) is int else value.data_ptr(), len(addresses))
+    return value
+
+
+@pytest.mark.skipif(GPU, reason="the next test runs the real launcher")
+@pytest.mark.parametrize(
+    "hardware", [ladder.GEFORCE, ladder.nvidia_hardware((9, 0), 200_000)], ids=["RTX 40", "Hopper"]
+)
+@pytest.mark.parametrize("method", [None, "sla", "clustered"])
+def test_a_second_call_makes_the_same_launches_without_tritons_binding(launches, hardware, method):
+    sparsity, made = method and Sparsity(method, protected=[(0, 9)]), []
+    with ladder.override_hardware(hardware):
+        for q, k, v in (qkv(900), qkv(900, seed=1)):
+            plan = natural_plan(sparsity, q, k) if method == "clustered" else sparsity
+            attention(q, k, v, precision="auto", sparsity=plan, strict=True)
+            made.append(list(launches))
+            launches.clear()
+    first, second = made
+    assert all(launch[0] for launch in first) and not any(launch[0] for launch in second) and len(second) <= 20
+    assert numbered([launch[1:] for launch in first], {}) == numbered([launch[1:] for launch in second], {})
+    assert v.data_ptr() in second[0][3]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sparsity", [None, Sparsity("sla"), Sparsity(protected=[(0, 9)])], ids=str)
+def test_a_replayed_call_has_the_bits_of_a_fresh_one_whatever_came_before(kernels, jit, sparsity):
+    q, k, v = qkv(3000, dim=128)
+    calls = [(q, q, q), (q, k, v), (v, q, k), (k, k, v)]
+    replayed = [attention(*inputs, precision="auto", sparsity=sparsity) for inputs in calls * 2]
+    assert jit.replay.descriptions and all(jit.replay.descriptions.values())
+    for inputs, out in zip(calls * 2, replayed, strict=True):
+        jit.replay.descriptions.clear()
+        assert torch.equal(attention(*inputs, precision="auto", sparsity=sparsity), out)
