@@ -19,6 +19,7 @@ export const loaded = new EventTarget();
 
 let loadsStarted = 0;
 let loadsRunning = 0;
+let leavesSubgraph = false;
 
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
@@ -89,6 +90,7 @@ export function watchOpenings() {
   const tabs = app.extensionManager.workflow;
 
   app.loadGraphData = function (...args) {
+    leavesSubgraph = Boolean(app.canvas.subgraph);
     const restoresTab = loadsStarted === 0 || tabs.openWorkflows.some((tab) => tab.path === args[3]?.path);
     return watched(() => loadGraphData.apply(this, args), !restoresTab);
   };
@@ -106,7 +108,12 @@ export function watchOpenings() {
 }
 
 export const openingHooks = {
-  beforeConfigureGraph: (workflow) => keepValues(workflow),
+  async beforeConfigureGraph(workflow) {
+    keepValues(workflow);
+    // Leaving a subgraph puts the previous workflow's id in the page's address. If the router gets there only after
+    // this workflow is built, it loads the previous one over it.
+    if (leavesSubgraph) await pause(0);
+  },
   afterConfigureGraph: (missingTypes, context) => placeKeptValues(context?.graph),
   // Newer frontends switch tabs without loadGraphData, and call only these two.
   beforeLoadGraph: () => void startOver(),

@@ -124,6 +124,11 @@ def test_a_switch_sets_one_instances_promoted_widget_and_leaves_a_linked_one(ui,
     first.get_by_role("button", name="Winnow Attention").click()
     ui.until(f"app.canvas.subgraph && [...app.canvas.selectedItems][0]?.type === '{WINNOW}'")
 
+    opened_from_the_subgraph = demo()
+    ui.open(opened_from_the_subgraph)
+    ui.sidebar.get_by_role("group", name=f"#{outer}").wait_for(state="detached")
+    assert ui.page.evaluate("app.rootGraph.id") == opened_from_the_subgraph["id"]
+
 
 def test_check_my_gpu_leads_with_the_verdict_and_the_next_step_and_shows_no_mode_without_a_gpu(ui):
     def check():
