@@ -29,13 +29,13 @@ def q_arguments(q: Queries) -> tuple[QSource, Tensor | None, int]:
     return QSource(values, strides_of(values), q.smooth_scale, q.scale), q.order, q.length
 
 
-def query_moments(q: Queries, block: int, rows: int) -> tuple[Tensor, Tensor]:
+def query_moments(q: Queries, block: int) -> tuple[Tensor, Tensor]:
     batch, heads, _, head_dim = q.values.shape
     blocks, width = cdiv(q.length, block), padded_width(head_dim)
     mean, variance = (scratch(q.values, batch, heads, blocks, head_dim) for _ in range(2))
     launch(
         _query_moments, batch * heads * blocks, q.values, strides_of(q.values), q.order, q.length, mean, variance,
-        heads, HEAD_DIM=head_dim, WIDTH=width, BLOCK=block, ROWS=rows, num_warps=max(1, rows * width // 4096),
+        heads, HEAD_DIM=head_dim, WIDTH=width, BLOCK=block, num_warps=max(1, block * width // 4096),
     )  # fmt: skip
     return mean, variance
 
@@ -43,18 +43,18 @@ def query_moments(q: Queries, block: int, rows: int) -> tuple[Tensor, Tensor]:
 @triton.jit(do_not_specialize=["length", "heads"], do_not_specialize_on_alignment=["Order"])
 def _query_moments(
     Q, strides, Order, length, Mean, Variance, heads,
-    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     blocks = tl.cdiv(length, BLOCK)
     head, block = tl.program_id(0) % heads, tl.program_id(0) // heads % blocks
     batch = tl.program_id(0) // heads // blocks
     batch_head = batch * heads + head
-    tokens = tokens_at(Order, batch_head, block * BLOCK + tl.arange(0, ROWS) * (BLOCK // ROWS), length)
+    tokens = tokens_at(Order, batch_head, block * BLOCK + tl.arange(0, BLOCK), length)
     x = finite(load_rows(head_start(Q, strides, batch, head), strides, tokens, tokens >= 0, HEAD_DIM, WIDTH))
     share = 1 / tl.sum((tokens >= 0).to(tl.float32), 0)
     mean = tl.sum(x, 0) * share  # [WIDTH]
-    x = tl.where((tokens >= 0)[:, None], x - mean[None, :], 0.0)
     store_channels(Mean, batch_head * blocks + block, mean, HEAD_DIM)
+    x = tl.where((tokens >= 0)[:, None], x - mean[None, :], 0.0)
     store_channels(Variance, batch_head * blocks + block, tl.sum(x * x, 0) * share, HEAD_DIM)
 
 

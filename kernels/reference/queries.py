@@ -10,9 +10,9 @@ from ..spec.precision import QK_MAX
 from .quantize import amax, finite, rounded, widened
 
 
-def query_moments(q: Queries, block: int, rows: int) -> tuple[Tensor, Tensor]:
-    """The mean and variance of `rows` evenly spaced rows of each block: (batch, heads, blocks, head_dim)."""
-    tokens = tokens_in_blocks(q, block)[..., :: block // rows]
+def query_moments(q: Queries, block: int) -> tuple[Tensor, Tensor]:
+    """The mean and variance of each block: (batch, heads, blocks, head_dim)."""
+    tokens = tokens_in_blocks(q, block)
     x, present = finite(gathered(q, tokens)), (tokens >= 0)[..., None]
     mean = x.sum(3) / present.sum(3)
     return mean, (x - mean[:, :, :, None]).where(present, 0).square().sum(3) / present.sum(3)

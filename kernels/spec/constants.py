@@ -17,7 +17,7 @@ CHANNEL_GROUP = 128  # channels that are whitened together
 PROBES = 64  # queries that find the sinks
 SINKS, OUTLIERS = 64, 64  # keys that every query block keeps
 
-MOMENT_ROWS, MASS_ROWS = 64, 32  # of a query block, at most, that give its moments, and that rank the key blocks
+MASS_ROWS = 32  # of a query block, that rank the key blocks
 COVARIANCE_ROWS = 8192  # keys, at most, that estimate the covariance of k and v
 MAX_GAIN = 2.0  # of the first-order term
 

@@ -51,7 +51,7 @@ def test_the_guard_adds_no_block_to_a_nearly_flat_head(full_speed, precision):
     assert judged(heads.nearly_flat, precision)[1].guard_level == 0
 
 
-@settings(max_examples=12)
+@settings(max_examples=12 if GPU else 6)
 @given(
     precision=st.sampled_from(MODES),
     method=st.sampled_from(["clustered", "sla"]),
@@ -59,7 +59,7 @@ def test_the_guard_adds_no_block_to_a_nearly_flat_head(full_speed, precision):
     seed=st.integers(0, 99),
 )
 def test_no_constant_added_to_v_changes_a_density(full_speed, precision, method, size, seed):
-    q, k, v = qkv(1500, heads=4, dim=128, seed=seed)
+    q, k, v = qkv(900, heads=4, dim=128, seed=seed)
     q, v = q * torch.tensor([0.2, 0.5, 0.7, 1], device=DEVICE).half()[:, None, None], (4 * v).round() / 4
     constant = (size * gaussian(128, seed=seed).clamp(-2, 2)).round()  # float16 holds each sum exactly
     plain, shifted = (

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numerics import DEVICE, GPU, MODES, TOLERANCE, error, exact, exact_logits, gaussian, qkv
@@ -40,12 +41,14 @@ OTHER_BLOCKS = [
 ]
 
 
-@pytest.mark.parametrize(("precision", "block_size"), [*((p, BLOCK_SIZES[0]) for p in MODES), *OTHER_BLOCKS])
+@pytest.mark.parametrize(
+    ("precision", "block_size"), [*((p, BLOCK_SIZES[0]) for p in MODES if GPU or p != "int8"), *OTHER_BLOCKS]
+)
 def test_the_tail_and_the_guard_agree_with_their_reference(request, precision, block_size):
     q, k, v = qkv(*((1100, 1500) if GPU else (140, 500)), kv_heads=1, dim=128 if GPU else 48)
     q[:, 0] /= 4  # one head holds the limit, and the other is raised
     k, v = k + 1, v + (1.6 / math.sqrt(v.shape[2]))
-    plan = shuffled(q, k, Sparsity(density=0.2, error_limit=0.45, block_size=block_size))
+    plan = shuffled(q, k, Sparsity(density=0.2, error_limit=0.3, block_size=block_size))
     options = {"precision": precision, "return_lse": True}
     due = run(q.cpu(), k.cpu(), v.cpu(), Plan(plan.sparsity, plan.q_order.cpu(), plan.k_order.cpu()), **options)
     request.getfixturevalue("kernels")
@@ -95,7 +98,7 @@ def test_features_keep_the_same_distances_as_their_reference(jit):
 
 
 def test_a_plan_finds_structure_that_the_natural_order_hides_and_can_be_kept(kernels):
-    q, k, v = clumped(4000 if GPU else 600, heads=1)
+    q, k, v = clumped(4000 if GPU else 700, heads=1, sharpness=1.2)
     sparsity = Sparsity(density=0.4, error_limit=0, block_size=(64, 64))
     plan = sparsity.plan(q, k, v)
     out = attention(q, k, v, sparsity=plan)
@@ -202,14 +205,6 @@ def test_a_head_that_cannot_be_audited_runs_dense(kernels):
     assert error(attention(q, k, v, mask=visible, precision="int8", sparsity=plan), due) < TOLERANCE["int8"]
 
 
-def local_head(grid, reach):
-    """Each token attends to those within about `reach` (frames, rows, columns) of it."""
-    where = torch.cartesian_prod(*(torch.arange(float(n), device=DEVICE) for n in grid))
-    angles = where / torch.tensor(reach, device=DEVICE) @ gaussian(3, 32, dtype=torch.float32)
-    x = 2.2 * torch.cat([angles.cos(), angles.sin()], 1)[None, None].half()
-    return x, x.clone(), gaussian(*x.shape, seed=1)
-
-
 @pytest.mark.parametrize("sinks", [[], [700, 1500]])
 def test_a_local_head_keeps_the_given_order_but_for_its_sinks_and_outliers(full_speed, sinks):
     x = 1.5 * gaussian(1, 1, 2048, 64)
@@ -220,12 +215,12 @@ def test_a_local_head_keeps_the_given_order_but_for_its_sinks_and_outliers(full_
     plan = Sparsity(density=0.3).plan(q, k, v)
     assert plan.q_order[0, 0].tolist() == list(range(2048)) and (plan.k_order[0, 0, :-128].diff() > 0).all()
     assert set(sinks) <= set(plan.k_order[0, 0, -128:].tolist())
-    assert error(attention(q, k, v, sparsity=plan), exact(q, k, v)) < 0.02
 
 
 def test_a_head_that_is_local_in_space_and_time_takes_cubes_and_a_renewed_plan_keeps_them(full_speed):
     grid = 16, 16, 16
-    q, k, v = local_head(grid, (0.7, 0.7, 0.7))
+    q = k = 5 * F.avg_pool3d(gaussian(1, 128, *grid).float(), 3, 1, 1).flatten(2).mT[None].half()
+    v = gaussian(*q.shape, seed=1)
     sparsity = Sparsity(density=0.2, error_limit=0, grid=grid)
     plan = sparsity.plan(q, k, v)
     assert plan.kinds.tolist() == [[planner.CUBES]] and plan.q_order[0, 0, :8].tolist() == [

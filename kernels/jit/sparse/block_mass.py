@@ -7,7 +7,7 @@ from torch import Tensor
 from ...spec.constants import MASS_ROWS
 from ...spec.kernel_config import KernelConfig
 from ...spec.operands import Keys, Operands, cdiv
-from ..addressing import finite
+from ..addressing import finite, load_channels
 from ..kv import block_scale, column_bias, formats, kv_arguments, kv_offsets, load_tile, tile_logits
 from ..launch import Launch, launch_on_ladder
 from ..products import product, row_sums
@@ -18,15 +18,15 @@ from ..softmax import UNSET
 HEADROOM = tl.constexpr(15.0)  # masses are summed from float16, so they fill its range
 
 
-def block_mass(operands: Operands, pooled: Keys) -> Tensor:
+def block_mass(operands: Operands, pooled: Keys, q_mean: Tensor) -> Tensor:
     (batch, heads, _, _), block = operands.q.values.shape, operands.block_size[0]
     blocks = cdiv(operands.q.length, block)
     out = scratch(operands.q.values, batch, heads, blocks, pooled.k.length)
 
     def arguments(config: KernelConfig, _: bool) -> Launch:
         return Launch.of(
-            batch * heads * blocks, *q_arguments(operands.q), operands.scale, *kv_arguments(pooled), out,
-            heads, pooled.k.values.shape[1], **formats(operands), ROWS=min(block, MASS_ROWS), TILE_K=config.tile_k,
+            batch * heads * blocks, *q_arguments(operands.q), q_mean, operands.scale, *kv_arguments(pooled), out,
+            heads, pooled.k.values.shape[1], **formats(operands), ROWS=MASS_ROWS, TILE_K=config.tile_k,
         )  # fmt: skip
 
     launch_on_ladder(_block_mass, operands, arguments, "block_mass")
@@ -37,7 +37,7 @@ def block_mass(operands: Operands, pooled: Keys) -> Tensor:
     do_not_specialize=["slots", "bias_heads", "kv_len", "heads", "kv_heads"], do_not_specialize_on_alignment=["QOrder"]
 )
 def _block_mass(
-    queries, QOrder, slots, scale, kv, bias_heads, kv_len, Out, heads, kv_heads,
+    queries, QOrder, slots, QMean, scale, kv, bias_heads, kv_len, Out, heads, kv_heads,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     QK_TYPE: tl.constexpr, Q_MAX: tl.constexpr, ROTATE: tl.constexpr, FP8_SUMS: tl.constexpr,
     ROWS: tl.constexpr, TILE_K: tl.constexpr,
@@ -45,6 +45,8 @@ def _block_mass(
     batch_head, q_block = tl.program_id(0) // tl.cdiv(slots, BLOCK_Q), tl.program_id(0) % tl.cdiv(slots, BLOCK_Q)
     tokens = tokens_at(QOrder, batch_head, q_block * BLOCK_Q + tl.arange(0, ROWS) * (BLOCK_Q // ROWS), slots)
     x = finite(load_queries(queries, batch_head, heads, tokens, HEAD_DIM, WIDTH))  # [ROWS, WIDTH]
+    sample_mean = tl.sum(x, 0) / tl.sum((tokens >= 0).to(tl.float32), 0)
+    x += (load_channels(QMean, tl.program_id(0), HEAD_DIM, WIDTH) - sample_mean)[None, :]
     kv_index = batch_head // (heads // kv_heads)
     q, q_scale = as_operand(x, queries.SmoothScale, kv_index, scale, HEAD_DIM, QK_TYPE, Q_MAX, ROTATE)
     at = kv_offsets(kv.bias_strides, bias_heads, kv_len, batch_head, q_block, heads, kv_heads, BLOCK_K)

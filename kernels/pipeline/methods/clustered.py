@@ -8,7 +8,7 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...spec.constants import MOMENT_ROWS, OUTLIERS, SINKS
+from ...spec.constants import OUTLIERS, SINKS
 from ...spec.operands import Keys, PackSpec, Tail, cdiv
 from ...spec.spans import total
 from ...spec.sparsity import SparsityConfig
@@ -39,14 +39,14 @@ def rank(
     operands, moments, (block_q, block_k) = prepared.operands, prepared.moments, sparsity.block_size
     assert prepared.stats is not None
     kv_len = operands.keys.k.length
-    q_mean, q_variance = backend.query_moments(operands.q, block_q, min(block_q, MOMENT_ROWS))
+    q_mean, q_variance = backend.query_moments(operands.q, block_q)
     pooled = _pooled_keys(backend, prepared)
     bias, lift = backend.tail_bias(operands, pooled, q_mean, q_variance, moments.k_variance)
     pooled = pooled._replace(bias=bias)
     covariance = backend.covariance(
         inputs.k, inputs.v, inputs.k_order, operands.keys.bias, moments, clustered_keys(sparsity, kv_len), block_k
     )
-    scores = backend.block_mass(operands, pooled)[..., : cdiv(kv_len, block_k)]
+    scores = backend.block_mass(operands, pooled, q_mean)[..., : cdiv(kv_len, block_k)]
     return scores, Tail(pooled, q_mean, lift, covariance, prepared.stats.v_amax)
 
 

@@ -21,7 +21,7 @@ def rank(
 ) -> tuple[Tensor, None]:
     """Scores are the mean query times the mean key. A hidden block comes last."""
     operands, moments, (block_q, block_k) = prepared.operands, prepared.moments, sparsity.block_size
-    scores = backend.block_products(backend.query_moments(operands.q, block_q, block_q)[0], moments.k_mean)
+    scores = backend.block_products(backend.query_moments(operands.q, block_q)[0], moments.k_mean)
     if inputs.bias is not None:
         assert moments.log_weight is not None
         # A block's weight counts against its size, so that a mask of zeros changes nothing.
