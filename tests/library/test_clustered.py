@@ -98,8 +98,9 @@ def test_features_keep_the_same_distances_as_their_reference(jit):
 
 
 def test_a_plan_finds_structure_that_the_natural_order_hides_and_can_be_kept(kernels):
-    q, k, v = clumped(4000 if GPU else 700, heads=1, sharpness=1.2)
-    sparsity = Sparsity(density=0.4, error_limit=0, block_size=(64, 64))
+    q, k, _ = clumped(4000 if GPU else 640, heads=1)
+    v = gaussian(*q.shape, seed=1)
+    sparsity = Sparsity(density=0.6, error_limit=0, block_size=(64, 64))
     plan = sparsity.plan(q, k, v)
     out = attention(q, k, v, sparsity=plan)
     unordered = attention(q, k, v, sparsity=shuffled(q, k, sparsity))
@@ -207,7 +208,7 @@ def test_a_head_that_cannot_be_audited_runs_dense(kernels):
 
 @pytest.mark.parametrize("sinks", [[], [700, 1500]])
 def test_a_local_head_keeps_the_given_order_but_for_its_sinks_and_outliers(full_speed, sinks):
-    x = 1.5 * gaussian(1, 1, 2048, 64)
+    x = 4.5 * F.avg_pool2d(gaussian(1, 1, 2048, 64).float(), (9, 1), 1, (4, 0)).half()
     q, k = x.clone(), x.clone()
     q[..., 0], k[..., 0], k[:, :, sinks] = 8, 0, 0
     k[:, :, sinks, 0] = 16
