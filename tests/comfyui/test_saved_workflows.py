@@ -11,7 +11,8 @@ from workflow_parts import FEW_LAYERS, SLOT, at_steps, sparse_calls
 from winnow_attention.demo.model import LAYERS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-RELEASES = {"first_release": ["4", "6"], "registry_release": ["6", "8"]}  # each with its output nodes
+# Each with its output nodes.
+RELEASES = {"first_release": ["4", "6"], "registry_release": ["6", "8"], "compare_release": ["6", "8", "9"]}
 UI, API = (
     {release: json.loads((FIXTURES / release / name).read_text(encoding="utf-8")) for release in RELEASES}
     for name in ("ui.json", "api.json")
