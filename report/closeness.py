@@ -1,4 +1,4 @@
-"""The words for how close a clip is to the one made without Winnow. docs/nodes.md repeats the table."""
+"""The words for how close a clip is to the one made without Winnow. docs/nodes.md has the measurements."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ class Grade(NamedTuple):
     meaning: str
     tone: Tone
     min_psnr: float  # of the clip, in dB
-    max_error: float  # the mean audited error up to which both small models reach that PSNR
+    max_error: float  # the mean audited error up to which the worst of the measured jobs reaches that PSNR
 
 
 GRADES = (
