@@ -40,9 +40,9 @@ def suggestions(record: RunRecord, facts: SamplerFacts, speed: Speed, error: flo
     found = [_too_short(record, facts), _time_goes_elsewhere(facts, speed)]
     if error is not None and math.isfinite(error) and record.inputs is not None and record.inputs.method != "sla":
         quality, tone = record.inputs.quality, grade_of_error(error).tone
-        closer = f"set quality to {CLOSER_QUALITY[quality]}" if quality in CLOSER_QUALITY else "lower error_limit"
+        closer = f"set quality to {CLOSER_QUALITY[quality]}" if quality in CLOSER_QUALITY else "raise density"
         if quality == "high":
-            closer = "set quality to custom, with a lower error_limit than 0.08"
+            closer = "set quality to custom, with a higher density than 0.2"
         if tone == "warning":
             found.append(f"For a closer result, {closer}, or set start_percent to 0.2.")
         elif tone == "plain":

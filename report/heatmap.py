@@ -48,8 +48,9 @@ def blend(start: Colour, end: Colour, share: float) -> Colour:
     return red, green, blue
 
 
-def draw_report(report: Report) -> Image.Image:
-    strips = [_paragraph(answer.text, INK) for answer in report.answers]
+def draw_report(report: Report, totals: bool = True) -> Image.Image:
+    """Turn `totals` off for passes that are alternatives, not parts of one render."""
+    strips = [_paragraph(answer.text, INK) for answer in report.answers if totals]
     for number, one in report.numbered[-DRAWN_PASSES:]:
         strips.append(_paragraph(f"{one.title(number)}: {one.summary}", FAINT))
         if maps := heat_maps(one):

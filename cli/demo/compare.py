@@ -88,14 +88,13 @@ def compare(out: Path, steps: int | None, seed: int) -> None:
         assert record is not None
         passes.append(PassReport.of(record, f"the toy model with {method}"))
 
-    report = Report(tuple(passes))
-    _say("\n".join(["", report.text, "", *results]))
+    _say("\n".join(["", *(f"{Report((one,)).text}\n" for one in passes), *results]))
     if not on_gpu:
         _say("On the CPU, plain PyTorch stands in for the kernels: this shows their result, not their speed.")
     errors = {f"{method} minus dense, x4": clip for method, clip in zip(METHODS, differences, strict=True)}
     save_comparison(clips, errors, out / "comparison.png")
     save_animation(clips, errors, out / "comparison.webp")
-    draw_report(report).save(out / "report.png")
+    draw_report(Report(tuple(passes)), totals=False).save(out / "report.png")
     _say(f"\nWrote comparison.png, comparison.webp and report.png in {out}")
 
 
