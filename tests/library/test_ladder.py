@@ -9,6 +9,7 @@ from processes import compile_offline
 
 from winnow_attention import Sparsity, attention, unsupported_reason
 from winnow_attention.kernels.device import ladder
+from winnow_attention.kernels.device.support import triton_is_before
 from winnow_attention.kernels.spec.sparsity import BLOCK_SIZES, METHODS
 
 triton = pytest.importorskip("triton")
@@ -105,6 +106,8 @@ def check_that_cases_compile_and_fit(arch, cases):
     for case, compiled in zip(cases, compile_offline(arch, cases), strict=True):
         assert "_attend" in [kernel["name"] for kernel in compiled], case
         assert max(kernel["shared"] for kernel in compiled) <= ladder.GEFORCE_SHARED, case
+        if triton_is_before(3, 6):  # there the kernels run, but their configs are not tuned
+            continue
         if arch != 90 and case["dim"] == 128 and (case.get("sparsity") or {}).get("block_size", (128, 64)) == (128, 64):
             # As many programs fit a multiprocessor's 100 KB as on the proxy, where the configs were timed.
             programs = 3 if case["precision"] == "int8-full" else 2

@@ -1,5 +1,6 @@
 """A repeated call launches from a cached description: the same launches, at the new addresses."""
 
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -33,7 +34,8 @@ def launches(jit, monkeypatch):
             noted.append((True, kernel, grid[0], (*arguments, *constexprs)))
         return Compiled(kernel)
 
-    monkeypatch.setattr(type(jit.select.__globals__["_select"]), "run", run)
+    bound_run = property(lambda kernel: functools.partial(run, kernel))  # Triton 3.4 sets `run` on each kernel
+    monkeypatch.setattr(type(jit.select.__globals__["_select"]), "run", bound_run, raising=False)
     monkeypatch.setattr(
         triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda _: 0))
     )

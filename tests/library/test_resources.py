@@ -123,7 +123,8 @@ def test_limits_and_launches_follow_the_tensors_device(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, exchange)
     monkeypatch.setattr(support, "capability", support.capability.__wrapped__)
     monkeypatch.setattr(ladder, "capability", support.capability)
-    assert ladder._detect.__wrapped__(second) == ladder.GEFORCE
+    fp8_sums = "float32" if support.triton_is_before(3, 6) else "float16"
+    assert ladder._detect.__wrapped__(second) == ladder.GEFORCE._replace(fp8_sums=fp8_sums)
     assert support.has_fp8(torch.device("cuda:0")) and not support.has_fp8(second)
     with pytest.raises(RuntimeError, match="failed"), backend.on_device(second):
         assert current == [1]
