@@ -67,7 +67,7 @@ def test_in_custom_nodes_it_loads_quietly_and_runs_the_demo_workflow_and_the_doc
     with running_server(tmp_path, python) as server:
         (line,) = (line for line in server.log().splitlines() if "winnow" in line.lower())
         assert line.endswith(f" seconds: {pack}") and "Traceback" not in server.log()
-        assert len(server.request("/api/workflow_templates")[name]) == 5
+        assert len(server.request("/api/workflow_templates")[name]) == len([*PACK.glob("example_workflows/*.json")])
         outputs = server.run(json.loads((pack / "example_workflows" / "api" / "demo.json").read_bytes()))
     assert "80 sparse calls (int8" in outputs["report"]["text"][0] and outputs["save"]["images"]
     said = run(python, pack / "scripts" / "winnow", "doctor", folder=tmp_path).stdout
