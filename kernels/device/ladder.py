@@ -115,7 +115,7 @@ def _geforce_configs(shape: Shape) -> list[KernelConfig]:
     if shape.width > 128:
         return [KernelConfig(64, 32, 4, 2)]
     if shape.pv == torch.int8:
-        return [KernelConfig(64, 64, 4, 5 if shape.lookup else 3, registers=168)]
+        return [KernelConfig(64, 64, 4, 5) if shape.lookup else KernelConfig(64, 64, 4, 3, registers=168)]
     if shape.qk.itemsize == 1:
         return [
             KernelConfig(128, 64, 4, 2) if shape.width < 128 else KernelConfig(128, 32, 4, 5 if shape.lookup else 3)

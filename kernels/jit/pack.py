@@ -95,7 +95,7 @@ def _pack(
             if ROTATE:
                 k = rotated(k)
             places = (index * BLOCK + slots[:, None]) * WIDTH + channels[None, :]
-            tl.store(KOut + places, _quantized(k, KScale, index, KOut.dtype.element_ty, K_MAX))
+            tl.store(KOut + places, _quantized(k, KScale, index, 1.0, KOut.dtype.element_ty, K_MAX))
 
     if V is not None:
         held = slots
@@ -110,15 +110,18 @@ def _pack(
             store_channels(moments.v_mean, index, tl.sum(v * weights[:, None], 0), HEAD_DIM)
         if VOut is not None:
             if CENTRE_V:
-                v = tl.where(
-                    (tokens >= 0)[:, None], v - load_channels(stats.v_mean, batch_head, HEAD_DIM, WIDTH)[None, :], 0.0
+                centre = load_channels(
+                    stats.v_mean if V_MAX is not None else stats.v_coarse_mean, batch_head, HEAD_DIM, WIDTH
                 )
+                v = tl.where((tokens >= 0)[:, None], v - centre[None, :], 0.0)
             if V_MAX is None:
                 places = (index * BLOCK + slots[:, None]) * WIDTH + channels[None, :]
             else:
                 v *= (1 / load_channels(stats.v_scale, batch_head, HEAD_DIM, WIDTH, other=1.0))[None, :]
                 places = (index * WIDTH + channels[None, :]) * BLOCK + slots[:, None]
-            tl.store(VOut + places, _quantized(v, VScale, index, VOut.dtype.element_ty, V_MAX))
+            # Odd blocks are negated, so that the MAGIC which comes with each product cancels as a row is summed.
+            sign = 1.0 - 2.0 * (block % 2)
+            tl.store(VOut + places, _quantized(v, VScale, index, sign, VOut.dtype.element_ty, V_MAX))
 
     if moments.log_weight is not None:
         tl.store(moments.log_weight + index, log_weight)
@@ -168,9 +171,9 @@ def _note_first(Table, row, tokens, found, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def _quantized(x, Scale, index, DTYPE: tl.constexpr, LARGEST: tl.constexpr):
+def _quantized(x, Scale, index, sign, DTYPE: tl.constexpr, LARGEST: tl.constexpr):
     if LARGEST is not None:
-        scale = tl.maximum(tl.max(tl.abs(x)), SMALLEST) / LARGEST
+        scale = tl.maximum(tl.max(tl.abs(x)), SMALLEST) / LARGEST * sign
         tl.store(Scale + index, scale)
         x *= 1.0 / scale
     return rounded(x, DTYPE)

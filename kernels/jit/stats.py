@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..spec.constants import MAX_SMOOTH_SCALE, NO_TOKEN, SMOOTHING_ROWS, TINY, TRIM, V_ROWS
 from ..spec.operands import ChannelStats, padded_width
-from .addressing import finite, head_start, load_rows, spread_rows, store_channels, strides_of
+from .addressing import finite, head_start, is_finite, load_rows, spread_rows, store_channels, strides_of
 from .launch import launch
 from .replay import scratch
 
@@ -20,7 +20,7 @@ def channel_stats(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, smooth: 
     batch, kv_heads, kv_len, head_dim = v.shape
     shape = batch, kv_heads, head_dim
     stats = ChannelStats(
-        *(scratch(v, *shape) if wanted else None for wanted in (smooth, smooth, True, True)),
+        *(scratch(v, *shape) if wanted else None for wanted in (smooth, smooth, True, True, True)),
         scratch(v, batch, kv_heads),
         scratch(v, batch, kv_heads, 3, head_dim, dtype=torch.int32),
     )
@@ -75,6 +75,10 @@ def _channel_stats(
     store_channels(
         stats.v_scale, batch_head, tl.maximum(deviation, tl.exp2(logs / tl.maximum(varying, 1.0) - 1)), HEAD_DIM
     )
+
+    step = (tl.maximum(deviation, 1e-37).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    coarse = tl.floor(v_mean / step + 0.5) * step
+    store_channels(stats.v_coarse_mean, batch_head, tl.where(varies & is_finite(coarse), coarse, v_mean), HEAD_DIM)
 
     tl.store(stats.v_amax + batch_head, 0.0)
     for kind in tl.static_range(3):

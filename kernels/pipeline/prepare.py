@@ -59,7 +59,9 @@ def prepare(
     k_dtype = None if given or not (smooth or order is not None) else mode.qk or k.dtype
     v_dtype = None if mode.pv in (None, v.dtype) and order is None else mode.pv or v.dtype
     # A constant in v would use up 8 bits, and magnify the rounding of p. In float16 the difference could overflow.
-    centre_v = v_dtype in V_MAX or (order is not None and v_dtype != torch.float16)
+    # Dense FP8 needs no centring, and does better without: a sink's value is often zero, which it then holds exactly.
+    centre_v = v_dtype == torch.int8 or (moments is not None if v_dtype == FP8 else order is not None)
+    centre_v &= v_dtype != torch.float16
     spec = PackSpec(block, k_dtype, v_dtype, order, bias, rotate, centre_v, moments or frozenset())
 
     packed_k = packed_v = None
@@ -72,10 +74,11 @@ def prepare(
 
     # The caller's own bytes use FP8's whole range, so their sums need float32.
     fp8_sums = hardware_of(q.device).fp8_sums if rotate else "float32"
+    v_mean = stats and (stats.v_mean if v_dtype in V_MAX else stats.v_coarse_mean)
     queries = Queries(q, inputs.q_order, stats and stats.smooth_scale, rotate)
     operands = Operands(
         queries, keys, inputs.scale * LOG2_E, block_size, k_mean=stats and stats.k_mean,
-        v_mean=stats.v_mean if stats and centre_v else None,
+        v_mean=v_mean if centre_v else None,
         v_scale=stats.v_scale if stats and v_dtype in V_MAX else None, fp8_sums=fp8_sums,
     )  # fmt: skip
     return Prepared(operands, stats, spec, found)

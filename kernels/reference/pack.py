@@ -57,7 +57,8 @@ def pack(
         if "v_mean" in spec.moments:
             found["v_mean"] = (weights * v).sum(3)
         if spec.centre_v:
-            v = (v - stats.v_mean[:, :, None, None]).where(visible, 0)
+            centre = stats.v_mean if spec.v_dtype in V_MAX else stats.v_coarse_mean
+            v = (v - centre[:, :, None, None]).where(visible, 0)
         if spec.v_dtype in V_MAX:
             v = v / stats.v_scale[:, :, None, None]
         packed_v = _quantized(v, spec.v_dtype, V_MAX, length)
@@ -70,4 +71,6 @@ def _quantized(x: Tensor, dtype: torch.dtype | None, largest: dict[torch.dtype, 
     if dtype not in largest:
         return Packed(x.to(dtype).flatten(2, 3), length, dtype)
     scale = amax(x, (3, 4)) / largest[dtype]
+    if largest is V_MAX:  # the kernels' sums lose less with odd blocks negated
+        scale[:, :, 1::2] *= -1
     return Packed(rounded(x / scale, dtype).flatten(2, 3), length, dtype, scale.flatten(2))

@@ -19,10 +19,19 @@ def channel_stats(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, smooth: 
     varies = deviation > 1e-37
     typical = (deviation.log2().where(varies, 0).sum(3, keepdim=True) / varies.sum(3, keepdim=True).clamp_min(1)).exp2()
     v_scale = deviation.maximum(typical / 2)  # a channel may be small in the sample and large in the other rows
+    step = deviation.log2().floor().exp2()
+    coarse = (v_mean / step + 0.5).floor() * step
+    coarse = coarse.where(varies & coarse.isfinite(), v_mean)
     non_finite = v.new_full((*v.shape[:2], 3, v.shape[3]), NO_TOKEN, dtype=torch.int32)
     k_mean, smooth_scale = _smoothing(q, k, bias) if smooth else (None, None)
     return ChannelStats(
-        k_mean, smooth_scale, v_mean[:, :, 0], v_scale[:, :, 0], values.new_zeros(v.shape[:2]), non_finite
+        k_mean,
+        smooth_scale,
+        v_mean[:, :, 0],
+        v_scale[:, :, 0],
+        coarse[:, :, 0],
+        values.new_zeros(v.shape[:2]),
+        non_finite,
     )
 
 

@@ -9,12 +9,15 @@ from .kernel_config import KernelConfig
 
 
 class ChannelStats(NamedTuple):
-    """Of each k/v head. The first four are float32 (batch, kv_heads, head_dim), from sampled rows."""
+    """Of each k/v head. The first five are float32 (batch, kv_heads, head_dim), from sampled rows."""
 
     k_mean: Tensor | None  # the mean visible key; None where q and k are not quantised here
     smooth_scale: Tensor | None  # SmoothQuant's sqrt(max |k - k_mean| / max |q|), which evens out their ranges
     v_mean: Tensor
     v_scale: Tensor  # v's mean deviation
+    # v_mean to the nearest multiple of a power of two near v_scale. Taking any other number off 16-bit values would
+    # round them all the same way, and a flat head's output is smaller than that error.
+    v_coarse_mean: Tensor
     # `pack` fills in these two, from all the rows.
     v_amax: Tensor | None  # (batch, kv_heads): the largest finite magnitude
     non_finite: Tensor | None  # int32 (batch, kv_heads, 3, head_dim): first token with such a v, +inf k and -inf k
@@ -29,7 +32,7 @@ class PackSpec(NamedTuple):
     order: Tensor | None = None  # int32 (batch, kv_heads, any), contiguous
     bias: Tensor | None = None  # (batch, kv_heads, 1, padded tokens), in order: weights the moments; -inf zeroes a row
     rotate: bool = False  # k, by the orthonormal Hadamard matrix of the padded head dim
-    centre_v: bool = False
+    centre_v: bool = False  # by `v_mean` for 8 bits, else by `v_coarse_mean`
     moments: frozenset[str] = frozenset()  # fields of `KeyMoments`
 
 

@@ -102,12 +102,12 @@ def test_gradients_flow_through_a_compiled_call():
 def test_the_fakes_have_the_real_shapes_types_and_strides(dtype, return_lse):
     q, k, v = qkv(150, 70, dim=128, dtype=dtype)
     sparsity, lut = (
-        ("clustered", 0.5, 0.0, [128, 64], [], []),
+        ("clustered", 0.5, 0.0, [128, 64], [], [], []),
         torch.zeros(1, 2, 2, 1, dtype=torch.int32, device=DEVICE),
     )
     ops = torch.ops.winnow
     for op, arguments in (
-        (ops.attention, (None, None, None, False, None, "16-bit", return_lse, False, *sparsity)),
+        (ops.attention, (None, None, None, False, None, "16-bit", return_lse, return_lse, False, *sparsity)),
         (ops.plan, (None, None, *sparsity)),
         (ops.sink_attention, (k, v, None, return_lse, 9, False, None)),
         (ops.block_sparse_attention, (lut, None, [128, 64], None, "16-bit")),

@@ -153,7 +153,8 @@ def test_every_operation_runs_with_the_tensors_device_current(monkeypatch):
 
 
 @pytest.mark.parametrize("after", [0, 3, 20])
-def test_a_cancelled_call_starts_no_further_operation(after):
+def test_a_cancelled_call_starts_no_further_operation(monkeypatch, after):
+    monkeypatch.setattr("winnow_attention.kernels.jit.replay.descriptions", {})
     asked = []
     call = Call(*qkv(700, dim=128), precision="int8", sparsity=Sparsity())
     with pytest.raises(backend.Cancelled):
