@@ -18,7 +18,8 @@ PROBES = 64  # queries that find the sinks
 SINKS, OUTLIERS = 64, 64  # keys that every query block keeps
 
 MASS_ROWS = 32  # of a query block, that rank the key blocks
-COVARIANCE_ROWS = 8192  # keys, at most, that estimate the covariance of k and v
+# Keys, at most, that give the covariance of k and v. A quarter of a head's keys can triple its error, if that is small.
+COVARIANCE_ROWS = 32768
 MAX_GAIN = 2.0  # of the first-order term
 
 AUDIT_ROWS = 256  # of a head; fewer make the audit too noisy to guard with
