@@ -74,6 +74,8 @@ def configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
         best, block_q = _small_configs(hardware, shape), 128
     else:
         best = _hopper_configs(shape) if hardware.warpgroups else _geforce_configs(shape)
+    if hardware.warpgroups and shape.pv == torch.int8 and shape.width > 128:
+        best = [KernelConfig(32, 32, 4, 1)]  # too small for a warpgroup, whose code Triton 3.6 miscompiles here
     if hardware.amd:
         best = amd_configs(hardware.amd, shape.width)
     cut = (r._replace(tile_q=min(r.tile_q, block_q), tile_k=min(r.tile_k, block_k)) for r in (*best, *LAST_RESORTS))

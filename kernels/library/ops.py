@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,14 +16,15 @@ from .stats import Stats, stats_of
 
 # ComfyUI imports the pack under its path. Beside an installed copy, one name for both would replace the first's ops.
 NAMESPACE = "winnow" if __name__.startswith("winnow_attention.") else f"winnow_{zlib.crc32(__name__.encode()):x}"
-Flat = tuple[str | None, float, float, list[int], list[int], list[int], list[int]]
 
 
-def traced_attention(call: Call, strict: bool) -> tuple[Tensor, Tensor, Stats]:
+def traced_attention(call: Call, strict: bool) -> tuple[Tensor, Tensor, Stats | None]:
     orders = (None, None) if call.plan is None else (call.plan.q_order, call.plan.k_order)
-    options = call.causal, call.scale, call.precision, call.return_lse, call.audit, strict
-    tensors = call.q, call.k, call.v, call.mask, *orders
-    out, lse, stats = _attention(*tensors, *options, *_flatten(call.sparsity), *(call.scales or ()))
+    options = call.causal, call.scale, call.precision, call.return_lse, strict
+    arguments = call.q, call.k, call.v, call.mask, *orders, *options, *_flatten(call)
+    if not call.audit:
+        return *_attention(*arguments), None
+    out, lse, stats = _attention_with_stats(*arguments)
     return out, lse, Stats(stats[0], stats[1])
 
 
@@ -45,17 +47,18 @@ def traced_plan(call: Call) -> Plan:
     assert call.sparsity is not None
     if not call.sparsity.needs_plan:
         return Plan(call.sparsity)
-    options = call.mask, call.scale, *_flatten(call.sparsity)
-    return Plan(call.sparsity, *_plan(call.q, call.k, call.v, *options, *(call.scales or ())))
+    return Plan(call.sparsity, *_plan(call.q, call.k, call.v, call.mask, call.scale, *_flatten(call)))
 
 
-def _flatten(sparsity: SparsityConfig | None) -> Flat:
+def _flatten(call: Call) -> tuple[Any, ...]:
+    """The last arguments of the ops that take a sparsity."""
+    sparsity, scales = call.sparsity, call.scales or (None, None)
     if sparsity is None:
-        return None, 1.0, 0.0, [], [], [], []
+        return None, 1.0, 0.0, [], [], [], *scales, []
     bounds = [bound for span in sparsity.protected for bound in span]
     key_bounds = [bound for span in sparsity.protected_keys for bound in span]
     block_size, grid = [*sparsity.block_size], list(sparsity.grid or ())
-    return sparsity.method, sparsity.density, sparsity.limit, block_size, grid, bounds, key_bounds
+    return sparsity.method, sparsity.density, sparsity.limit, block_size, grid, bounds, *scales, key_bounds
 
 
 def _unflatten(
@@ -66,25 +69,48 @@ def _unflatten(
     return SparsityConfig(method, density, limit, checked_block_size(block_size), shape, *spans)
 
 
+def _run_attention(audit: bool, *arguments: Any) -> tuple[Call, Result]:
+    q, k, v, mask, q_order, k_order, causal, scale, precision, return_lse, strict, *flat = arguments
+    *fields, q_scale, k_scale, key_bounds = flat
+    sparsity = None if fields[0] is None else _unflatten(*fields, key_bounds or [])
+    plan = None if sparsity is None else Plan(sparsity, q_order, k_order)
+    options = mask, causal, scale, precision, sparsity, return_lse, plan
+    call = Call(q, k, v, *options, audit=audit, scales=_scales(q_scale, k_scale))
+    result = run_eager(call, strict)
+    return call, result if return_lse else result._replace(lse=_empty_lse(q, False))
+
+
 @torch.library.custom_op(f"{NAMESPACE}::attention", mutates_args=())
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, q_order: Tensor | None, k_order: Tensor | None,
-    causal: bool, scale: float | None, precision: str, return_lse: bool, return_stats: bool, strict: bool,
+    causal: bool, scale: float | None, precision: str, return_lse: bool, strict: bool,
     method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
-    key_bounds: list[int], q_scale: Tensor | None = None, k_scale: Tensor | None = None,
+    q_scale: Tensor | None = None, k_scale: Tensor | None = None, key_bounds: list[int] | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    _, result = _run_attention(False, *locals().values())
+    return result.out, cast(Tensor, result.lse)
+
+
+@torch.library.custom_op(f"{NAMESPACE}::attention_with_stats", mutates_args=())
+def _attention_with_stats(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, q_order: Tensor | None, k_order: Tensor | None,
+    causal: bool, scale: float | None, precision: str, return_lse: bool, strict: bool,
+    method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
+    q_scale: Tensor | None = None, k_scale: Tensor | None = None, key_bounds: list[int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    sparsity = None if method is None else _unflatten(method, density, limit, block_size, grid, bounds, key_bounds)
-    plan = None if sparsity is None else Plan(sparsity, q_order, k_order)
-    options = mask, causal, scale, precision, sparsity, return_lse, plan
-    call = Call(q, k, v, *options, audit=return_stats, scales=_scales(q_scale, k_scale))
-    result = run_eager(call, strict)
-    lse = result.lse if return_lse and result.lse is not None else _empty_lse(q, False)
-    return result.out, lse, torch.stack(stats_of(call, result)) if return_stats else _empty_stats(q)
+    call, result = _run_attention(True, *locals().values())
+    return result.out, cast(Tensor, result.lse), torch.stack(stats_of(call, result))
 
 
 @_attention.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor]:
+    return _empty_out(q, v), _empty_lse(q, wanted=bool(options[6]))
+
+
+@_attention_with_stats.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor, Tensor]:
-    return _empty_out(q, v), _empty_lse(q, wanted=bool(options[6])), _empty_stats(q)
+    stats = q.new_empty(2, *q.shape[:2], dtype=torch.float32)
+    return _empty_out(q, v), _empty_lse(q, wanted=bool(options[6])), stats
 
 
 @torch.library.custom_op(f"{NAMESPACE}::block_sparse_attention", mutates_args=())
@@ -106,10 +132,10 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> Tensor:
 def _plan(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None,
     method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
-    key_bounds: list[int], q_scale: Tensor | None = None, k_scale: Tensor | None = None,
+    q_scale: Tensor | None = None, k_scale: Tensor | None = None, key_bounds: list[int] | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     assert method is not None
-    sparsity = _unflatten(method, density, limit, block_size, grid, bounds, key_bounds)
+    sparsity = _unflatten(method, density, limit, block_size, grid, bounds, key_bounds or [])
     plan = eager_plan(Call(q, k, v, mask, scale=scale, sparsity=sparsity, scales=_scales(q_scale, k_scale)))
     plan = natural_plan(sparsity, q, k) if plan.q_order is None else plan  # a graph cannot return None for a tensor
     assert plan.q_order is not None and plan.k_order is not None
@@ -157,7 +183,3 @@ def _empty_out(q: Tensor, v: Tensor) -> Tensor:
 
 def _empty_lse(q: Tensor, wanted: bool) -> Tensor:
     return q.new_empty(q.shape[:3] if wanted else (0,), dtype=torch.float32)
-
-
-def _empty_stats(q: Tensor) -> Tensor:
-    return q.new_empty(2, *q.shape[:2], dtype=torch.float32)

@@ -86,8 +86,9 @@ def _attending_bytes(call: Call, q_len: int, kv_len: int) -> int:
     packed = (width * (qk_bytes + v_bytes) + 8 * (call.mask is not None)) * (
         kv_len + (call.sink.k.shape[2] if call.sink else 0)
     )
+    packed += 0 if is_aligned(call.q) else 2 * width * gqa_group * call.q.shape[2]
     if call.block_size is None:
-        in_place = mode.qk is None and all(map(is_aligned, (call.k, call.v, *(call.sink or ())[:2])))
+        in_place = mode.qk is None and all(map(is_aligned, (call.q, call.k, call.v, *(call.sink or ())[:2])))
         return 8 * (gqa_group * q_len + kv_len) + (0 if in_place else packed)
     q_blocks, key_blocks = cdiv(q_len, call.block_size[0]), cdiv(kv_len, call.block_size[1])
     pooled = cdiv(key_blocks, call.block_size[1]) * call.block_size[1]

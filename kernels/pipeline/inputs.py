@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..spec.call import Call
 from ..spec.constants import LOG2_E
+from ..spec.operands import cdiv
 from ..spec.precision import Quantized
 from .chunking import HeadChunk, head_chunks
 
@@ -37,7 +38,7 @@ def inputs_by_chunk(
     bias = None if call.mask is None else key_bias(call.mask, q.shape[0], k.shape[2], call.causal)
     unshared = bias is not None and bias.values.shape[1] > 1
     for chunk in head_chunks(q, k, fitting, unshared=unshared):
-        inputs = HeadChunkInputs(chunk.of_q(q), chunk.of_kv(k), chunk.of_kv(v), call.softmax_scale)
+        inputs = HeadChunkInputs(_with_aligned_rows(chunk.of_q(q)), chunk.of_kv(k), chunk.of_kv(v), call.softmax_scale)
         if call.scales is not None:
             q_scale, k_scale = chunk.of_q(call.scales[0]), chunk.of_kv(call.scales[1])
             given = Quantized(inputs.q, q_scale), Quantized(inputs.k, k_scale)
@@ -50,6 +51,13 @@ def inputs_by_chunk(
             q_order, k_order = chunk.of_q(orders[0]).contiguous(), chunk.of_kv(orders[1]).contiguous()
             inputs = inputs._replace(q_order=q_order, k_order=k_order)
         yield chunk, inputs
+
+
+def _with_aligned_rows(q: Tensor) -> Tensor:
+    """On Hopper, Triton 3.6 miscompiles an INT8 operand that it has loaded one element at a time."""
+    if q.stride(3) == 1 and not any(step % 16 for step in (*q.stride()[:3], q.data_ptr())):
+        return q
+    return q.new_empty(*q.shape[:3], cdiv(q.shape[3], 16) * 16)[..., : q.shape[3]].copy_(q)
 
 
 def tensors_in(*values: object) -> list[Tensor]:

@@ -286,3 +286,20 @@ def test_protected_keys_are_kept_and_make_no_query_dense(full_speed, method):
     k[:, :, :600:2, 0], k[:, :, 1:600:2, 0] = 12, -12  # they take nearly all the softmax, which their means hide
     out, stats = attention(q, k, v, sparsity=Sparsity(method, 0.05, 0, protected_keys=[(0, 600)]), return_stats=True)
     assert error(out, exact(q, k, v)) < 0.02 and stats.density.max() < 0.5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["int8", "int8-full"])
+@pytest.mark.parametrize("layout", ["channel-major", "40 channels"])
+def test_any_layout_gives_the_references_error(request, precision, layout):
+    inputs = (
+        clumped(1500, dim=40) if layout == "40 channels" else [x.mT.contiguous().mT for x in clumped(1500, dim=128)]
+    )
+    plan = shuffled(*inputs[:2], Sparsity(density=0.3, error_limit=0))
+    due = run(
+        *(x.cpu() for x in inputs), Plan(plan.sparsity, plan.q_order.cpu(), plan.k_order.cpu()), precision=precision
+    )
+    request.getfixturevalue("kernels")
+    stats = run(*inputs, plan, precision=precision).stats
+    for found in (stats.error, stats.expected_error):
+        torch.testing.assert_close(found.cpu(), due.stats.error, rtol=0.1, atol=0)

@@ -37,7 +37,13 @@ def quantized_and_planned(q, k, v):
     return attention(q, k, v, sparsity=Sparsity(error_limit=0).plan(q, k, v), strict=True)
 
 
+def with_stats(q, k, v):
+    out, stats = attention(q, k, v, sparsity=Sparsity("sla", protected_keys=[(0, 9)]), return_stats=True, strict=True)
+    return out * (stats.density + stats.error)[..., None, None]
+
+
 CALLS = {
+    "stats": with_stats,
     "quantized": quantized_and_planned,
     "a prefix": lambda q, k, v: sink_attention(q, k, v, prefix=(v, k), bias=q[0, :, 0, 0], window_length=99)[0],
     "unnormalized": unnormalized,
@@ -102,12 +108,13 @@ def test_gradients_flow_through_a_compiled_call():
 def test_the_fakes_have_the_real_shapes_types_and_strides(dtype, return_lse):
     q, k, v = qkv(150, 70, dim=128, dtype=dtype)
     sparsity, lut = (
-        ("clustered", 0.5, 0.0, [128, 64], [], [], []),
+        ("clustered", 0.5, 0.0, [128, 64], [], []),
         torch.zeros(1, 2, 2, 1, dtype=torch.int32, device=DEVICE),
     )
     ops = torch.ops.winnow
     for op, arguments in (
-        (ops.attention, (None, None, None, False, None, "16-bit", return_lse, return_lse, False, *sparsity)),
+        (ops.attention, (None, None, None, False, None, "16-bit", return_lse, False, *sparsity)),
+        (ops.attention_with_stats, (None, None, None, False, None, "16-bit", return_lse, False, *sparsity)),
         (ops.plan, (None, None, *sparsity)),
         (ops.sink_attention, (k, v, None, return_lse, 9, False, None)),
         (ops.block_sparse_attention, (lut, None, [128, 64], None, "16-bit")),
