@@ -87,7 +87,8 @@ def _attention(
     method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
     q_scale: Tensor | None = None, k_scale: Tensor | None = None, key_bounds: list[int] | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    _, result = _run_attention(False, *locals().values())
+    arguments = q, k, v, mask, q_order, k_order, causal, scale, precision, return_lse, strict, method, density, limit
+    _, result = _run_attention(False, *arguments, block_size, grid, bounds, q_scale, k_scale, key_bounds)
     return result.out, cast(Tensor, result.lse)
 
 
@@ -98,7 +99,8 @@ def _attention_with_stats(
     method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
     q_scale: Tensor | None = None, k_scale: Tensor | None = None, key_bounds: list[int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    call, result = _run_attention(True, *locals().values())
+    arguments = q, k, v, mask, q_order, k_order, causal, scale, precision, return_lse, strict, method, density, limit
+    call, result = _run_attention(True, *arguments, block_size, grid, bounds, q_scale, k_scale, key_bounds)
     return result.out, cast(Tensor, result.lse), torch.stack(stats_of(call, result))
 
 

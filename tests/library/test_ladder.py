@@ -110,7 +110,9 @@ def check_that_cases_compile_and_fit(arch, cases):
             continue
         if arch != 90 and case["dim"] == 128 and (case.get("sparsity") or {}).get("block_size", (128, 64)) == (128, 64):
             # As many programs fit a multiprocessor's 100 KB as on the proxy, where the configs were timed.
-            programs = 3 if case["precision"] == "int8-full" else 2
+            # Triton 3.8 keeps q in shared memory whatever it came from, which leaves no room for a third.
+            has_three = case["precision"] == "int8-full" and case.get("sparsity") is None and triton_is_before(3, 7)
+            programs = 3 if has_three else 2
             assert main_loop_of(compiled)["shared"] <= 102_400 // programs // 128 * 128 - 1024, case
         if (arch, case["precision"]) in FULL_RATE:
             assert any(FULL_RATE[arch, case["precision"]] in name for name in main_loop_of(compiled)["products"]), case
