@@ -207,7 +207,7 @@ def test_a_head_that_cannot_be_audited_runs_dense(kernels):
 
 
 @pytest.mark.parametrize("sinks", [[], [700, 1500]])
-def test_a_local_head_keeps_the_given_order_but_for_its_sinks_and_outliers(full_speed, sinks):
+def test_a_local_head_keeps_the_given_order_but_for_its_sinks_and_outliers(sinks):
     x = 4.5 * F.avg_pool2d(gaussian(1, 1, 2048, 64).float(), (9, 1), 1, (4, 0)).half()
     q, k = x.clone(), x.clone()
     q[..., 0], k[..., 0], k[:, :, sinks] = 8, 0, 0

@@ -69,16 +69,16 @@ def test_the_error_is_within_a_tenth_of_the_definitions(on):
     assert errors.mean() < 1.1 * due.mean()
 
 
-@pytest.mark.parametrize("method", ["clustered", "sla"])
-def test_the_audit_tells_the_true_error_and_the_guard_holds_it(full_speed, method):
-    errors, stats = ours(*activations(LARGE, 8), method=method, error_limit=0.2)
+@pytest.mark.parametrize(("method", "limit"), [("clustered", 0.1), ("sla", 0.2)])
+def test_the_audit_tells_the_true_error_and_the_guard_holds_it(full_speed, method, limit):
+    errors, stats = ours(*activations(LARGE, 8), method=method, error_limit=limit)
     audited = stats.error[0]
     close = ((audited / errors - 1).abs() < 0.25).float().mean()
     print(f"true {errors.mean():.4f}, audited {audited.mean():.4f}, close {close:.2f}, worst {errors.max():.3f}")
     assert len(errors) >= 100 and stats.guard_level.any()
     assert float(audited.mean()) == pytest.approx(float(errors.mean()), rel=0.1)
     assert close >= 0.9
-    assert (errors > 1.3 * 0.2).float().mean() <= 0.01 and errors.max() < 1.5 * 0.2
+    assert (errors > 1.3 * limit).float().mean() <= 0.01 and errors.max() < 1.5 * limit
 
 
 def with_sinks(q, k, v):

@@ -61,7 +61,7 @@ def test_pointers_and_tma_both_stop_at_the_last_key(kernels, monkeypatch, precis
     from winnow_attention.kernels.jit import kv
 
     hardware = ladder.hardware_of(torch.device(DEVICE))
-    if tma and GPU and not hardware.tma:
+    if tma and GPU and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("this GPU has no TMA")
     monkeypatch.setattr(kv, "TensorDescriptor", descriptor := mock.Mock(wraps=kv.TensorDescriptor))
     q, k, v = map(packed_qkv, qkv(70, 200, batch=2))
