@@ -32,6 +32,11 @@ def test_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_size(
     assert len(toy.run(toy.patch(method="window"), steps=1).on(Route.SPARSE)) == LAYERS
 
 
+def never_replay(monkeypatch):
+    """On a GPU a repeated call skips the Python that these tests hook."""
+    monkeypatch.setattr("winnow_attention.kernels.jit.replayed", lambda key, inputs, work: work())
+
+
 def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, monkeypatch):
     from winnow_attention.sampling.plan_cache import PlanCache
 
@@ -46,6 +51,7 @@ def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, mo
 
     clear = PlanCache.clear
     monkeypatch.setattr(attend, "_run_chunk", one_head_fits)
+    never_replay(monkeypatch)
     monkeypatch.setattr(
         PlanCache, "clear", lambda self: left.append((self.device_bytes, self.total_bytes)) or clear(self)
     )
@@ -80,6 +86,7 @@ def test_the_cancel_button_stops_a_call_midway_and_leaves_nothing(toy, monkeypat
 
     with monkeypatch.context() as patch, pytest.raises(model_management.InterruptProcessingException):
         patch.setattr(attend, "_audit", press_cancel)
+        never_replay(patch)
         toy.sample(patched)
     assert not finished and not model_management.processing_interrupted()
     assert len(toy.record(patched).entries) == 1 and "did nothing" not in winnow_log()[-1]

@@ -56,7 +56,8 @@ def test_the_tail_and_the_guard_agree_with_their_reference(request, precision, b
     assert due.stats.guard_level[0, 0] == 0 < due.stats.guard_level[0, 1]
     assert torch.equal(found.stats.guard_level.cpu(), due.stats.guard_level)
     torch.testing.assert_close(found.stats.density.cpu(), due.stats.density)
-    torch.testing.assert_close(found.stats.error.cpu(), due.stats.error, rtol=0.1, atol=0.001)
+    unrounded = TOLERANCE["fp8"] if precision == "fp8" and not GPU else 0.001  # the interpreter does not round to FP8
+    torch.testing.assert_close(found.stats.error.cpu(), due.stats.error, rtol=0.1, atol=unrounded)
     # A near tie between two blocks may fall either way, so compare the typical row.
     for ours, theirs in ((found.out, due.out), (found.lse[..., None], due.lse[..., None])):
         gaps = (ours.cpu().float() - theirs.float()).norm(dim=3) / theirs.float().norm(dim=3)

@@ -18,6 +18,7 @@ from winnow_attention.kernels.pipeline import attend, planner
 from winnow_attention.kernels.spec.call import Call
 
 pytestmark = pytest.mark.xdist_group("toy activations")
+SLOW_ON_THE_CPU = () if GPU else pytest.mark.exhaustive
 LARGE, SMALL = ((21, 30, 52), (8, 24, 32)) if GPU else ((8, 16, 24), (4, 16, 20))
 
 
@@ -50,7 +51,7 @@ def defined(q, k, v, density):
     return head_errors(torch.stack(outs)[None], q, k, v)
 
 
-@pytest.fixture(params=["reference", "kernels"])
+@pytest.fixture(params=["reference", pytest.param("kernels", marks=SLOW_ON_THE_CPU)])
 def on(request, monkeypatch):
     if request.param == "kernels":
         request.getfixturevalue("kernels")
@@ -69,7 +70,7 @@ def test_the_error_is_within_a_tenth_of_the_definitions(on):
     assert errors.mean() < 1.1 * due.mean()
 
 
-@pytest.mark.parametrize(("method", "limit"), [("clustered", 0.1), ("sla", 0.2)])
+@pytest.mark.parametrize(("method", "limit"), [("clustered", 0.1), pytest.param("sla", 0.2, marks=SLOW_ON_THE_CPU)])
 def test_the_audit_tells_the_true_error_and_the_guard_holds_it(full_speed, method, limit):
     errors, stats = ours(*activations(LARGE, 8), method=method, error_limit=limit)
     audited = stats.error[0]

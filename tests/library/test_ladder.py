@@ -121,12 +121,26 @@ def check_that_cases_compile_and_fit(arch, cases):
 each_architecture = pytest.mark.parametrize("arch", [86, 89, 90, 120])
 
 
+SLA = {"dim": 128, "sparsity": {"method": "sla"}}
+USUAL_CASES = {
+    86: [{"precision": "int8-full", "dim": 128, "sparsity": {"protected": [[0, 77]]}}],
+    89: [{"precision": "int8-full", "dim": 128}, {"precision": "fp8", "dim": 128}],
+    90: [{"precision": "int8", **SLA}],
+    120: [{"precision": "fp8", "dim": 128}, {"precision": "16-bit", **SLA}],
+}
+
+
+@each_architecture
+def test_each_cards_usual_kernels_compile_to_fit_it_at_the_full_rate(arch):
+    check_that_cases_compile_and_fit(arch, USUAL_CASES[arch])
+
+
+@pytest.mark.exhaustive
 @each_architecture
 def test_the_default_block_and_the_largest_case_compile_to_fit_geforce(arch):
     default, largest = ({"method": "sla", "block_size": size} for size in ((128, 64), (128, 128)))
     sizes = [{"dim": 128, "sparsity": default}, {"dim": 256, "sparsity": largest}]
     cases = [{"precision": p, **size} for p in MODES for size in sizes]
-    # The exhaustive test compiles the rest.
     precisions = {86: ["int8-full"]}.get(arch, [])
     clustered = [{"precision": p, "dim": 128, "sparsity": {}} for p in precisions]
     check_that_cases_compile_and_fit(arch, cases + clustered)
