@@ -1,4 +1,4 @@
-"""The pipeline's entry point. `_run_chunk` is the whole path of a call: prepare, rank, audit, select, attend."""
+"""The entry point. `_run_chunk` is the whole path of a call: prepare, rank, audit, guard, attend, finish."""
 
 import functools
 import math
@@ -30,13 +30,14 @@ def run(call: Call, execution: Execution = USUAL) -> Result:
     tables = None if sparsity is None else block_tables(sparsity, call.q.shape[2], call.k.shape[2], call.q.device)
     backend = backend_for(call, execution)
     key = call.precision, call.scale, call.causal, sparsity, call.audit, hardware_of(call.q.device)
-    is_plain = call.mask is None and call.pattern is None and call.scales is None and not call.return_lse
+    # With any of these, PyTorch does part of a chunk's work, and a replay repeats only Triton's launches.
+    can_replay = call.mask is None and call.pattern is None and call.scales is None and not call.return_lse
     with on_device(call.q.device):
         for chunk, inputs in inputs_by_chunk(call, chunking.for_attending(call, execution), orders):
             part = _part_of(result, chunk)
             work = functools.partial(_run_chunk, backend, call, chunk, inputs, tables, part)
             tensors = tensors_in(*inputs, part.out, *(part.stats or ()), *(tables or ()))
-            config = backend.replayed(key, tensors, work) if is_plain else work()
+            config = backend.replayed(key, tensors, work) if can_replay else work()
     return result._replace(config=config)
 
 

@@ -27,7 +27,7 @@ class ForwardInputs(NamedTuple):
 
 class Family(NamedTuple):
     name: str | None  # None for one that Winnow does not know
-    read: Callable[[ForwardInputs], LayoutResolver]
+    read: Callable[[ForwardInputs], LayoutResolver]  # most build theirs with `grid_of`, `lay_out` and `by_length`
     layers: Callable[[nn.Module], Layers] = find_layers
 
 

@@ -15,9 +15,9 @@ OTHER_CALLS = {"x": "cross-attention", "t": "text refiner", "i": "image refiner"
 
 
 class Workflow(NamedTuple):
-    family: str | None
-    model: tuple[str, dict]  # for tiny_models.build
-    calls: str  # a forward's, in turn: a digit is the main attention of that layer, a letter is in OTHER_CALLS
+    family: str | None  # its name in FAMILIES
+    model: tuple[str, dict]  # a class's name in comfy.supported_models, and its configuration from tiny_models
+    calls: str  # a character for each attention call of a forward: the layer of a main one, else a key of OTHER_CALLS
     inputs: Callable  # from `draw(kind, *shape)`, which gives random values, to the keywords of `sampler_inputs`
 
 
@@ -27,6 +27,8 @@ def sampler_inputs(noise, text, latent=None, mask=None, **conds):
 
 
 def plain(*shape, text=TEXT, extra=lambda draw: {}):
+    """A latent of `shape`, without its batch, and a prompt of `text` tokens."""
+
     def inputs(draw):
         return {"noise": draw("picture", 1, *shape), "text": draw("text", 1, text, tiny.TEXT_DIM)} | extra(draw)
 
