@@ -32,7 +32,7 @@ def attend(operands: Operands, out: Tensor, return_lse: bool) -> AttendAux:
     lse = scratch(out, batch, heads, q_len) if return_lse else None
     row_sum = None if operands.normalize else scratch(out, batch, heads, q_len)
     pv, warpgroups = pv_loop(operands), hardware_of(out.device).warpgroups
-    # A shift of zero saves scoring the first tile twice. It slows a dense 16-bit P.V on the GeForce proxy.
+    # A shift of zero saves scoring the first tile twice. It slows a dense 16-bit P.V on Hopper's GeForce path.
     zero_shift = operands.k_mean is not None and (lookup is not None or pv == "int8")
     is_staged = warpgroups and formats(operands)["Q_MAX"] is not None and head_dim >= 16
     staged_scale = scratch(out, batch, heads, q_len) if is_staged else None

@@ -1,6 +1,6 @@
 """The inner loops, over the tiles of one source of keys.
 
-`whole_tiles` does nearly all the work. Unless v is float16, it subtracts a fixed shift in place of a running maximum,
+`whole_tiles` does nearly all the work. Where `pv_loop` allows, it subtracts a fixed shift, not a running maximum,
 so it never rescales. `any_tiles` takes what needs a mask, and redoes every tile where that shift has overflowed.
 """
 
@@ -30,7 +30,7 @@ class RowMask(NamedTuple):
 
 
 def pv_loop(operands: Operands) -> str:
-    """The PV of `whole_tiles`: how p meets v."""
+    """The PV of `whole_tiles`. Float16 lacks the range for a fixed shift, and `row_sum` needs the true maximum."""
     return PV_LOOPS.get(operands.keys.v.dtype, "fixed shift") if operands.normalize else "running maximum"
 
 

@@ -18,6 +18,7 @@ from ..spec.operands import cdiv
 
 MOST_DESCRIPTIONS = 256
 SMALL, ALIGNMENT = 32 * 2**20, 256  # bytes
+UNSEEN: Any = object()
 T = TypeVar("T")
 
 
@@ -89,7 +90,7 @@ class Recorder:
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
-descriptions: dict[Hashable, Description | None] = {}
+descriptions: dict[Hashable, Description | None] = {}  # None for work that cannot be replayed
 
 
 def scratch(beside: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -103,7 +104,8 @@ def scratch(beside: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> 
 def replayed(key: Hashable, inputs: Sequence[Tensor], work: Callable[[], T]) -> T:
     """Returns `work()`. `key` and the inputs' layouts must decide every launch, and every argument but the addresses.
 
-    Work whose kernels take any tensor but `inputs` and `scratch` runs anew each time: PyTorch made that tensor.
+    Only launches are repeated, so `work` must not write to `inputs` or `scratch` with PyTorch. If a kernel takes any
+    other tensor, the work runs anew each time.
     """
     if inputs[0].is_meta:  # precompiling
         return work()
@@ -112,9 +114,10 @@ def replayed(key: Hashable, inputs: Sequence[Tensor], work: Callable[[], T]) -> 
         (x.shape, x.stride(), x.dtype, at % 16, addresses.index(at)) for x, at in zip(inputs, addresses, strict=True)
     ]
     key = key, inputs[0].device, *layouts
-    if key not in descriptions:
+    description = descriptions.get(key, UNSEEN)  # in one look, as another GPU's thread may clear them
+    if description is UNSEEN:
         return _record(key, inputs, work)
-    if (description := descriptions[key]) is None:
+    if description is None:
         return work()
 
     tensors = dict(enumerate(inputs))

@@ -19,7 +19,8 @@ NAMESPACE = "winnow" if __name__.startswith("winnow_attention.") else f"winnow_{
 
 
 def traced_attention(call: Call, strict: bool) -> tuple[Tensor, Tensor, Stats | None]:
-    orders = (None, None) if call.plan is None else (call.plan.q_order, call.plan.k_order)
+    plan = call.plan  # the ops cannot renumber orders whose tokens have moved, so such a call plans for itself
+    orders = (None, None) if plan is None or plan.made_for is not None else (plan.q_order, plan.k_order)
     options = call.causal, call.scale, call.precision, call.return_lse, strict
     arguments = call.q, call.k, call.v, call.mask, *orders, *options, *_flatten(call)
     if not call.audit:

@@ -29,7 +29,7 @@ def run(call: Call, execution: Execution = USUAL) -> Result:
     result, orders = _empty_result(call), orders_for(call)
     tables = None if sparsity is None else block_tables(sparsity, call.q.shape[2], call.k.shape[2], call.q.device)
     backend = backend_for(call, execution)
-    key = call.precision, call.scale, call.causal, sparsity, call.audit, hardware_of(call.q.device)
+    key = call.precision, call.softmax_scale, call.causal, sparsity, call.audit, hardware_of(call.q.device)
     # With any of these, PyTorch does part of a chunk's work, and a replay repeats only Triton's launches.
     can_replay = call.mask is None and call.pattern is None and call.scales is None and not call.return_lse
     with on_device(call.q.device):

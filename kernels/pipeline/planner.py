@@ -2,7 +2,7 @@
 
 Each head takes one of three kinds of order: the given one, clusters, or the grid's cubes. A first plan tries them all
 on part of the call. Later plans take the kind from the one before: a third of the heads would change theirs in a run,
-but trying again gains under 0.3 dB, less than its time buys in blocks.
+but trying again gains under 0.3 dB, and the same time gains more if spent on blocks.
 """
 
 import functools
@@ -27,10 +27,10 @@ from .orders import Tokens, natural_plan, tokens_of
 from .prepare import prepare
 from .tables import block_tables
 
-NATURAL, CLUSTERED, CUBES = range(3)  # `Plan.kinds`
+NATURAL, CLUSTERED, CUBES = range(3)  # the values of `Plan.kinds`
 TRIAL_BLOCKS = 32  # an order is tried on so many query blocks
-MANY_KEYS = 8192  # and from here on, on every other key: on every fourth, the choice costs a clip up to 2 dB
-LOCAL_MARGIN = 0.7  # the other kinds need this share of the clusters' error: a narrow win gives a worse clip
+MANY_KEYS = 8192  # from so many keys, a trial takes every second one; every fourth costs a clip up to 2 dB
+LOCAL_MARGIN = 0.7  # another kind wins only below this share of the clusters' error: a narrow win makes a worse clip
 
 Orders = tuple[Tensor, Tensor]  # of the queries and the keys that are not protected
 

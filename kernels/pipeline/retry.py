@@ -119,7 +119,7 @@ def _mode_name(call: Call) -> str:
 
 
 def kind_of(call: Call) -> Hashable:
-    """What decides which kernels a call needs. Its lengths do not."""
+    """Calls of one kind share a first-use check and a remembered failure. Their lengths may differ."""
     q, method = call.q, call.sparsity and call.sparsity.method
     absent = call.mask is None, call.scales is None, call.sink is None
     return q.device, call.v.dtype, q.shape[3], _mode_name(call), method, call.block_size, call.causal, absent

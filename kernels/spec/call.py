@@ -181,11 +181,13 @@ def _check_grid(sparsity: SparsityConfig, q_len: int, kv_len: int) -> None:
 
 
 def _check_plan(plan: Plan, q: Tensor, k: Tensor) -> None:
-    for name, order, x in (("q", plan.q_order, q), ("k", plan.k_order, k)):
-        if order is None:
-            continue
-        same_tokens = plan.made_for is not None or order.shape[2] == x.shape[2]
-        if x.shape[0] % max(1, order.shape[0]) or order.shape[1] != x.shape[1] or not same_tokens:
+    if plan.q_order is None or plan.k_order is None:
+        return
+    planned, given = (plan.q_order.shape[2], plan.k_order.shape[2]), (q.shape[2], k.shape[2])
+    if plan.made_for is not None:
+        planned, given = plan.made_for.unprotected(*planned), plan.sparsity.unprotected(*given)
+    for side, (name, order, x) in enumerate((("q", plan.q_order, q), ("k", plan.k_order, k))):
+        if x.shape[0] % max(1, order.shape[0]) or order.shape[1] != x.shape[1] or planned[side] != given[side]:
             raise ValueError(
                 f"The plan is for a {name} of (batch, heads, tokens) = {tuple(order.shape)}, and this one is "
                 f"{tuple(x.shape[:3])}. Make a plan for each latent, with Sparsity.plan."

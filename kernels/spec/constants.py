@@ -18,7 +18,7 @@ PROBES = 64  # queries that find the sinks
 SINKS, OUTLIERS = 64, 64  # keys that every query block keeps
 
 MASS_ROWS = 32  # of a query block, that rank the key blocks
-# Keys, at most, that give the covariance of k and v. A quarter of a head's keys can triple its error, if that is small.
+# The most keys sampled for the covariance of k and v. Sampling only a quarter of a head's can triple a small error.
 COVARIANCE_ROWS = 32768
 MAX_GAIN = 2.0  # of the first-order term
 

@@ -74,7 +74,7 @@ class Plan:
     q_order: Tensor | None = None
     k_order: Tensor | None = None
     kinds: Tensor | None = None  # uint8 (batch, kv_heads): the kind of order that each head prefers
-    made_for: SparsityConfig | None = None  # set by `serving`: the orders still number the tokens of that call
+    made_for: SparsityConfig | None = None  # set by `serving` if tokens have moved: the orders number them as before
 
     @property
     def nbytes(self) -> int:
@@ -90,12 +90,13 @@ class Plan:
 
     def serving(self, sparsity: SparsityConfig, q_len: int, kv_len: int) -> "Plan | None":
         """The same orders for the same latent beside another prompt, or None if the unprotected tokens differ."""
-        if self.q_order is None or self.k_order is None:
+        if self.q_order is None or self.k_order is None or not sparsity.needs_plan:
             return Plan(sparsity)
         own, lengths = self.made_for or self.sparsity, (self.q_order.shape[2], self.k_order.shape[2])
         if own.block_size != sparsity.block_size or own.unprotected(*lengths) != sparsity.unprotected(q_len, kv_len):
             return None
-        return replace(self, sparsity=sparsity, made_for=None if (own, lengths) == (sparsity, (q_len, kv_len)) else own)
+        same_spans = (own.protected, own.protected_keys) == (sparsity.protected, sparsity.protected_keys)
+        return replace(self, sparsity=sparsity, made_for=None if same_spans and lengths == (q_len, kv_len) else own)
 
 
 def checked_block_size(block_size: object) -> tuple[int, int]:

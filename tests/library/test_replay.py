@@ -10,6 +10,7 @@ from numerics import GPU, qkv
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels.device import ladder
 from winnow_attention.kernels.pipeline.orders import natural_plan
+from winnow_attention.kernels.spec.constants import LOG2_E
 
 triton = pytest.importorskip("triton")
 
@@ -84,3 +85,26 @@ def test_a_replayed_call_has_the_bits_of_a_fresh_one_whatever_came_before(kernel
     for inputs, out in zip(calls * 2, replayed, strict=True):
         jit.replay.descriptions.clear()
         assert torch.equal(attention(*inputs, precision="auto", sparsity=sparsity), out)
+
+
+@pytest.mark.skipif(GPU, reason="it reads the arguments of launches that never run")
+def test_a_scale_in_a_tensor_that_has_changed_is_not_replayed(launches):
+    (q, k, v), scale = qkv(200), torch.tensor(0.25)
+    for value in (0.25, 0.5):
+        attention(q, k, v, scale=scale.fill_(value), strict=True)
+        assert value * LOG2_E in [x for x in launches[-1][3] if isinstance(x, float)]
+
+
+@pytest.mark.skipif(GPU, reason="it counts launches that never run")
+def test_a_call_survives_another_thread_emptying_the_full_cache(launches, jit, monkeypatch):
+    class EmptiedAfterEachLook(dict):
+        def __contains__(self, key):
+            found = super().__contains__(key)
+            self.clear()
+            return found
+
+    monkeypatch.setattr(jit.replay, "descriptions", EmptiedAfterEachLook())
+    q, k, v = qkv(200)
+    for _ in range(2):
+        attention(q, k, v, strict=True)
+    assert len(launches) == 2

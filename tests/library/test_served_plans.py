@@ -1,0 +1,36 @@
+"""A plan that `serving` has handed to another call never gives that call the wrong tokens."""
+
+import pytest
+import torch
+from numerics import qkv
+
+from winnow_attention import Sparsity, attention
+
+TOKENS = 600
+TEXT_FIRST, TEXT_LAST = (Sparsity(error_limit=0, protected=[span]) for span in ((0, 30), (TOKENS - 30, TOKENS)))
+
+
+@pytest.fixture
+def inputs():
+    return [x.bfloat16() for x in qkv(TOKENS)]  # on the CPU, bfloat16 runs on the reference, which is quick
+
+
+@pytest.mark.parametrize("tokens", [TOKENS - 10, TOKENS + 10])
+def test_a_served_plan_is_refused_at_another_length(inputs, tokens):
+    plan = TEXT_LAST.plan(*inputs).serving(TEXT_FIRST, TOKENS, TOKENS)
+    attention(*inputs, sparsity=plan)
+    with pytest.raises(ValueError, match="Make a plan for each latent"):
+        attention(*(x.bfloat16() for x in qkv(tokens)), sparsity=plan)
+
+
+def test_a_served_plan_protects_the_new_spans_under_torch_compile(inputs):
+    plan = TEXT_FIRST.plan(*inputs).serving(TEXT_LAST, TOKENS, TOKENS)
+    torch._dynamo.reset()
+    out = torch.compile(lambda *qkv: attention(*qkv, sparsity=plan), backend="eager", fullgraph=True)(*inputs)
+    torch.testing.assert_close(out[:, :, -30:], attention(*inputs)[:, :, -30:], atol=0.01, rtol=0.02)
+
+
+def test_a_method_that_keeps_the_given_order_takes_none_from_a_plan(inputs):
+    sla = Sparsity("sla", protected=TEXT_FIRST.protected)
+    plan = TEXT_FIRST.plan(*inputs).serving(sla, TOKENS, TOKENS)
+    assert torch.equal(attention(*inputs, sparsity=plan), attention(*inputs, sparsity=sla))
