@@ -24,7 +24,8 @@ def traced_attention(call: Call, strict: bool) -> tuple[Tensor, Tensor, Stats | 
     options = call.causal, call.scale, call.precision, call.return_lse, strict
     arguments = call.q, call.k, call.v, call.mask, *orders, *options, *_flatten(call)
     if not call.audit:
-        return *_attention(*arguments), None
+        out, lse = _attention(*arguments)
+        return out, lse, None
     out, lse, stats = _attention_with_stats(*arguments)
     return out, lse, Stats(stats[0], stats[1])
 
