@@ -11,7 +11,7 @@ from workflow_parts import FEW_LAYERS, SLOT, at_steps, sparse_calls
 from winnow_attention.demo.model import LAYERS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-# Each with its output nodes.
+# Each with its output nodes. registry_release is 0.1.0, and compare_release is 0.2.0.
 RELEASES = {"first_release": ["4", "6"], "registry_release": ["6", "8"], "compare_release": ["6", "8", "9"]}
 UI, API = (
     {release: json.loads((FIXTURES / release / name).read_text(encoding="utf-8")) for release in RELEASES}

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -117,6 +118,14 @@ def test_a_rival_gets_the_whole_call_or_is_left_out(bench, monkeypatch, fields, 
     (table,), _ = bench(save(scale=0.3, **fields), f"--only={','.join(RIVALS)}")
     assert {name for name, row in table["rows"].items() if row["failure"] and reason in row["failure"]} == left_out
     assert all(row["error"] < 0.002 for name, row in table["rows"].items() if name not in left_out)
+
+
+@pytest.mark.parametrize("release", ["registry_release", "compare_release"])
+def test_a_capture_that_a_release_saved_is_measured(bench, release):
+    file = Path(__file__).parents[1] / "fixtures" / release / "capture.safetensors"
+    (table,), text = bench(str(file), "--only=int8,balanced")
+    assert "Wan, layer 3, step 1, 1x24x2x128" in text
+    assert all(0 < table["rows"][name]["error"] < 0.1 for name in ("int8", "balanced"))
 
 
 def test_a_folder_gives_its_captures_in_order_each_once_and_in_its_own_dtype_if_the_kernels_take_it(bench, tmp_path):

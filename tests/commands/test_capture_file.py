@@ -185,13 +185,20 @@ def test_a_damaged_header_gives_a_capture_or_one_line(written, damage):
         assert "Winnow" in refusal(damaged)
 
 
-def test_a_capture_that_a_release_saved_opens_whole():
+@pytest.mark.parametrize(
+    ("release", "sums"),
+    [
+        ("registry_release", [22.984902, 404.312784, -251.235388]),
+        ("compare_release", [22.984816, 404.312732, -251.233219]),
+    ],
+)
+def test_a_capture_that_a_release_saved_opens_whole(release, sums):
     """The node wrote this file, in format 1. Never edit it: add others."""
-    capture = read_capture(Path(__file__).parents[1] / "fixtures" / "registry_release" / "capture.safetensors")
+    capture = read_capture(Path(__file__).parents[1] / "fixtures" / release / "capture.safetensors")
     fields = vars(capture).copy()
     tensors = [fields.pop(name) for name in "qkv"]
     assert {(x.shape, x.dtype) for x in tensors} == {((1, 2, 24, 128), torch.float32)}
-    assert [float(x.double().sum()) for x in tensors] == pytest.approx([22.984902, 404.312784, -251.235388])
+    assert [float(x.double().sum()) for x in tensors] == pytest.approx(sums)
     place = {"layer": 3, "layers": 8, "step": 1, "steps": 2, "source_batch": 1, "source_heads": 2}
     call = {"mask": None, "scale": None, "spans": (), "grid": (1, 4, 6), "may_quantize": True}
     assert fields.items() >= (place | call | {"family": "Wan", "model": "WanModel"}).items()
