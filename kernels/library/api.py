@@ -42,7 +42,8 @@ class Sparsity(SparsityConfig):
         if quality not in list(PRESETS):
             raise ValueError(f"quality cannot be {quality!r}. Choose one of: {', '.join(PRESETS)}.")
         density, error_limit = PRESETS[quality]
-        return cls(**{"density": density, "error_limit": error_limit, **fields})
+        limit = None if fields.get("method") == "sla" else error_limit  # as in the node, sla keeps its fixed density
+        return cls(**{"density": density, "error_limit": limit, **fields})
 
     def plan(
         self,

@@ -147,5 +147,6 @@ def test_presets_are_the_nodes_and_take_other_fields():
     assert Sparsity.preset("high", density=0.3, protected=[(0, 7)]) == Sparsity(
         "clustered", 0.3, 0.08, protected=[(0, 7)]
     )
+    assert Sparsity.preset("draft", method="sla").limit == 0
     with pytest.raises(ValueError, match="Choose one of: balanced, draft, high"):
         Sparsity.preset("best")
