@@ -55,7 +55,8 @@ def checked(
     call = resolve_auto(call)
     asked, note = call, None
     while call.q.device.type in DEVICE_TYPES:
-        kind = kind_of(call), call.return_lse, call.normalize
+        is_guarded = call.sparsity is not None and call.sparsity.limit > 0
+        kind = kind_of(call), call.return_lse, call.normalize, call.is_audited, is_guarded
         if kind not in comparisons:
             if call.q.is_cuda and torch.cuda.is_current_stream_capturing():  # a CUDA graph cannot wait for the GPU
                 break

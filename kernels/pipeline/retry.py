@@ -105,8 +105,9 @@ def remember_failure(call: Call, message: str, *, lasting: bool) -> None:
 
 def forget_passing_failures() -> None:
     """Call this at each new prompt: a full disk or a missing compiler may have been put right."""
-    for kind in [kind for kind, failure in _failed.items() if failure.until < math.inf]:
-        del _failed[kind]
+    for kind, failure in list(_failed.items()):  # another thread may add one
+        if failure.until < math.inf:
+            _failed.pop(kind, None)
 
 
 def _would_recur(error: Exception) -> bool:
