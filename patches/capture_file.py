@@ -3,7 +3,6 @@
 Readers ignore what they do not know, so a field may be added. What an older reader would misread needs a new VERSION.
 """
 
-import errno
 import json
 import os
 import shutil
@@ -93,19 +92,10 @@ def write_capture(capture: Capture, path: str | os.PathLike[str]) -> None:
         draft.chmod(usual_mode)  # safetensors leaves it to its owner alone, who may be a container's root
         with draft.open("r+b") as file:
             os.fsync(file.fileno())  # or a power cut could leave the name without the data
-        _publish(draft, path)
+        Path(path).touch(exist_ok=False)  # claims the name, as a rename would overwrite and not every drive can link
+        draft.replace(path)
     finally:
         shutil.rmtree(draft.parent, ignore_errors=True)
-
-
-def _publish(draft: Path, path: str | os.PathLike[str]) -> None:
-    """Both ways fail if the name is taken. Elsewhere than on Windows a rename would replace the file."""
-    try:
-        (os.rename if os.name == "nt" else os.link)(draft, path)
-    except OSError as error:
-        if error.errno in (errno.EPERM, errno.ENOTSUP):
-            raise OSError("this drive has no hard links, so start ComfyUI with another --output-directory") from error
-        raise
 
 
 def read_capture(path: str | os.PathLike[str]) -> Capture:

@@ -5,6 +5,7 @@ import os
 import sys
 from dataclasses import fields, replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -95,6 +96,12 @@ def test_a_taken_name_is_left_as_it_is(path):
     with pytest.raises(FileExistsError):
         write_capture(CAPTURE, path)
     assert (os.listdir(path.parent), path.read_text()) == ([path.name], "mine")
+
+
+def test_a_drive_without_hard_links_takes_a_capture(path, monkeypatch):
+    monkeypatch.setattr(os, "link", mock.Mock(side_effect=PermissionError))  # as on exFAT and many cloud mounts
+    write_capture(CAPTURE, path)
+    assert_same(read_capture(path), CAPTURE)
 
 
 def test_an_interrupt_leaves_nothing_behind(path, monkeypatch):
