@@ -114,7 +114,7 @@ class PlanCache:
 
     def _to_host(self, plan: Plan) -> Plan:
         self._has_pinned |= plan.q_order is not None and plan.q_order.is_cuda
-        return plan.to(torch.device("cpu"))
+        return plan.to("cpu", non_blocking=True)
 
     def _drop(self, key: Hashable) -> None:
         self._count(self._kept.pop(key), -1)

@@ -80,12 +80,12 @@ class Plan:
     def nbytes(self) -> int:
         return sum(order.nbytes for order in (self.q_order, self.k_order) if order is not None)
 
-    def to(self, device: torch.device | str) -> "Plan":
-        """The copy is queued, not waited for: the GPU may use it at once, the CPU only after a synchronise."""
+    def to(self, device: torch.device | str, *, non_blocking: bool = False) -> "Plan":
+        """With `non_blocking` the copy is only queued: the same stream may use it at once, but the CPU may not."""
         if self.q_order is None or self.k_order is None:
             return self
-        q_order, k_order = (order.to(device, non_blocking=True) for order in (self.q_order, self.k_order))
-        kinds = None if self.kinds is None else self.kinds.to(device, non_blocking=True)
+        q_order, k_order = (order.to(device, non_blocking=non_blocking) for order in (self.q_order, self.k_order))
+        kinds = None if self.kinds is None else self.kinds.to(device, non_blocking=non_blocking)
         return replace(self, q_order=q_order, k_order=k_order, kinds=kinds)
 
     def serving(self, sparsity: SparsityConfig, q_len: int, kv_len: int) -> "Plan | None":

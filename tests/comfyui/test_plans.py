@@ -168,7 +168,7 @@ def test_where_plans_are_kept_changes_no_bit(toy, monkeypatch):
     inputs = {"quality": "custom", "density": 0.3, "error_limit": 0, "block_size": "32x32", "dense_layers": "3-7"}
     expected = toy.sample(toy.patch(**inputs))
     moved, to = [], Plan.to
-    monkeypatch.setattr(Plan, "to", lambda plan, device: moved.append(str(device)) or to(plan, device))
+    monkeypatch.setattr(Plan, "to", lambda plan, device, **how: moved.append(device) or to(plan, device, **how))
     monkeypatch.setattr(plan_cache, "DEVICE_BUDGET", 0)
     assert torch.equal(toy.sample(toy.patch(**inputs)), expected)
     assert moved.count("cpu") >= 3
@@ -177,7 +177,7 @@ def test_where_plans_are_kept_changes_no_bit(toy, monkeypatch):
 def test_a_14b_model_at_720p_keeps_every_plan_within_the_vram_budget(monkeypatch):
     order = torch.empty(2, 40, 75_600, dtype=torch.int32, device="meta")  # both conditions in one batch
     plan, in_host_memory = Plan(Sparsity(), order, order), Plan(Sparsity(), order, order)
-    monkeypatch.setattr(Plan, "to", lambda plan, device: in_host_memory)  # a meta tensor has nothing to copy
+    monkeypatch.setattr(Plan, "to", lambda *_, **__: in_host_memory)  # a meta tensor has nothing to copy
     store = plan_cache.PlanCache()
     for step in range(9):
         store.begin_forward(step, 9, 1 - step / 9, torch.ones(1, 1), None)

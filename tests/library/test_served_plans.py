@@ -1,4 +1,6 @@
-"""A plan that `serving` has handed to another call never gives that call the wrong tokens."""
+"""A plan that is moved, or that `serving` has handed to another call, never gives a call the wrong tokens."""
+
+from unittest import mock
 
 import pytest
 import torch
@@ -34,3 +36,10 @@ def test_a_method_that_keeps_the_given_order_takes_none_from_a_plan(inputs):
     sla = Sparsity("sla", protected=TEXT_FIRST.protected)
     plan = TEXT_FIRST.plan(*inputs).serving(sla, TOKENS, TOKENS)
     assert torch.equal(attention(*inputs, sparsity=plan), attention(*inputs, sparsity=sla))
+
+
+def test_a_moved_plan_is_waited_for_so_that_it_can_be_saved_at_once(inputs):
+    plan = TEXT_FIRST.plan(*inputs)
+    with mock.patch.object(torch.Tensor, "to", autospec=True) as to:
+        plan.to("cpu")
+    assert [call.kwargs["non_blocking"] for call in to.call_args_list] == [False] * 3
