@@ -37,8 +37,9 @@ def head_chunks(q: Tensor, k: Tensor, fitting: int, *, unshared: bool = False) -
     batch, heads, kv_heads = q.shape[0], q.shape[1], k.shape[1]
     gqa_group = heads // kv_heads
     if unshared and gqa_group > 1:
-        for head in range(heads):
-            yield HeadChunk(slice(0, batch), slice(head, head + 1), slice(head // gqa_group, head // gqa_group + 1))
+        for items in _even_slices(batch, max(1, fitting)):
+            for head in range(heads):
+                yield HeadChunk(items, slice(head, head + 1), slice(head // gqa_group, head // gqa_group + 1))
     elif fitting >= kv_heads:
         for items in _even_slices(batch, fitting // kv_heads):
             yield HeadChunk(items, slice(0, heads), slice(0, kv_heads), whole=fitting >= batch * kv_heads)

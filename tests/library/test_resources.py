@@ -5,11 +5,13 @@ import gc
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from numerics import GPU, MODES, TOLERANCE, error, exact, qkv
 
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels.device import ladder, support
-from winnow_attention.kernels.pipeline import attend, backend
+from winnow_attention.kernels.pipeline import attend, backend, chunking
 from winnow_attention.kernels.spec.call import Call, Execution
 from winnow_attention.kernels.spec.sparsity import METHODS
 
@@ -56,6 +58,15 @@ def test_offsets_past_two_to_the_31_are_read_rightly(kernels):
     apart = [room[None, None, :, 64 * i : 64 * i + 64].copy_(x) for i, x in enumerate((q, k, v))]
     for precision in ("16-bit", "int8"):
         assert torch.equal(attention(*apart, precision=precision), attention(q, k, v, precision=precision))
+
+
+@given(st.integers(1, 5), st.integers(1, 6), st.integers(1, 3), st.integers(0, 32), st.booleans())
+def test_chunks_cover_each_head_once_and_stay_within_the_budget(batch, kv_heads, gqa_group, fitting, unshared):
+    visits, k = torch.zeros(batch, kv_heads * gqa_group), torch.zeros(batch, kv_heads)
+    for chunk in chunking.head_chunks(visits, k, fitting, unshared=unshared):
+        chunk.of_q(visits).add_(1)
+        assert chunk.of_kv(k).numel() <= max(1, fitting)
+    assert visits.eq(1).all()
 
 
 def test_out_of_memory_runs_fewer_heads_at_a_time_with_the_same_bits(full_speed, monkeypatch):
