@@ -113,7 +113,7 @@ def _time_goes_elsewhere(facts: SamplerFacts, speed: Speed) -> str | None:
 
 def _fix_for_slowness(sparse: list[CallRecord], dense: list[CallRecord]) -> str:
     if not any(entry.triton for entry in sparse + dense):
-        return "On a CPU it shows the result, but not the speed: use an NVIDIA GPU."
+        return "On a CPU it shows the result, but not the speed: use an NVIDIA or AMD GPU."
     fixes = []
     if AttentionTimes.of(dense).slower:
         fixes.append("Set precision to 16-bit, which leaves dense calls to your own attention backend.")

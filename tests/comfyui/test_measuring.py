@@ -156,7 +156,7 @@ def test_a_pass_in_which_winnow_did_nothing_warns_with_the_fix(toy, caplog, inpu
 @pytest.mark.parametrize(
     ("call", "fix"),
     [
-        ({"path": Route.SPARSE, "triton": False}, "use an NVIDIA GPU"),
+        ({"path": Route.SPARSE, "triton": False}, "use an NVIDIA or AMD GPU"),
         ({"path": Route.SPARSE, "triton": True}, "min_tokens above 9000"),
         ({"path": Route.SPARSE, "triton": True, "raised_heads": 2}, "a higher error_limit"),
         ({"path": Route.SPARSE, "triton": True, "tokens": 900}, f"set min_tokens to {VIDEO_MIN_TOKENS}"),
