@@ -51,7 +51,7 @@ class TransformerHooks:
             earlier.listener.remove()
         self._registered: list[tuple[Any, Any]] = [(stack, _RunEnd(listener))]
         for layer, modules in enumerate(self.layers):
-            self._registered += [(module, _AttentionHook(self, layer, _has_own_forward(module))) for module in modules]
+            self._registered += [(module, _AttentionHook(self, layer, module)) for module in modules]
         for module, hook in self._registered:
             HookRegistry.check_if_exists_or_initialize(module).register_hook(hook, hook.name)
             module.forward = _as_function(module.forward)
@@ -104,15 +104,17 @@ class _RunEnd(ModelHook):
 
 
 class _AttentionHook(ModelHook):
-    def __init__(self, transformer: TransformerHooks, layer: int, is_innermost: bool) -> None:
+    def __init__(self, transformer: TransformerHooks, layer: int, module: nn.Module) -> None:
         super().__init__()
-        self.transformer, self.layer, self.is_innermost, self.is_removed = transformer, layer, is_innermost, False
+        self.transformer, self.layer, self.is_removed = transformer, layer, False
+        # Looked up here, since torch.compile cannot trace the attributes of a class marked `allow_in_graph`.
+        self.class_forward = type(module).forward if _has_own_forward(module) else None
         self.marker = _marker_for(self)
         self.name = f"winnow_{int(self.marker)}"
 
     def new_forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         # PyTorch 2.8 would compile the block again for each bound method.
-        forward = functools.partial(type(module).forward, module) if self.is_innermost else self.fn_ref.original_forward
+        forward = functools.partial(self.class_forward, module) if self.class_forward else self.fn_ref.original_forward
         processor = module.processor
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if self.is_removed or wants_gradients(*tensors) or parallel_degrees(module)[1] > 1:

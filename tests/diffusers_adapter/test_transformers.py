@@ -61,8 +61,16 @@ def test_only_the_main_attention_is_sparse_its_plans_are_reused_and_removal_is_e
     assert not any("forward" in vars(module) for module in case.model.modules())
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("make", [hunyuan_video, ltx, ltx2_with_a_guide, flux_kontext, flux2, minimax_h3])
+@pytest.mark.parametrize(
+    "make",
+    [
+        hunyuan_video,  # its attention is diffusers' general class, which torch.compile treats apart
+        *(
+            pytest.param(make, marks=pytest.mark.exhaustive)
+            for make in (ltx, ltx2_with_a_guide, flux_kontext, flux2, minimax_h3)
+        ),
+    ],
+)
 def test_each_family_compiles_without_a_graph_break(make):
     torch.compiler.reset()
     case = make()
