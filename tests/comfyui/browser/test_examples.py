@@ -25,6 +25,7 @@ WITH_THE_TOY = {
     "winnow_demo_compare": 0,
     "winnow_demo_with_capture": 4,
 }  # the captures that each saves
+CAPTURES = "output/winnow/capture_*.safetensors"
 
 
 def opened(ui, name):
@@ -91,7 +92,8 @@ def test_an_example_on_the_toy_model_runs_sparse(ui, server, name, captures):
     for node in prompt.values():
         if node["class_type"] == "KSampler":
             node["inputs"].update(steps=3)
+    earlier = set(server.base.glob(CAPTURES))  # one server serves both frontends
     outputs = server.run(prompt)
     assert "24 sparse calls (int8" in outputs[numbers["WinnowReport"]]["text"][0]
     assert (server.base / "output" / "video" / outputs[numbers["SaveVideo"]]["images"][0]["filename"]).is_file()
-    assert not captures or len(list(server.base.glob("output/winnow/capture_*.safetensors"))) == captures
+    assert len(set(server.base.glob(CAPTURES)) - earlier) == captures
