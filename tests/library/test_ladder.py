@@ -143,6 +143,7 @@ def test_the_default_block_and_the_largest_case_compile_to_fit_geforce(arch):
     cases = [{"precision": p, **size} for p in MODES for size in sizes]
     precisions = {86: ["int8-full"]}.get(arch, [])
     clustered = [{"precision": p, "dim": 128, "sparsity": {}} for p in precisions]
+    clustered += [{"precision": "auto", "dim": 256, "sparsity": {}}]
     check_that_cases_compile_and_fit(arch, cases + clustered)
 
 

@@ -103,6 +103,8 @@ def _judge(
             means = (first_block + audited[:, None] // BLOCK_Q) * HEAD_DIM
             out += share[:, None] * (pooled + tl.load(tail.offset + means + channels, channels < HEAD_DIM, 0.0) - out)
             tokens = tokens_at(QOrder, batch_head, audited, slots)
+            if WIDTH > 128:  # Triton would hoist the whole slope into shared memory: 128 KB, where a GeForce has 99
+                tl.debug_barrier()
             term, _ = add_first_order(
                 term, share, queries, batch_head, heads, tokens, None, tail.q_mean + means, tail.slope, HEAD_DIM
             )
