@@ -9,7 +9,9 @@ def amd_configs(family: str, width: int) -> list[KernelConfig]:
     """For the kernels that loop over keys. An RDNA wave has registers for only 16 rows of queries."""
     if family == "CDNA 3":
         return [KernelConfig(128, 32, 4, 1) if width <= 128 else KernelConfig(64, 32, 4, 1)]
-    return [KernelConfig(128, 32, 8, 1) if width <= 128 else KernelConfig(64, 16, 4, 1)]
+    if width <= 128:
+        return [KernelConfig(128, 32, 8, 1)]
+    return [KernelConfig(32, 32, 8, 1) if family == "RDNA 3" else KernelConfig(64, 16, 4, 1)]
 
 
 def amd_warps(family: str, warps: int) -> int:

@@ -45,7 +45,7 @@ def test_int8_compiles_onto_a_radeons_matrix_instructions():
 def test_every_mode_compiles_onto_amds_matrix_instructions_with_few_spills(gfx):
     precisions = [name for name in PRECISIONS if gfx == "gfx1201" or not MODES[name].needs_fp8]
     cases = [{"precision": precision, "dim": 128} for precision in precisions]
-    cases += [{"precision": "int8", "dim": 128, "sparsity": {"protected": [[0, 77]]}}]
+    cases += [{"precision": "int8", "dim": dim, "sparsity": {"protected": [[0, 77]]}} for dim in (128, 256)]
     cases += [{"precision": "int8", "dim": 256}, {"precision": "16-bit", "dim": 40, "causal": True, "window": 96}]
     check_on_amd(gfx, cases)
 
