@@ -87,8 +87,7 @@ def test_sinks_and_outliers_are_found_alike(jit, dim):
     k = k * 0.95 ** torch.arange(dim, device=DEVICE).half() + k[..., :1] + 3
     k[0, 0, 1050, 40] += 2  # small beside the first channel, but far beyond this one's spread
     ours, due = (ops.mass_and_leverage(k, k[:, :, :1024], q.float() * 0.2) for ops in (jit, reference))
-    torch.testing.assert_close(ours[0], due[0], rtol=0.1, atol=1e-3)
-    assert (ours[1] / due[1] - 1).abs().quantile(0.99) < 0.1  # whitening magnifies bfloat16's rounding
+    torch.testing.assert_close(ours, due, rtol=0.1, atol=1e-3)
     assert ours[1].argmax() == 1050
 
 
