@@ -1,4 +1,8 @@
-"""What finds a head's sinks and outlier keys: its whitening matrix, and the softmax sums of a few queries."""
+"""What finds a head's sinks and outlier keys: its whitening matrix, and the softmax sums of a few queries.
+
+Whitening cancels loud channels against each other, for which bfloat16 has too few bits. So it is done in float16, on
+keys that are scaled to a mean variance of 1.
+"""
 
 import torch
 import triton
@@ -12,27 +16,29 @@ from ..launch import launch
 from ..softmax import UNSET
 
 SAMPLE, QUERIES, TILE, KEYS = (tl.constexpr(n) for n in (PLAN_ROWS, PROBES, 64, 128))
-ADDED, SMALLEST = tl.constexpr(RIDGE), tl.constexpr(TINY)
+ADDED, SMALLEST, FLOAT16_MAX = tl.constexpr(RIDGE), tl.constexpr(TINY), tl.constexpr(65504.0)
 
 
 def mass_and_leverage(k: Tensor, sample: Tensor, probes: Tensor) -> tuple[Tensor, Tensor]:
     batch, heads, length, head_dim = k.shape
     width = padded_width(head_dim)
-    side, half = min(width, CHANNEL_GROUP), storage_type(torch.bfloat16, k)
-    mean, lse = (k.new_empty(batch, heads, size, dtype=torch.float32) for size in (width, PROBES))
-    whitening, probes = k.new_empty(batch, heads, width, side, dtype=half), probes.to(half).contiguous()
+    side, probes = min(width, CHANNEL_GROUP), probes.to(storage_type(torch.bfloat16, k)).contiguous()
+    mean, scale, lse = (k.new_empty(batch, heads, n, dtype=torch.float32) for n in (width, width // side, PROBES))
+    whitening = k.new_empty(batch, heads, width, side, dtype=torch.float16)
     sizes = {"HEAD_DIM": head_dim, "WIDTH": width, "SIDE": side, "num_stages": 1}
-    launch(_whitening, batch * heads, sample.contiguous(), probes, mean, whitening, lse, **sizes, num_warps=8)
+    launch(_whitening, batch * heads, sample.contiguous(), probes, mean, scale, whitening, lse, **sizes, num_warps=8)
     mass, leverage = (k.new_empty(batch, heads, length, dtype=torch.float32) for _ in range(2))
     launch(
         _mass_and_leverage, batch * heads * cdiv(length, KEYS.value),
-        k, strides_of(k), probes, mean, whitening, lse, mass, leverage, heads, length, **sizes,
+        k, strides_of(k), probes, mean, scale, whitening, lse, mass, leverage, heads, length, **sizes,
     )  # fmt: skip
     return mass, leverage
 
 
 @triton.jit
-def _whitening(Sample, Probes, Mean, Whitening, Lse, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, SIDE: tl.constexpr):
+def _whitening(
+    Sample, Probes, Mean, Scale, Whitening, Lse, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, SIDE: tl.constexpr
+):
     batch_head, by_row = tl.program_id(0).to(tl.int64), (0, 0, HEAD_DIM, 1)
     Sample, Probes = Sample + batch_head * SAMPLE * HEAD_DIM, Probes + batch_head * QUERIES * HEAD_DIM
     Mean, Whitening = Mean + batch_head * WIDTH, Whitening + batch_head * WIDTH * SIDE
@@ -46,11 +52,14 @@ def _whitening(Sample, Probes, Mean, Whitening, Lse, HEAD_DIM: tl.constexpr, WID
         covariance = tl.zeros([SIDE, SIDE], tl.float32)
         for first in range(0, SAMPLE, TILE):
             x = load_rows(Sample, by_row, first + rows, rows >= 0, HEAD_DIM, SIDE, channel).to(tl.float32)
-            x = ((x - mean[None, :]) * unit).to(Whitening.dtype.element_ty)
+            x = ((x - mean[None, :]) * unit).to(tl.float16)
             covariance = tl.dot(x.T, x, covariance)
+        trace = tl.sum(tl.where(channels[:, None] == channels[None, :], covariance, 0.0))
+        variance = tl.maximum(trace / (SAMPLE * SIDE), 1e-20 / ADDED)
         tl.store(Mean + channel + channels, mean)
+        tl.store(Scale + (batch_head * WIDTH + channel) // SIDE, tl.minimum(unit * tl.rsqrt(variance), 1e38))
         places = (channel + channels[None, :]) * SIDE + channels[:, None]
-        tl.store(Whitening + places, _inverse_cholesky(covariance / SAMPLE) * unit)
+        tl.store(Whitening + places, _inverse_cholesky(covariance / (SAMPLE * variance)))
     tl.debug_barrier()
 
     row_max, row_sum = tl.full([QUERIES], UNSET, tl.float32), tl.zeros([QUERIES], tl.float32)
@@ -69,19 +78,18 @@ def _inverse_cholesky(a):
     """With a ridge. Gaussian elimination in place leaves the inverse of LDL's L below the diagonal, and D on it."""
     index = tl.arange(0, a.shape[0])
     rows, columns = index[:, None], index[None, :]
-    ridge = tl.maximum(tl.sum(tl.sum(tl.where(rows == columns, a, 0.0), 1), 0) * (ADDED / a.shape[0]), 1e-20)
-    a += tl.where(rows == columns, ridge, 0.0)
+    a += tl.where(rows == columns, ADDED, 0.0)
     for j in range(a.shape[0]):
         row, column = tl.sum(tl.where(rows == j, a, 0.0), 0), tl.sum(tl.where(columns == j, a, 0.0), 1)
-        factor = (column / tl.maximum(tl.sum(tl.where(index == j, row, 0.0), 0), ridge))[:, None]
+        factor = (column / tl.maximum(tl.sum(tl.where(index == j, row, 0.0), 0), ADDED))[:, None]
         a = tl.where(rows > j, tl.where(columns == j, -factor, a - factor * row[None, :]), a)
-    pivots = tl.maximum(tl.sum(tl.where(rows == columns, a, 0.0), 1), ridge)
+    pivots = tl.maximum(tl.sum(tl.where(rows == columns, a, 0.0), 1), ADDED)
     return tl.where(rows > columns, a, (rows == columns).to(tl.float32)) * tl.rsqrt(pivots)[:, None]
 
 
 @triton.jit(do_not_specialize=["heads", "length"])
 def _mass_and_leverage(
-    K, strides, Probes, Mean, Whitening, Lse, Mass, Leverage, heads, length,
+    K, strides, Probes, Mean, Scale, Whitening, Lse, Mass, Leverage, heads, length,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, SIDE: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(length, KEYS)
@@ -95,17 +103,16 @@ def _mass_and_leverage(
     logits, leverage = tl.zeros([KEYS, QUERIES], tl.float32), tl.zeros([KEYS], tl.float32)
     for channel in tl.static_range(0, WIDTH, SIDE):
         x = _centred(K, strides, rows, rows < length, Mean + batch_head * WIDTH, channel, HEAD_DIM, SIDE)
-        x = x.to(Whitening.dtype.element_ty)  # [KEYS, SIDE]
-        white = tl.dot(
-            x, tl.load(Whitening + (batch_head * WIDTH + channel + channels[:, None]) * SIDE + channels[None, :])
-        )
+        logits = tl.dot(x.to(Probes.dtype.element_ty), _probes(Probes, channel, HEAD_DIM, SIDE), logits)
+        x = tl.clamp(x * tl.load(Scale + (batch_head * WIDTH + channel) // SIDE), -FLOAT16_MAX, FLOAT16_MAX)
+        whitening = tl.load(Whitening + (batch_head * WIDTH + channel + channels[:, None]) * SIDE + channels[None, :])
+        white = tl.dot(x.to(tl.float16), whitening)  # [KEYS, SIDE]
         leverage += tl.sum(white * white, 1)
-        logits = tl.dot(x, _probes(Probes, channel, HEAD_DIM, SIDE), logits)
     lse = tl.load(Lse + batch_head * QUERIES + tl.arange(0, QUERIES)) + tl.log2(length / SAMPLE)
     tl.store(
         Mass + batch_head * length + rows, tl.sum(tl.minimum(tl.exp2(logits - lse[None, :]), 1.0), 1), rows < length
     )
-    tl.store(Leverage + batch_head * length + rows, tl.minimum(leverage, 1e38), rows < length)
+    tl.store(Leverage + batch_head * length + rows, leverage, rows < length)
 
 
 @triton.jit
