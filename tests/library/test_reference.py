@@ -89,17 +89,29 @@ def test_sinks_and_outliers_are_found_alike(jit, dim):
     ours, due = (ops.mass_and_leverage(k, k[:, :, :1024], q.float() * 0.2) for ops in (jit, reference))
     torch.testing.assert_close(ours, due, rtol=0.1, atol=1e-3)
     assert ours[1].argmax() == 1050
+    torch.testing.assert_close(ours[1], due[1], rtol=0.03, atol=0)
 
 
-@pytest.mark.parametrize("count", [2, 17, 300, 600])
+@pytest.mark.parametrize("power", [-80, 80])
+def test_sinks_and_outliers_do_not_depend_on_the_size_of_the_keys(jit, power):
+    q, k, _ = qkv(64, 1100, heads=1, dim=48, dtype=torch.bfloat16 if GPU else torch.float32)
+    k[0, 0, 1050] *= 1e6  # beyond float16, in units of the others
+    usual, scaled = (
+        jit.mass_and_leverage(k * size, k[:, :, :1024] * size, q.float() * 0.2 / size) for size in (1, 2.0**power)
+    )
+    torch.testing.assert_close(scaled, usual, rtol=0.01, atol=1e-3)
+    assert scaled[1].isfinite().all() and scaled[1].argmax() == 1050
+
+
+@pytest.mark.parametrize("count", [2, 17, 300, 600, 1100, 1200])
 def test_selection_agrees_ties_and_infinities_included(jit, count):
-    scores = gaussian(1, 1, 4, 600, dtype=torch.float32)
+    scores = gaussian(1, 1, 4, 1200, dtype=torch.float32)
     scores[..., 1, :] = scores[..., 1, :].round()
-    scores[..., 2, 5], scores[..., 2, 9], scores[..., 0, 599] = math.inf, -math.inf, 9
-    dense, kept = ((torch.arange(n, device=DEVICE) == n - 1).int() for n in (4, 600))
-    ours, due = (ops.select(scores, BlockTables(None, None, dense, kept, 1, 599, count)) for ops in (jit, reference))
-    assert ours.counts.tolist() == due.counts.tolist() == [[[count, count, count, 600]]]
-    used = torch.arange(600, device=DEVICE) < due.counts[..., None]
+    scores[..., 2, 5], scores[..., 2, 9], scores[..., 0, 1199] = math.inf, -math.inf, 9
+    dense, kept = ((torch.arange(n, device=DEVICE) == n - 1).int() for n in (4, 1200))
+    ours, due = (ops.select(scores, BlockTables(None, None, dense, kept, 1, 1199, count)) for ops in (jit, reference))
+    assert ours.counts.tolist() == due.counts.tolist() == [[[count, count, count, 1200]]]
+    used = torch.arange(1200, device=DEVICE) < due.counts[..., None]
     assert torch.equal(ours.blocks[used], due.blocks[used])
     assert torch.equal(due.blocks[0, 0, 0, :count].long(), scores[0, 0, 0].topk(count).indices.sort().values)
 

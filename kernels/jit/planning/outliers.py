@@ -15,7 +15,7 @@ from ..addressing import finite, head_start, load_rows, storage_type, strides_of
 from ..launch import launch
 from ..softmax import UNSET
 
-SAMPLE, QUERIES, TILE, KEYS = (tl.constexpr(n) for n in (PLAN_ROWS, PROBES, 64, 128))
+SAMPLE, QUERIES, TILE = (tl.constexpr(n) for n in (PLAN_ROWS, PROBES, 64))
 ADDED, SMALLEST, FLOAT16_MAX = tl.constexpr(RIDGE), tl.constexpr(TINY), tl.constexpr(65504.0)
 
 
@@ -26,11 +26,12 @@ def mass_and_leverage(k: Tensor, sample: Tensor, probes: Tensor) -> tuple[Tensor
     mean, scale, lse = (k.new_empty(batch, heads, n, dtype=torch.float32) for n in (width, width // side, PROBES))
     whitening = k.new_empty(batch, heads, width, side, dtype=torch.float16)
     sizes = {"HEAD_DIM": head_dim, "WIDTH": width, "SIDE": side, "num_stages": 1}
-    launch(_whitening, batch * heads, sample.contiguous(), probes, mean, scale, whitening, lse, **sizes, num_warps=8)
+    launch(_whitening, batch * heads, sample.contiguous(), probes, mean, scale, whitening, lse, **sizes)
     mass, leverage = (k.new_empty(batch, heads, length, dtype=torch.float32) for _ in range(2))
+    steps = 8 if width == side else 1  # a loop holds all the matrices in shared memory, and a wide head's do not fit
     launch(
-        _mass_and_leverage, batch * heads * cdiv(length, KEYS.value),
-        k, strides_of(k), probes, mean, scale, whitening, lse, mass, leverage, heads, length, **sizes,
+        _mass_and_leverage, batch * heads * cdiv(length, TILE.value * steps),
+        k, strides_of(k), probes, mean, scale, whitening, lse, mass, leverage, heads, length, **sizes, STEPS=steps,
     )  # fmt: skip
     return mass, leverage
 
@@ -90,29 +91,44 @@ def _inverse_cholesky(a):
 @triton.jit(do_not_specialize=["heads", "length"])
 def _mass_and_leverage(
     K, strides, Probes, Mean, Scale, Whitening, Lse, Mass, Leverage, heads, length,
-    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, SIDE: tl.constexpr,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, SIDE: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
-    tiles = tl.cdiv(length, KEYS)
-    head, tile, batch = tl.program_id(0) % heads, tl.program_id(0) // heads % tiles, tl.program_id(0) // heads // tiles
-    batch_head, rows, channels = (
-        (batch * heads + head).to(tl.int64),
-        tile * KEYS + tl.arange(0, KEYS),
-        tl.arange(0, SIDE),
-    )
+    parts = tl.cdiv(length, TILE * STEPS)
+    head, part, batch = tl.program_id(0) % heads, tl.program_id(0) // heads % parts, tl.program_id(0) // heads // parts
+    batch_head = (batch * heads + head).to(tl.int64)
     K, Probes = head_start(K, strides, batch, head), Probes + batch_head * QUERIES * HEAD_DIM
-    logits, leverage = tl.zeros([KEYS, QUERIES], tl.float32), tl.zeros([KEYS], tl.float32)
-    for channel in tl.static_range(0, WIDTH, SIDE):
-        x = _centred(K, strides, rows, rows < length, Mean + batch_head * WIDTH, channel, HEAD_DIM, SIDE)
-        logits = tl.dot(x.to(Probes.dtype.element_ty), _probes(Probes, channel, HEAD_DIM, SIDE), logits)
-        x = tl.clamp(x * tl.load(Scale + (batch_head * WIDTH + channel) // SIDE), -FLOAT16_MAX, FLOAT16_MAX)
-        whitening = tl.load(Whitening + (batch_head * WIDTH + channel + channels[:, None]) * SIDE + channels[None, :])
-        white = tl.dot(x.to(tl.float16), whitening)  # [KEYS, SIDE]
-        leverage += tl.sum(white * white, 1)
+    Mean, Whitening = Mean + batch_head * WIDTH, Whitening + batch_head * WIDTH * SIDE
     lse = tl.load(Lse + batch_head * QUERIES + tl.arange(0, QUERIES)) + tl.log2(length / SAMPLE)
-    tl.store(
-        Mass + batch_head * length + rows, tl.sum(tl.minimum(tl.exp2(logits - lse[None, :]), 1.0), 1), rows < length
-    )
-    tl.store(Leverage + batch_head * length + rows, leverage, rows < length)
+    Scale += batch_head * (WIDTH // SIDE)
+    first_group = _group(Scale, Probes, Whitening, 0, HEAD_DIM, SIDE)
+    for step in range(STEPS):
+        rows = (part * STEPS + step) * TILE + tl.arange(0, TILE)
+        logits, leverage = tl.zeros([TILE, QUERIES], tl.float32), tl.zeros([TILE], tl.float32)
+        for channel in tl.static_range(0, WIDTH, SIDE):
+            x = _centred(K, strides, rows, rows < length, Mean, channel, HEAD_DIM, SIDE)  # [TILE, SIDE]
+            if channel == 0:
+                scale, probes, whitening = first_group
+            else:
+                scale, probes, whitening = _group(Scale, Probes, Whitening, channel, HEAD_DIM, SIDE)
+            x = _as_float16(x * scale)
+            logits, white = tl.dot(x, probes, logits), tl.dot(x, whitening)
+            leverage += tl.sum(white * white, 1)
+        mass = tl.sum(tl.minimum(tl.exp2(logits - lse[None, :]), 1.0), 1)
+        tl.store(Mass + batch_head * length + rows, mass, rows < length)
+        tl.store(Leverage + batch_head * length + rows, tl.minimum(leverage, 1e38), rows < length)
+
+
+@triton.jit
+def _group(Scale, Probes, Whitening, channel, HEAD_DIM: tl.constexpr, SIDE: tl.constexpr):
+    """For SIDE channels: the keys' scale, the probes divided by it, and the whitening matrix."""
+    scale, channels = tl.load(Scale + channel // SIDE), tl.arange(0, SIDE)
+    whitening = tl.load(Whitening + (channel + channels[:, None]) * SIDE + channels[None, :])
+    return scale, _as_float16(_probes(Probes, channel, HEAD_DIM, SIDE) / scale), whitening
+
+
+@triton.jit
+def _as_float16(x):
+    return tl.clamp(x, -FLOAT16_MAX, FLOAT16_MAX).to(tl.float16)
 
 
 @triton.jit
