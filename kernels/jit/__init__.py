@@ -11,9 +11,10 @@ from .replay import replayed
 from .sparse.audit import finish
 from .sparse.audit_rows import attend_audit_rows
 from .sparse.block_mass import block_mass
+from .sparse.covariance import covariance
 from .sparse.guard import guard
 from .sparse.select import block_products, select
-from .sparse.tail import covariance, tail_bias
+from .sparse.tail import tail_bias
 from .stats import channel_stats
 
 __all__ = [

@@ -18,7 +18,7 @@ from .key_loops import any_tiles, pv_loop, whole_tiles, with_first_shift
 from .kv import KVSource, formats, kv_arguments_for_tma, kv_offsets
 from .launch import Launch, launch_on_ladder
 from .products import held_in_registers
-from .queries import as_operand, load_queries, q_arguments, tokens_at
+from .queries import as_operand, load_queries, q_arguments, through_memory, tokens_at
 from .replay import scratch
 from .softmax import VANISHED, Softmax, empty_state, kept_if, log_sum, no_overflow, normalized
 
@@ -91,7 +91,7 @@ def _attend(
     Out = head_start(Out, out_strides, batch_head // heads, batch_head % heads)
     if StagedScale is not None:
         StagedScale += batch_head.to(tl.int64) * q_len
-        q, q_scale = _through_memory(q, q_scale, Out, out_strides[2], StagedScale, tokens, HEAD_DIM)
+        q, q_scale = through_memory(q, q_scale, Out, out_strides[2], StagedScale, tokens, HEAD_DIM)
     elif PV == "int8":  # so that a third program fits a GeForce card's shared memory
         q, zeros = held_in_registers(q)
         q_scale += zeros
@@ -164,23 +164,24 @@ def _attend(
         out *= load_channels(VScale, kv_index, HEAD_DIM, WIDTH)[None, :]
     if VMean is not None:
         out += load_channels(VMean, kv_index, HEAD_DIM, WIDTH)[None, :] * (state.row_sum != 0).to(tl.float32)[:, None]
-    if tail.slope is not None:
-        if extra_len > 0:
-            share = tl.where(state.row_sum > 0, tl.exp2(after_extra - lse) - tl.exp2(before_extra - lse), 0.0)
-            out += share[:, None] * load_channels(tail.offset, block_index, HEAD_DIM, WIDTH)[None, :]
-            out, nan_rows = add_first_order(
-                out, share * tl.load(tail.gain + batch_head), queries, batch_head, heads, tokens, given_scale,
-                tail.q_mean + block_index * HEAD_DIM, tail.slope, HEAD_DIM,
-            )  # fmt: skip
-            v_amax = tl.load(tail.v_amax + kv_index)
-            out = tl.where(tl.abs(out) <= v_amax, out, tl.where(out < 0, -v_amax, v_amax)) + nan_rows[:, None]
-    # Rounding p can carry an output near its type's maximum just past it. A true infinity stays one.
-    out = tl.where(is_finite(out), tl.clamp(out, -OUT_MAX, OUT_MAX), out).to(Out.dtype.element_ty)
+    if tail.slope is None:
+        out = _in_range(out, OUT_MAX)
+    elif extra_len > 0:
+        share = tl.where(state.row_sum > 0, tl.exp2(after_extra - lse) - tl.exp2(before_extra - lse), 0.0)
+        out += share[:, None] * load_channels(tail.offset, block_index, HEAD_DIM, WIDTH)[None, :]
+        out, nan_rows = add_first_order(
+            out, share * tl.load(tail.gain + batch_head), queries, batch_head, heads, tokens, given_scale,
+            tail.q_mean + block_index * HEAD_DIM, tail.slope, HEAD_DIM,
+        )  # fmt: skip
+        v_amax = tl.load(tail.v_amax + kv_index)
+        out = tl.maximum(tl.where(out < v_amax, out, v_amax), -v_amax) + nan_rows[:, None]
+    else:
+        out = _in_range(out, OUT_MAX)
 
     channels = tl.arange(0, WIDTH)[None, :]
     in_bounds, places = tokens >= 0, batch_head.to(tl.int64) * q_len + tokens
     pointers = Out + tokens.to(tl.int64)[:, None] * out_strides[2] + channels
-    tl.store(pointers, out, in_bounds[:, None] & (channels < HEAD_DIM))
+    tl.store(pointers, out.to(Out.dtype.element_ty), in_bounds[:, None] & (channels < HEAD_DIM))
     if Lse is not None:
         tl.store(Lse + places, (lse + lse_offset) * LN_2, in_bounds)
     if RowSum is not None:
@@ -188,19 +189,9 @@ def _attend(
 
 
 @triton.jit
-def _through_memory(q, q_scale, Out, row_stride, Scale, tokens, HEAD_DIM: tl.constexpr):
-    """Stores quantised queries in the rows that their output will take, and loads them back.
-
-    On Hopper, Triton keeps an operand in shared memory only if it was loaded. In registers it makes the loop spill.
-    """
-    channels, in_bounds = tl.arange(0, q.shape[1])[None, :], tokens >= 0
-    STEP: tl.constexpr = 16 // q.dtype.primitive_bitwidth
-    pointers = Out.to(tl.pointer_type(q.dtype)) + tokens.to(tl.int64)[:, None] * row_stride * STEP + channels
-    fits = in_bounds[:, None] & (channels < STEP * HEAD_DIM)
-    tl.store(pointers, q, fits)
-    tl.store(Scale + tokens, q_scale, in_bounds)
-    tl.debug_barrier()
-    return tl.load(pointers, fits, other=0.0), tl.load(Scale + tokens, in_bounds, other=0.0)
+def _in_range(out, OUT_MAX: tl.constexpr):
+    """Rounding p can carry an output near its type's maximum just past it. A true infinity stays one."""
+    return tl.where(is_finite(out), tl.clamp(out, -OUT_MAX, OUT_MAX), out)
 
 
 @triton.jit

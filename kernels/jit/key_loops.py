@@ -24,7 +24,8 @@ PV_LOOPS = {torch.float16: "running maximum", torch.int8: "int8", FP8: "fp8"}
 class RowMask(NamedTuple):
     """For a tile whose rows each have their own kept blocks."""
 
-    SkipBias: Any  # [rows] pointers into `Tail.lift`, which is -inf for a kept block
+    SkipBias: Any  # one head's `Tail.lift`, which is -inf for a kept block
+    q_block: Any  # [rows]
     block_stride: Any
     takes_skipped: Any  # whether the rows attend to the skipped blocks, with that bias, or to the kept ones
 
@@ -172,6 +173,6 @@ def _tile_start(Lut, index, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr):
 def _row_bias(row_mask, start, BLOCK_K: tl.constexpr):
     bias = 0.0
     if row_mask is not None:
-        skipped = tl.load(row_mask.SkipBias + start // BLOCK_K * row_mask.block_stride)
+        skipped = tl.load(row_mask.SkipBias + start // BLOCK_K * row_mask.block_stride + row_mask.q_block)
         bias = tl.where(row_mask.takes_skipped, skipped, tl.where(skipped == float("-inf"), 0.0, float("-inf")))
     return bias

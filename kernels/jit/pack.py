@@ -88,9 +88,7 @@ def _pack(
                 store_channels(moments.k_variance, index, tl.sum(apart * weights[:, None] * apart, 0), HEAD_DIM)
         if KOut is not None:
             if stats.k_mean is not None:
-                k = tl.where(
-                    (tokens >= 0)[:, None], k - load_channels(stats.k_mean, batch_head, HEAD_DIM, WIDTH)[None, :], 0.0
-                )
+                k = _centred(k, load_channels(stats.k_mean, batch_head, HEAD_DIM, WIDTH), tokens)
                 k *= (1 / load_channels(stats.smooth_scale, batch_head, HEAD_DIM, WIDTH, other=1.0))[None, :]
             if ROTATE:
                 k = rotated(k)
@@ -113,7 +111,7 @@ def _pack(
                 centre = load_channels(
                     stats.v_mean if V_MAX is not None else stats.v_coarse_mean, batch_head, HEAD_DIM, WIDTH
                 )
-                v = tl.where((tokens >= 0)[:, None], v - centre[None, :], 0.0)
+                v = _centred(v, centre, tokens)
             if V_MAX is None:
                 places = (index * BLOCK + slots[:, None]) * WIDTH + channels[None, :]
             else:
@@ -162,6 +160,12 @@ def _block_rows(Order, Bias, batch_head, block, slots, length, BLOCK: tl.constex
     if Order is not None:
         rows = tl.load(Order + batch_head * length + rows, visible, other=0)
     return tl.where(visible, rows, -1), weights / tl.maximum(total, 1.0), highest + tl.log2(total)
+
+
+@triton.jit
+def _centred(x, centre, tokens):
+    """Hidden rows stay zeros. One FMA does that, where a select would be a second instruction at half the rate."""
+    return tl.fma(tl.where(tokens >= 0, -1.0, 0.0)[:, None], centre[None, :], x)
 
 
 @triton.jit

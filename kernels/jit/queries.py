@@ -92,3 +92,19 @@ def as_operand(
         x *= (1 / step)[:, None]
         q_scale *= step
     return rounded(x, QK_TYPE), q_scale
+
+
+@triton.jit
+def through_memory(q, q_scale, Out, row_stride, Scale, rows, OUT_WIDTH: tl.constexpr):
+    """Stores quantised queries in the rows that their output will take, and loads them back. Row -1 reads as zeros.
+
+    On Hopper, Triton keeps an operand in shared memory only if it was loaded. In registers it makes the loop spill.
+    """
+    channels, in_bounds = tl.arange(0, q.shape[1])[None, :], rows >= 0
+    STEP: tl.constexpr = Out.dtype.element_ty.primitive_bitwidth // q.dtype.primitive_bitwidth
+    pointers = Out.to(tl.pointer_type(q.dtype)) + rows.to(tl.int64)[:, None] * row_stride * STEP + channels
+    fits = in_bounds[:, None] & (channels < STEP * OUT_WIDTH)
+    tl.store(pointers, q, fits)
+    tl.store(Scale + rows, q_scale, in_bounds)
+    tl.debug_barrier()
+    return tl.load(pointers, fits, other=0.0), tl.load(Scale + rows, in_bounds, other=0.0)

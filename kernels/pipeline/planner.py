@@ -28,7 +28,7 @@ from .prepare import prepare
 from .tables import block_tables
 
 NATURAL, CLUSTERED, CUBES = range(3)  # the values of `Plan.kinds`
-TRIAL_BLOCKS = 32  # an order is tried on so many query blocks
+TRIAL_BLOCKS = 32  # an order is tried on so many query blocks; auditing half as many of their rows costs a clip 0.6 dB
 MANY_KEYS = 8192  # from so many keys, a trial takes every second one; every fourth costs a clip up to 2 dB
 LOCAL_MARGIN = 0.7  # another kind wins only below this share of the clusters' error: a narrow win makes a worse clip
 

@@ -15,12 +15,13 @@ from .softmax import FloatKV
 
 
 def tail_bias(
-    operands: Operands, pooled: Keys, q_mean: Tensor, q_variance: Tensor, k_variance: Tensor
+    operands: Operands, pooled: Keys, q_mean: Tensor, q_variance: Tensor, k_variance: Tensor, protected: int
 ) -> tuple[Tensor, Tensor]:
     """The pooled keys' bias, and `Tail.lift`.
 
     With that bias, a block's mean query gives each pooled key the true mass of its block, lifted by half the variance
-    that the queries' spread gives the logits. The lift is at most the log of the block's size.
+    that the queries' spread gives the logits. The lift is at most the log of the block's size. The first `protected`
+    query blocks skip nothing, so theirs is -inf.
     """
     block, q = operands.block_size[1], as_operand(q_mean, operands)
     lift = q_variance * (operands.scale**2 / LOG2_E / 2) @ for_heads(k_variance, q.shape[1]).mT
@@ -31,6 +32,7 @@ def tail_bias(
         logits = (q[at] @ keys.k.T).add_(keys.bias).unflatten(1, (-1, block))
         mass = (logits / LOG2_E).logsumexp(2) * LOG2_E
         bias[at][:, :key_blocks] = mass + lift[at] - q[at] @ means.k[:key_blocks].T
+    bias[:, :, :protected] = -math.inf
     return bias, lift.mT
 
 

@@ -139,8 +139,8 @@ class Operands(NamedTuple):
 class Audit(NamedTuple):
     """Exact attention for the audit's rows, and what an error on them is measured against."""
 
-    out: Tensor  # float32 (batch, heads, parts, AUDIT_ROWS, width): each part is over some of the keys
-    lse: Tensor  # (batch, heads, parts, AUDIT_ROWS)
+    out: Tensor  # float32 (batch, heads, parts, audit slots, width): each part is over some of the keys
+    lse: Tensor  # (batch, heads, parts, audit slots)
     v_block_mean: Tensor | None  # as in `KeyMoments`. Their mean over the unprotected keys is taken off the output
     log_weight: Tensor | None
     v_mean: Tensor  # these two are as in `ChannelStats`

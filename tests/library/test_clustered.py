@@ -1,6 +1,8 @@
 """The clustered method's machinery: plans, the guard, protection, and inputs without structure."""
 
+import contextlib
 import math
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +16,7 @@ from numerics import DEVICE, GPU, MODES, TOLERANCE, error, exact, exact_logits, 
 
 from winnow_attention import Plan, Sparsity, attention
 from winnow_attention.kernels import reference
+from winnow_attention.kernels.device.ladder import geforce_proxy
 from winnow_attention.kernels.pipeline import attend, chunking, planner
 from winnow_attention.kernels.spec.call import make_call
 from winnow_attention.kernels.spec.sparsity import BLOCK_SIZES
@@ -62,6 +65,20 @@ def test_the_tail_and_the_guard_agree_with_their_reference(request, precision, b
     for ours, theirs in ((found.out, due.out), (found.lse[..., None], due.lse[..., None])):
         gaps = (ours.cpu().float() - theirs.float()).norm(dim=3) / theirs.float().norm(dim=3)
         assert gaps.median() < TOLERANCE[precision]
+
+
+def test_a_tile_of_protected_blocks_alone_changes_nothing_for_the_others(request):
+    """The kernels that take a row for each query block skip such a tile."""
+    block, blocks = 32, 128 if GPU else 64
+    q, k, v = qkv(9 + block * blocks, 500, heads=1, dim=128 if GPU else 32)
+    sparsity = Sparsity(density=0.5, error_limit=0, block_size=(block, block), protected=[(0, 9)])
+    plan = sparsity.plan(q.cpu(), k.cpu(), v.cpu())
+    due = run(q.cpu(), k.cpu(), v.cpu(), plan, precision="int8")
+    request.getfixturevalue("kernels")
+    found = run(q, k, v, plan, precision="int8")
+    gaps = (found.out.cpu().float() - due.out.float()).norm(dim=3) / due.out.float().norm(dim=3)
+    assert gaps[..., :9].max() < TOLERANCE["int8"] and gaps[..., 9:].median() < TOLERANCE["int8"]
+    torch.testing.assert_close(found.stats.expected_error.cpu(), due.stats.expected_error, rtol=0.1, atol=0)
 
 
 @settings(max_examples=10 if GPU else 2)
@@ -171,14 +188,15 @@ def test_nothing_waits_for_the_gpu(kernels):
     attention(q, k, v, precision="auto", sparsity=sparsity)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        out = attention(q, k, v, precision="auto", sparsity=sparsity.plan(q, k, v).to("cpu"))
+        out = attention(q, k, v, precision="auto", sparsity=sparsity.plan(q, k, v).to("cpu", non_blocking=True))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(out, attention(q, k, v, precision="auto", sparsity=sparsity))
 
 
 def seeded_call():
-    return attention(*clumped(3000, dim=128), precision="auto", sparsity=Sparsity())
+    with geforce_proxy() if os.environ.get("DISABLE_MMA_V3") else contextlib.nullcontext():  # as with --geforce
+        return attention(*clumped(3000, dim=128), precision="auto", sparsity=Sparsity())
 
 
 def test_a_new_process_gives_the_same_bits(full_speed, tmp_path):

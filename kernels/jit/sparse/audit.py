@@ -37,7 +37,7 @@ def finish(
         *(stats or (None,) * 4), stats and stats.density.stride(0),
         heads, operands.keys.k.values.shape[1], q_len, operands.keys.k.length,
         HEAD_DIM=head_dim, WIDTH=padded_width(head_dim), BLOCK_Q=operands.block_size[0], BLOCK_K=operands.block_size[1],
-        CAUSAL=operands.causal, num_warps=8, num_stages=1,
+        CAUSAL=operands.causal, num_warps=16, num_stages=1,
     )  # fmt: skip
 
 
@@ -67,11 +67,11 @@ def _finish(
 
     if Error is not None:
         centre, unit = audit_scale(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM, WIDTH)
-        squares = tl.zeros([TILE, WIDTH], tl.float32)
-        size, counted = squares, squares
-        for first in range(0, ROWS, TILE):
-            index = first + tl.arange(0, TILE)
-            exact, _ = join_parts(audit.out, audit.lse, batch_head * PARTS, PARTS, ROWS, index, WIDTH)  # [TILE, WIDTH]
+        AT_ONCE: tl.constexpr = 8192 // WIDTH if WIDTH > 32 else ROWS  # few turns, as each waits for memory
+        squares, size, counted = 0.0, 0.0, 0.0
+        for first in range(0, ROWS, AT_ONCE):
+            index = first + tl.arange(0, AT_ONCE)
+            exact, _ = join_parts(audit.out, audit.lse, batch_head * PARTS, PARTS, ROWS, index, WIDTH)
             tokens = tokens_at(QOrder, batch_head, tl.load(AuditSlots + index), slots)
             out, valid = load_rows(Out, out_strides, tokens, tokens >= 0, HEAD_DIM, WIDTH), is_finite(exact)
             valid &= channels < HEAD_DIM
@@ -79,9 +79,9 @@ def _finish(
             residual = in_units(exact - out.to(tl.float32), unit, valid)
             rounding = in_units(exact - exact.to(out.dtype).to(tl.float32), unit, valid)
             varying = in_units(exact - centre[None, :], unit, valid)
-            squares += residual * residual - rounding * rounding
-            size, counted = size + varying * varying, counted + valid.to(tl.float32)
-        tl.store(Error + place, relative_error(tl.sum(squares), tl.sum(size), tl.sum(counted)))
+            squares += tl.sum(residual * residual - rounding * rounding)
+            size, counted = size + tl.sum(varying * varying), counted + tl.sum(valid.to(tl.float32))
+        tl.store(Error + place, relative_error(squares, size, counted))
 
     if NonFinite is not None:
         bad_v = load_channels(NonFinite, 3 * kv_index, HEAD_DIM, WIDTH, NONE)  # [WIDTH]: the first such token

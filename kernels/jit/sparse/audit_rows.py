@@ -9,19 +9,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...spec.constants import AUDIT_PARTS, AUDIT_ROWS
+from ...device.ladder import hardware_of
+from ...spec.constants import AUDIT_PARTS
 from ...spec.kernel_config import KernelConfig
 from ...spec.operands import Operands, Tail, cdiv, padded_width
 from ..addressing import head_start, load_channels, load_rows
 from ..key_loops import RowMask, add_values, any_tiles, pv_loop, whole_tiles, with_first_shift
 from ..kv import formats, kv_arguments, kv_offsets, score_tile
 from ..launch import Launch, launch_on_ladder
-from ..queries import as_operand, load_queries, q_arguments, tokens_at
+from ..queries import as_operand, load_queries, q_arguments, through_memory, tokens_at
 from ..replay import scratch
 from ..softmax import UNSET, VANISHED, empty_state, kept_if, log_sum, no_overflow, normalized
 from .select import NO_GUARD, GuardState
 
-PARTS, ROWS = tl.constexpr(AUDIT_PARTS), tl.constexpr(AUDIT_ROWS)
+PARTS = tl.constexpr(AUDIT_PARTS)
 
 
 def attend_audit_rows(operands: Operands) -> tuple[Tensor, Tensor]:
@@ -32,8 +33,8 @@ def attend_audit_rows(operands: Operands) -> tuple[Tensor, Tensor]:
 
 def empty_rows(operands: Operands, tail: Tail | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Outputs and LSEs. A tail adds a part, and a row for each mean query."""
-    q = operands.q.values
-    parts, rows = (AUDIT_PARTS, AUDIT_ROWS) if tail is None else (AUDIT_PARTS + 1, AUDIT_ROWS + tail.q_mean.shape[2])
+    q, audited = operands.q.values, len(operands.tables.audit_slots)
+    parts, rows = (AUDIT_PARTS, audited) if tail is None else (AUDIT_PARTS + 1, audited + tail.q_mean.shape[2])
     shape = (*q.shape[:2], parts, rows)
     return scratch(q, *shape, padded_width(q.shape[3]), dtype=dtype), scratch(q, *shape)
 
@@ -52,31 +53,34 @@ def attend_rows(
 
     `centre` is taken off the output, so that 16 bits can hold it.
     """
-    batch, heads, parts, rows = lse.shape
+    (batch, heads, parts, rows), tables = lse.shape, operands.tables
 
     def arguments(config: KernelConfig, _: bool) -> Launch:
         return Launch.of(
             batch * heads * parts * cdiv(rows, config.tile_q),
-            *q_arguments(operands.q), operands.tables.audit_slots, tail and tail.q_mean, operands.scale,
+            *q_arguments(operands.q), tables.audit_slots, tail and tail.q_mean, operands.scale,
             *kv_arguments(operands.keys), *kv_arguments(tail and tail.keys)[::2], skip_bias, state, this_round,
             operands.v_mean, operands.v_scale, centre, out, lse, heads, operands.keys.k.values.shape[1], rows,
+            len(tables.audit_slots), tables.dense_blocks,
             **formats(operands), TILE_Q=config.tile_q, TILE_K=config.tile_k, PV=pv_loop(operands),
-            STAGES=config.stages,
+            WARPGROUPS=hardware_of(out.device).warpgroups, STAGES=config.stages,
         )  # fmt: skip
 
     launch_on_ladder(_attend_rows, operands, arguments, "rows")
 
 
 @triton.jit(
-    do_not_specialize=["slots", "bias_heads", "kv_len", "tail_len", "this_round", "heads", "kv_heads", "rows"],
+    do_not_specialize=[
+        "slots", "bias_heads", "kv_len", "tail_len", "this_round", "heads", "kv_heads", "rows", "audited", "protected",
+    ],
     do_not_specialize_on_alignment=["QOrder"],
-)
+)  # fmt: skip
 def _attend_rows(
     queries, QOrder, slots, AuditSlots, QMean, scale, kv, bias_heads, kv_len, tail_kv, tail_len,
-    SkipBias, guard, this_round, VMean, VScale, Centre, Out, Lse, heads, kv_heads, rows,
+    SkipBias, guard, this_round, VMean, VScale, Centre, Out, Lse, heads, kv_heads, rows, audited, protected,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     QK_TYPE: tl.constexpr, Q_MAX: tl.constexpr, ROTATE: tl.constexpr, FP8_SUMS: tl.constexpr,
-    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, PV: tl.constexpr, STAGES: tl.constexpr,
+    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, PV: tl.constexpr, WARPGROUPS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     ALL_PARTS: tl.constexpr = PARTS + (QMean is not None)
     tile, job = tl.program_id(0) % tl.cdiv(rows, TILE_Q), tl.program_id(0) // tl.cdiv(rows, TILE_Q)
@@ -85,16 +89,24 @@ def _attend_rows(
         if this_round > 0:
             if tl.load(guard.next_round + batch_head) != this_round:
                 return
+    if QMean is not None:
+        if (tile * TILE_Q >= audited) & (rows - tile * TILE_Q <= protected):  # these means have no key to attend
+            stored = _out_rows(job, tile, rows, audited, TILE_Q)
+            tl.store(Lse + stored, float("-inf"), stored >= 0)
+            tl.store(Out + stored[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], 0.0, (stored >= 0)[:, None])
+            return
 
     kv_index, q_blocks = batch_head // (heads // kv_heads), tl.cdiv(slots, BLOCK_Q)
-    index, is_mean = tile * TILE_Q + tl.arange(0, TILE_Q), tile * TILE_Q >= ROWS
-    places = tl.load(AuditSlots + index, index < ROWS, other=slots)
+    index, is_mean = tile * TILE_Q + tl.arange(0, TILE_Q), tile * TILE_Q >= audited
+    places = tl.load(AuditSlots + index, index < audited, other=slots)
     x = load_queries(queries, batch_head, heads, tokens_at(QOrder, batch_head, places, slots), HEAD_DIM, WIDTH)
-    q_block = tl.where(is_mean, tl.minimum(index - ROWS, q_blocks - 1), places // BLOCK_Q)  # [TILE_Q]
+    q_block = tl.where(is_mean, tl.maximum(rows - 1 - index, 0), places // BLOCK_Q)  # [TILE_Q]
     if QMean is not None:
         QMean += batch_head.to(tl.int64) * q_blocks * HEAD_DIM
-        x = x.to(tl.float32) + load_rows(QMean, (0, 0, HEAD_DIM, 1), q_block, index >= ROWS, HEAD_DIM, WIDTH)
+        x = x.to(tl.float32) + load_rows(QMean, (0, 0, HEAD_DIM, 1), q_block, index >= audited, HEAD_DIM, WIDTH)
     q, q_scale = as_operand(x, queries.SmoothScale, kv_index, scale, HEAD_DIM, QK_TYPE, Q_MAX, ROTATE)
+    if WARPGROUPS and Q_MAX is not None:
+        q, q_scale = through_memory(q, q_scale, Out, WIDTH, Lse, _out_rows(job, tile, rows, audited, TILE_Q), WIDTH)
 
     state = empty_state(TILE_Q, WIDTH)
     if part < PARTS:
@@ -102,7 +114,7 @@ def _attend_rows(
         row_mask = None
         if SkipBias is not None:
             first_bias = SkipBias + batch_head.to(tl.int64) * tl.cdiv(kv_len, BLOCK_K) * q_blocks
-            row_mask = RowMask(first_bias + q_block, q_blocks, is_mean)
+            row_mask = RowMask(first_bias, q_block, q_blocks, is_mean)
         first, stop = part * (kv_len // TILE_K) // PARTS, (part + 1) * (kv_len // TILE_K) // PARTS
         if stop > first:
             if PV != "running maximum":
@@ -131,9 +143,17 @@ def _attend_rows(
         out += load_channels(VMean, kv_index, HEAD_DIM, WIDTH)[None, :]
     if Centre is not None:
         out -= load_channels(Centre, kv_index, HEAD_DIM, WIDTH)[None, :]
-    stored = job.to(tl.int64) * rows + index
-    tl.store(Lse + stored, log_sum(state), index < rows)
-    tl.store(Out + stored[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], out, (index < rows)[:, None])
+    stored = _out_rows(job, tile, rows, audited, TILE_Q)
+    tl.store(Lse + stored, log_sum(state), stored >= 0)
+    tl.store(Out + stored[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], out, (stored >= 0)[:, None])
+
+
+@triton.jit
+def _out_rows(job, tile, rows, audited, TILE_Q: tl.constexpr):
+    """A tile's rows, or -1. Means go backwards, so that a last tile of protected blocks can be skipped."""
+    index = tile * TILE_Q + tl.arange(0, TILE_Q)
+    row = tl.where(index < audited, index, audited + rows - 1 - index)
+    return tl.where(index < rows, job.to(tl.int64) * rows + row, -1)
 
 
 @triton.jit

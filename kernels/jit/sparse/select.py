@@ -12,7 +12,8 @@ from ...spec.operands import BlockTables, Lookup, cdiv, index_mask
 from ..launch import launch
 from ..replay import scratch
 
-TILE, STEP, CHUNK = tl.constexpr(64), tl.constexpr(32), tl.constexpr(512)
+TILE, STEP = tl.constexpr(64), tl.constexpr(32)
+HELD, CHUNK = tl.constexpr(1024), tl.constexpr(128)  # key blocks whose scores stay in registers, and read at a time
 LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 
 
@@ -22,9 +23,10 @@ class GuardState(NamedTuple):
     level: Any
     count: Any  # of key blocks to keep
     next_round: Any  # the one that selects this head's blocks anew
+    judged: Any  # tiles of the audit's rows so far, in all rounds
 
 
-NO_GUARD = GuardState(None, None, None)
+NO_GUARD = GuardState(None, None, None, None)
 
 
 def block_products(a: Tensor, b: Tensor) -> Tensor:
@@ -98,6 +100,8 @@ def _select(
             if tl.load(state.next_round + batch_head) != this_round:
                 return
             count = tl.load(state.count + batch_head)
+        elif q_block == 0:
+            tl.store(state.judged + batch_head, 0)
     if DenseQueries is not None:
         count = tl.where(tl.load(DenseQueries + q_block) == 1, key_blocks, count)
     Scores += row * row_stride
@@ -131,16 +135,16 @@ def _sort_keys(Scores, KeptKeys, blocks, key_blocks, index_mask):
 @triton.jit
 def _topk_threshold(Scores, KeptKeys, count, key_blocks, index_mask):
     """Radix select: builds, bit by bit, an integer that `count` of the row's sort keys reach, or only the highest."""
-    held = _sort_keys(Scores, KeptKeys, tl.arange(0, CHUNK), key_blocks, index_mask)
+    held = _sort_keys(Scores, KeptKeys, tl.arange(0, HELD), key_blocks, index_mask)
     threshold, bit = tl.full([], LOWEST, tl.int32), tl.full([], LOWEST, tl.int32)
     reached = -1
     while (bit != 0) & (reached != count):
         trial = threshold ^ bit
-        reach = (held >= trial).to(tl.int32)
-        for first in range(CHUNK, key_blocks, CHUNK):
+        reached, others = tl.sum((held >= trial).to(tl.int32), 0), tl.zeros([CHUNK], tl.int32)
+        for first in range(HELD, key_blocks, CHUNK):
             sort_keys = _sort_keys(Scores, KeptKeys, first + tl.arange(0, CHUNK), key_blocks, index_mask)
-            reach += (sort_keys >= trial).to(tl.int32)
-        reached = tl.sum(reach, 0)
+            others += (sort_keys >= trial).to(tl.int32)
+        reached += tl.sum(others, 0)
         threshold = tl.where(reached >= count, trial, threshold)
         bit = bit >> 1 & ~bit
     return threshold

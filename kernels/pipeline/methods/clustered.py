@@ -41,7 +41,8 @@ def rank(
     kv_len = operands.keys.k.length
     q_mean, q_variance = backend.query_moments(operands.q, block_q)
     pooled = _pooled_keys(backend, prepared)
-    bias, lift = backend.tail_bias(operands, pooled, q_mean, q_variance, moments.k_variance)
+    protected = cdiv(total(sparsity.query_spans(operands.q.values.shape[2])), block_q)
+    bias, lift = backend.tail_bias(operands, pooled, q_mean, q_variance, moments.k_variance, protected)
     pooled = pooled._replace(bias=bias)
     covariance = backend.covariance(
         inputs.k, inputs.v, inputs.k_order, operands.keys.bias, moments, clustered_keys(sparsity, kv_len), block_k
