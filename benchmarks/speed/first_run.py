@@ -11,6 +11,7 @@ from ... import attention
 from ...cli.bench.candidates import for_call, preset
 from ...cli.bench.measure import now
 from ...kernels.pipeline import planner
+from ...kernels.pipeline.retry import Recovery
 from ..clips.jobs import GRID, Grid, Job
 from ..clips.scoring import node_call
 from ..session import Session
@@ -45,6 +46,8 @@ def _seconds(session: Session, grid: Grid) -> float:
     shape = (3, 1, job.tokens, HEADS if session.on_gpu else 1, HEAD_DIM)
     qkv = torch.randn(shape, device=session.device, dtype=torch.bfloat16).transpose(2, 3).unbind()
     sparsity, start = for_call(preset("balanced"), job.options), now(session.device)
-    first = planner.make_plan(node_call(qkv, sparsity))
-    attention(*qkv, precision="auto", sparsity=planner.make_plan(node_call(qkv, sparsity, first)), strict=True)
+    plan = None
+    for _ in ("first", "renewed"):  # as the node plans, which compiles the kernels side by side
+        plan = Recovery().run_with_retry(planner.make_plan, node_call(qkv, sparsity, plan))
+    attention(*qkv, precision="auto", sparsity=plan, strict=True)
     return now(session.device) - start
