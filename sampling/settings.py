@@ -13,7 +13,7 @@ QUALITIES = (*PRESETS, "custom")
 BLOCK_SIZE_NAMES = {f"{q}x{k}": (q, k) for q, k in BLOCK_SIZES}
 # Learned padding tokens are few, and may act as sinks.
 PROTECTED_KINDS = {"all": ("text", "audio", "reference", "padding"), "text and audio": ("text", "audio"), "off": ()}
-VIDEO_MIN_TOKENS = 8192  # from here a video gains by sparsity: the templates set it, and the report suggests it
+VIDEO_MIN_TOKENS = 9216  # from here a video gains by sparsity: the templates set it, and the report suggests it
 
 
 @dataclass(frozen=True)
