@@ -157,7 +157,7 @@ def test_a_pass_in_which_winnow_did_nothing_warns_with_the_fix(toy, caplog, inpu
     ("call", "fix"),
     [
         ({"path": Route.SPARSE, "triton": False}, "use an NVIDIA or AMD GPU"),
-        ({"path": Route.SPARSE, "triton": True}, "min_tokens above 9000"),
+        ({"path": Route.SPARSE, "triton": True}, "min_tokens above 9500"),
         ({"path": Route.SPARSE, "triton": True, "raised_heads": 2}, "a higher error_limit"),
         ({"path": Route.SPARSE, "triton": True, "tokens": 900}, f"set min_tokens to {VIDEO_MIN_TOKENS}"),
         ({"path": Route.DENSE, "triton": True}, "Set precision to 16-bit"),
@@ -165,7 +165,7 @@ def test_a_pass_in_which_winnow_did_nothing_warns_with_the_fix(toy, caplog, inpu
 )
 def test_only_a_slower_pass_is_called_slower_with_the_fix_for_its_cause(call, fix):
     def judged(seconds):
-        entry = CallRecord(0, 0, heads=2, seconds=seconds, dense_seconds=1, **{"tokens": 9000} | call)
+        entry = CallRecord(0, 0, heads=2, seconds=seconds, dense_seconds=1, **{"tokens": 9500} | call)
         return " ".join(PassReport.of(RunRecord(entries=[entry]), "model").warnings)
 
     assert judged(0.5) == judged(1.05) == ""
