@@ -1,6 +1,7 @@
 // The Winnow tab: its sections, and when they are brought up to date. They keep their content while it is closed.
 
 import { api } from "../comfyui.js";
+import { loaded } from "../conversion/opening.js";
 import { conversionSection } from "./conversion.js";
 import { doctorSection } from "./doctor.js";
 import { element } from "./dom.js";
@@ -30,6 +31,7 @@ export function sidebarTab() {
 
   const refresh = () => root.isConnected && nodes.refresh();
   setInterval(refresh, POLL_MS);
+  loaded.addEventListener("workflow", refresh); // at once: the previous workflow's cards would switch this one's nodes
   api.addEventListener("graphChanged", refresh);
   api.addEventListener("graphChanged", watchPrecisions);
 

@@ -7,7 +7,7 @@ from live_server import NEEDS_SERVER
 
 from winnow_attention.sampling.settings import NodeInputs
 
-from .workflows import MARKUP, NODE, WINNOW
+from .workflows import MARKUP, NODE, WINNOW, demo_prompt
 
 pytestmark = NEEDS_SERVER
 
@@ -53,6 +53,27 @@ def test_the_sidebar_lists_only_nodes_with_switches_in_a_steady_order(ui, demo):
     }}""")
     ui.sidebar.get_by_role("button", name="Second").wait_for()
     assert ui.sidebar.locator(".winnow-title").all_inner_texts() == ["Winnow Attention", "Second"]
+
+
+@pytest.mark.both_frontends
+def test_the_sidebar_lists_a_workflows_nodes_as_soon_as_it_is_in_front(ui, demo):
+    """A card that is left over would switch the node that has its id in the new workflow."""
+
+    def titles():
+        return ui.sidebar.locator(".winnow-title").all_inner_texts()
+
+    ui.show_sidebar()
+    for name in ("earlier", "later"):
+        ui.open(demo(title=name), name)
+        assert titles() == [name]
+    prompt = demo_prompt()
+    prompt["2"]["_meta"] = {"title": "from an API file"}
+    ui.open(prompt)
+    assert titles() == ["from an API file"]
+    for name in ("earlier", "later"):
+        ui.switch_to_tab(name)
+        ui.wait_for_type(WINNOW)
+        assert titles() == [name]
 
 
 @pytest.mark.parametrize("place", ["Parameters", pytest.param("Nodes 2.0", marks=pytest.mark.exhaustive)])
