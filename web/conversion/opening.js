@@ -73,10 +73,12 @@ async function watched(load, opensFile) {
   return result;
 }
 
-/** Older frontends return from loadApiJson before the file has its tab. */
-async function untilInItsTab() {
+const tabState = () => changeTracker()?.activeState;
+
+/** Older frontends return from loadApiJson before the file has its tab. The `previous` state may have the same nodes. */
+async function untilInItsTab(previous) {
   const types = (nodes) => nodes?.map(({ type }) => type).sort().join();
-  const isThere = () => types(changeTracker()?.activeState?.nodes) === types(app.rootGraph.nodes);
+  const isThere = () => tabState() !== previous && types(tabState()?.nodes) === types(app.rootGraph.nodes);
   for (let waited = 0; waited < PATIENCE_MS; waited += 20) {
     await pause(waited && 20);
     if (isThere()) return true;
@@ -96,10 +98,15 @@ export function watchOpenings() {
   };
 
   app.loadApiJson = function (prompt, ...rest) {
-    const load = (prompt) => withoutPreferences(() => loadApiJson.call(this, prompt, ...rest));
+    let previous;
+    const load = (prompt) => {
+      const result = withoutPreferences(() => loadApiJson.call(this, prompt, ...rest));
+      previous = tabState(); // not sooner: the loader begins by storing the last edits in it
+      return result;
+    };
     return watched(async () => {
       const { result, placeholders } = await withPlaceholders(prompt, load);
-      const isAlone = (await untilInItsTab()) && loadsRunning === 1;
+      const isAlone = (await untilInItsTab(previous)) && loadsRunning === 1;
       // This turns the placeholders into missing nodes, which the frontend reports as it does any others.
       if (placeholders && isAlone) await loadGraphData.call(this, serialisedCanvas(), false, false, tabs.activeWorkflow);
       return result;

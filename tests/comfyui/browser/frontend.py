@@ -83,6 +83,7 @@ class Frontend:
 
     def switch_to_tab(self, name):
         self.page.locator(".workflow-tab").filter(has_text=re.compile(rf"\b{name}\b")).click()
+        self.page.mouse.move(1000, 600)  # off the tab, whose preview would cover what is below it
         self.until(f"app.extensionManager.workflow.activeWorkflow.filename === '{name}'")
 
     def prompt(self):

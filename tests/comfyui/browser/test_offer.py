@@ -18,6 +18,7 @@ from .workflows import (
     QUALITY,
     SPARSITY,
     WINNOW,
+    demo_prompt,
     legacy_file,
 )
 
@@ -101,6 +102,25 @@ def test_a_legacy_workflow_is_offered_converted_and_run(ui, legacy, server):
     prompt, prompt_id = ui.queue()
     assert (prompt["2"]["inputs"]["method"], prompt["2"]["inputs"]["density"]) == ("sla", 0.5)
     assert server.wait_for(f"/history/{prompt_id}")[prompt_id]["status"]["status_str"] == "success"
+
+
+@pytest.mark.both_frontends
+def test_an_api_file_with_the_same_nodes_as_the_workflow_in_front_is_not_taken_for_it(ui, legacy):
+    notes = ui.sidebar.get_by_text("Notes on converting this workflow")
+    ui.show_sidebar()
+    ui.open(legacy, "converted")
+    ui.answer("Confirm")
+    ui.wait_for_type(WINNOW)
+    notes.wait_for()
+    ui.open(demo_prompt(), "unconverted")
+    notes.wait_for(state="detached")
+
+    old = demo_prompt()
+    old["2"] = {"class_type": MISSING, "inputs": {"model": ["1", 0], "sparsity_ratio": 0.75}}
+    for _ in range(2):  # the second time, into the tab that it has
+        ui.open(old, "declined")
+        ui.answer("Cancel")
+        assert ui.missing_nodes()
 
 
 def test_always_converts_without_asking_and_never_sends_no_request(ui, legacy):

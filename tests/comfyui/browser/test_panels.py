@@ -118,7 +118,6 @@ def test_the_report_and_the_comparison_are_readable_and_outlast_undo_and_a_chang
     open_template(ui, "winnow_demo")
     on_a_node(ui, "After a run")
     ui.switch_to_tab(name)
-    ui.page.mouse.click(200, 70)  # on the sidebar's title, to close the tab's preview
     on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "PSNR")
 
 

@@ -7,7 +7,7 @@ from live_server import NEEDS_SERVER
 
 from winnow_attention.sampling.settings import NodeInputs
 
-from .workflows import MARKUP, NODE, WINNOW, demo_prompt
+from .workflows import MARKUP, NODE, WINNOW
 
 pytestmark = NEEDS_SERVER
 
@@ -66,10 +66,6 @@ def test_the_sidebar_lists_a_workflows_nodes_as_soon_as_it_is_in_front(ui, demo)
     for name in ("earlier", "later"):
         ui.open(demo(title=name), name)
         assert titles() == [name]
-    prompt = demo_prompt()
-    prompt["2"]["_meta"] = {"title": "from an API file"}
-    ui.open(prompt)
-    assert titles() == ["from an API file"]
     for name in ("earlier", "later"):
         ui.switch_to_tab(name)
         ui.wait_for_type(WINNOW)
