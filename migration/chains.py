@@ -10,11 +10,8 @@ from .rules.target import TITLE, WINNOW
 Edges = list[tuple[Hashable, Hashable]]
 
 
-def resolve_chains(document: Any, rewrites: dict[Any, NodeRewrite], unconverted: list[Any]) -> None:
-    """Bypass the dense patches that would undo a sparse one, and remark on the other clashes.
-
-    `unconverted` are the patches of other packs that are not converted.
-    """
+def resolve_chains(document: Any, rewrites: dict[Any, NodeRewrite]) -> None:
+    """Bypass the dense patches that would undo a sparse one, and remark on the other clashes."""
     forwards = list(document.model_edges())
     backwards = [(target, origin) for origin, target in forwards]
     running = {node: rewrite for node, rewrite in rewrites.items() if node.runs}
@@ -26,7 +23,6 @@ def resolve_chains(document: Any, rewrites: dict[Any, NodeRewrite], unconverted:
     after_sparse, before_sparse = _reached(sparse, forwards), _reached(sparse, backwards)
     before_dense = _reached([node for node in present if not node.sparsity], backwards)
     after_quantised = _reached(quantised, forwards)
-    with_unconverted = _reached(unconverted, forwards) | _reached(unconverted, backwards)
     for node, rewrite in running.items():
         rewrite.before_sparse = node.key in before_sparse
         if rewrite.is_sparse:
@@ -34,8 +30,6 @@ def resolve_chains(document: Any, rewrites: dict[Any, NodeRewrite], unconverted:
                 rewrite.remarks.append(f"A later {TITLE} switches its sparsity off: bypass that one")
         elif node.key in after_sparse and rewrite.known_node.loader is None:
             rewrite.bypassed = True
-        elif node.key in with_unconverted and rewrite.values["precision"] in ("int8", "fp8"):
-            rewrite.remarks.append("It overrides another pack's attention node on this model, unless precision is auto")
         elif (
             node.key in after_quantised and rewrite.values["precision"] == "16-bit" and not rewrite.conversion.disabled
         ):

@@ -48,10 +48,7 @@ def migrate_workflow(
     result, document = _read(workflow, prefer_named)
     outcomes = dict(_outcomes(document, aliases, core, keep))
     rewrites = {node: rewrite for node, rewrite in outcomes.items() if isinstance(rewrite, NodeRewrite)}
-    unconverted = [
-        node for node in document.nodes if node not in rewrites and _is_patch(aliases.get(node.type, node.type))
-    ]
-    resolve_chains(document, rewrites, unconverted)
+    resolve_chains(document, rewrites)
     notes, left = [], 0
     for node, outcome in outcomes.items():
         if isinstance(outcome, NodeRewrite):
@@ -112,11 +109,6 @@ def _known_as(node_type: str, aliases: Mapping[str, str], core: bool, keep: Cont
     if (known not in TABLE and known not in NO_COUNTERPART) or node_type in keep:
         return None
     return None if node_type in TABLE and TABLE[node_type].core and not core else known
-
-
-def _is_patch(known: str) -> bool:
-    """Whether it is another pack's patch. ComfyUI's own do not count: Winnow gives way to them."""
-    return known in NO_COUNTERPART or (known in TABLE and not TABLE[known].loader and not TABLE[known].core)
 
 
 def _outcomes(

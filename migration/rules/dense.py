@@ -1,4 +1,7 @@
-"""Nodes that choose a dense kernel: sparsity is off, and the kernel becomes a precision."""
+"""Nodes that choose a dense kernel: sparsity is off, and the kernel becomes a precision.
+
+Every quantised kernel becomes `auto`, the fastest 8-bit mode: `int8` is slower than they are on an RTX card.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,15 +17,11 @@ class Kernel(NamedTuple):
 
 
 _OWN_ATTENTION = "ComfyUI's own attention runs, which may be slower"
-_MORE_VRAM = "it may need more VRAM, at a similar speed"
 _SAGE = Kernel("auto", ("sageattention",))
-_SAGE_FP16 = Kernel("int8", ("sageattention",))
-_SAGE_FP8 = Kernel(
-    "int8", ("sageattention",), "it is slightly more exact than before, and may be slower than with precision auto"
-)
-_KITCHEN = Kernel("int8", ("comfy_kitchen",))
+_LEAN_SAGE = _SAGE._replace(difference="it may need more VRAM, at a similar speed")
+_KITCHEN = Kernel("auto", ("comfy_kitchen",))
 _SAGE_FP4 = Kernel(
-    "fp8", ("sageattn3",), "it uses 8 bits where the old node used 4, which is more exact and may be slower"
+    "auto", ("sageattn3",), "it uses 8 bits where the old node used 4, which is more exact and may be slower"
 )
 _FLASH = Kernel("16-bit", ("flash_attn",), _OWN_ATTENTION)
 _XFORMERS = Kernel("16-bit", ("xformers",), _OWN_ATTENTION)
@@ -33,10 +32,10 @@ _SAGE_MODES = {
     "auto": _SAGE,
     "False": None,  # the widget was once a boolean
     "True": _SAGE,
-    "sageattn_qk_int8_pv_fp16_cuda": _SAGE_FP16,
-    "sageattn_qk_int8_pv_fp16_triton": _SAGE_FP16,
-    "sageattn_qk_int8_pv_fp8_cuda": _SAGE_FP8,
-    "sageattn_qk_int8_pv_fp8_cuda++": _SAGE_FP8,
+    "sageattn_qk_int8_pv_fp16_cuda": _SAGE,
+    "sageattn_qk_int8_pv_fp16_triton": _SAGE,
+    "sageattn_qk_int8_pv_fp8_cuda": _SAGE,
+    "sageattn_qk_int8_pv_fp8_cuda++": _SAGE,
     "sageattn3": _SAGE_FP4,
     "sageattn3_per_block_mean": _SAGE_FP4,
 }
@@ -51,14 +50,12 @@ _REGISTERED_BACKENDS: Mapping[str, Kernel | None] = {
     "xformers": _XFORMERS,
     **dict.fromkeys(("pytorch", "split", "sub_quad"), _PYTORCH),
 }
-_H3_SAGE_MODES = {"auto": _SAGE, "fp8++ (fastest)": _SAGE_FP8, "fp8": _SAGE_FP8, "fp16 (most accurate)": _SAGE_FP16}
+_H3_SAGE_MODES = dict.fromkeys(("auto", "fp8++ (fastest)", "fp8", "fp16 (most accurate)"), _LEAN_SAGE)
 _OPTIMIZER_BACKENDS: Mapping[str, Kernel | None] = {
     **_REGISTERED_BACKENDS,
     "auto": Kernel("auto"),  # the fastest that is installed
     "basic": _PYTORCH,
-    "sage_auto": _SAGE,
-    **dict.fromkeys(("sage_cuda", "sage_triton"), _SAGE_FP16),
-    **dict.fromkeys(("sage_fp8_cuda", "sage_fp8_cuda_fast"), _SAGE_FP8),
+    **dict.fromkeys(("sage_auto", "sage_cuda", "sage_triton", "sage_fp8_cuda", "sage_fp8_cuda_fast"), _SAGE),
 }
 
 
@@ -67,7 +64,7 @@ def sage(old: SavedValues) -> Conversion:
 
 
 def lean_sage(old: SavedValues) -> Conversion:
-    conversion = _dense(_SAGE._replace(difference=_MORE_VRAM))
+    conversion = _dense(_LEAN_SAGE)
     conversion.drop(old.used("triton_kernels"))
     return conversion
 
@@ -77,8 +74,7 @@ def flash(old: SavedValues) -> Conversion:
 
 
 def h3_sage(old: SavedValues) -> Conversion:
-    kernel = old.choice("mode", _H3_SAGE_MODES, "auto")
-    return _dense(kernel._replace(difference=kernel.difference or _MORE_VRAM))
+    return _dense(old.choice("mode", _H3_SAGE_MODES, "auto"))
 
 
 def lightning_sage(old: SavedValues) -> Conversion:
@@ -109,7 +105,7 @@ def flash_with_options(old: SavedValues) -> Conversion:
 
 def kitchen(old: SavedValues) -> Conversion:
     """These nodes fall back to ComfyUI's attention, so they need no package."""
-    return _dense(Kernel("int8") if old.flag("comfy_kitchen_attention", True) else _PYTORCH)
+    return _dense(Kernel("auto") if old.flag("comfy_kitchen_attention", True) else _PYTORCH)
 
 
 def optimizer(old: SavedValues) -> Conversion:
@@ -126,7 +122,7 @@ def registered_backend(old: SavedValues) -> Conversion:
 
 
 def core_backend(old: SavedValues) -> Conversion:
-    return _dense(Kernel("int8") if old.text("attention") == "comfy kitchen attention" else _PYTORCH)
+    return _dense(Kernel("auto") if old.text("attention") == "comfy kitchen attention" else _PYTORCH)
 
 
 def _dense(kernel: Kernel | None) -> Conversion:

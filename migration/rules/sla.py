@@ -61,8 +61,8 @@ def fun_loader(old: SavedValues) -> Conversion:
 
 def _engine(old: SavedValues, prefix: str) -> Conversion:
     if old.choice(prefix + "engine", _ON_KITCHEN, "triton"):
-        return Conversion({"precision": "int8", "block_size": "64x64"}, ("comfy_kitchen",))
-    precision = "int8" if old.flag("use_int8_qk") else "16-bit"
+        return Conversion({"precision": "auto", "block_size": "64x64"}, ("comfy_kitchen",))
+    precision = "auto" if old.flag("use_int8_qk") else "16-bit"
     block_size = old.choice(prefix + "block_size", _BLOCK_SIZES, "64")
     return Conversion({"precision": precision, "block_size": block_size}, ("triton",))
 

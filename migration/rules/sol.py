@@ -55,7 +55,7 @@ def _with_layer_list(conversion: Conversion, old: SavedValues) -> Conversion:
 
 
 def _sol(old: SavedValues, int8: bool, needs: tuple[str, ...]) -> Conversion:
-    conversion = Conversion({"precision": "int8" if int8 else "16-bit"}, needs)
+    conversion = Conversion({"precision": "auto" if int8 else "16-bit"}, needs)
     selection = old.choice("selection", SELECTIONS, "sol-attn")
     if selection == "vsa":
         raise Unconvertible("vsa relies on trained weights, and Winnow has no such method")

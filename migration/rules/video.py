@@ -8,15 +8,15 @@ from .target import MIN_DENSITY
 _KITCHEN, _TRITON, _SPARGE = ("comfy_kitchen",), ("triton",), ("spas_sage_attn",)
 _BACKENDS = {  # precision, block size, packages
     "auto": ("auto", "64x64", ()),
-    "Kitchen INT8": ("int8", "64x64", _KITCHEN),
-    "Kitchen INT8 (experimental)": ("int8", "64x64", _KITCHEN),
-    "Kitchen INT8 64Q x 64KV (Quality)": ("int8", "64x64", _KITCHEN),
-    "Kitchen INT8 64x128 (experimental)": ("int8", "64x128", _KITCHEN),
-    "Sparse Sage": ("int8", "128x64", _SPARGE),
+    "Kitchen INT8": ("auto", "64x64", _KITCHEN),
+    "Kitchen INT8 (experimental)": ("auto", "64x64", _KITCHEN),
+    "Kitchen INT8 64Q x 64KV (Quality)": ("auto", "64x64", _KITCHEN),
+    "Kitchen INT8 64x128 (experimental)": ("auto", "64x128", _KITCHEN),
+    "Sparse Sage": ("auto", "128x64", _SPARGE),
     "FROST BF16 (SM89)": ("16-bit", "64x64", ()),
     "BF16 Triton": ("16-bit", "64x64", _TRITON),
     "INT8 Triton": ("16-bit", "64x64", _TRITON),  # its pack runs this as BF16
-    "FP8 FlexAttention": ("fp8", "64x64", _TRITON),
+    "FP8 FlexAttention": ("auto", "64x64", _TRITON),
 }
 
 
@@ -45,7 +45,7 @@ def h3_sparse_advanced(old: SavedValues) -> Conversion:
 def radial(old: SavedValues) -> Conversion:
     inputs = {
         "method": "window",
-        "precision": "int8",
+        "precision": "auto",
         "dense_layers": first(old.count("dense_block")),
         "dense_steps": joined(first(old.count("dense_timestep")), last(old.count("last_dense_timestep"))),
         "block_size": old.choice("block_size", {"64": "64x64", "128": "128x128"}, "128"),

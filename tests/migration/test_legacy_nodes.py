@@ -57,6 +57,11 @@ def test_a_node_without_a_faithful_counterpart_is_left_with_the_reason(node_type
     assert note.startswith(f'Node 2 "My <b>patch</b>" ({node_type}) is left as it is: ') and reason in note
 
 
+def test_every_quantised_backend_becomes_auto_as_int8_would_be_slower_on_an_rtx_card():
+    converted = (migrated(chain(node(2, node_type, values)), core=True) for node_type, values, _ in VERSIONS)
+    assert {nearest_inputs(result.workflow)["precision"] for result in converted} == {"auto", "16-bit"}
+
+
 def test_the_note_says_what_differs():
     (note,) = migrated(chain(node(2, ROCM, [*SLA_10[:9], True, True, True]))).notes
     assert all(words in note for words in ("What differs", "stabilize_motion", "h3_cache", "15%"))
@@ -86,12 +91,12 @@ def test_values_by_name_are_read_where_there_is_no_list_or_its_order_is_unknown(
     named = {"sage_attention": FP16}
     for values, by_name in ((named, None), (None, named), ([7, FP16], named)):
         saved = node(2, SAGE, values, widgets_values_named=by_name)
-        assert nearest_inputs(migrated(chain(saved)).workflow)["precision"] == "int8"
+        assert nearest_inputs(migrated(chain(saved)).workflow)["precision"] == "auto"
 
 
-@pytest.mark.parametrize(("options", "precision"), [({}, "int8"), ({"prefer_named": False}, "auto")])
+@pytest.mark.parametrize(("options", "precision"), [({}, "auto"), ({"prefer_named": False}, "16-bit")])
 def test_a_list_and_named_values_that_disagree_are_read_as_the_frontend_reads_them(options, precision):
-    saved = node(2, SAGE, ["auto", False, "removed"], widgets_values_named={"sage_attention": FP16})
+    saved = node(2, SAGE, ["disabled", False, "removed"], widgets_values_named={"sage_attention": FP16})
     result = migrated(chain(saved), **options)
     assert find(result.workflow, 2)["widgets_values_named"] == nearest_inputs(result.workflow)
     assert nearest_inputs(result.workflow)["precision"] == precision

@@ -74,21 +74,21 @@ def test_a_node_is_left_if_a_link_enters_an_unknown_input():
 def test_each_instance_keeps_its_own_promoted_value():
     instances = [node(1, "inner", [FP16]), node(2, "inner", ["disabled"]), node(3, "inner", [])]
     result = migrated(chain(*instances, subgraphs=[sage_subgraph(10, 11)])).workflow
-    assert values_of(result, 1, 2, 3) == [["int8"], ["16-bit"], []]
-    assert widgets(find(result, 10))["precision"] == widgets(find(result, 11))["precision"] == "fp8"
+    assert values_of(result, 1, 2, 3) == [["auto"], ["16-bit"], []]
+    assert widgets(find(result, 10))["precision"] == widgets(find(result, 11))["precision"] == "auto"
     assert result["definitions"]["subgraphs"][0]["inputs"][1]["label"] == "precision"
 
 
 def test_a_value_promoted_through_two_subgraphs_is_converted_in_every_copy():
-    outer = subgraph("outer", [node(20, "inner", ["auto"])], [(MODE, "COMBO", [20])])
+    outer = subgraph("outer", [node(20, "inner", ["disabled"])], [(MODE, "COMBO", [20])])
     quarantine = [{"originalEntry": ["-1", MODE], "hostValue": FP16}]
-    instance = node(1, "outer", ["auto"], widgets_values_named={MODE: "auto"})
+    instance = node(1, "outer", ["disabled"], widgets_values_named={MODE: "disabled"})
     instance["properties"]["proxyWidgetErrorQuarantine"] = quarantine
     workflow = chain(instance, node(2, "outer", ["disabled"]), subgraphs=[outer, sage_subgraph(10)])
     result = migrated(workflow, prefer_named=False).workflow
-    assert values_of(result, 1, 2, 20) == [["int8"], ["16-bit"], ["int8"]]
-    assert find(result, 1)["widgets_values_named"] == {MODE: "int8"}
-    assert find(result, 1)["properties"]["proxyWidgetErrorQuarantine"][0]["hostValue"] == "int8"
+    assert values_of(result, 1, 2, 20) == [["auto"], ["16-bit"], ["16-bit"]]
+    assert find(result, 1)["widgets_values_named"] == {MODE: "auto"}
+    assert find(result, 1)["properties"]["proxyWidgetErrorQuarantine"][0]["hostValue"] == "auto"
 
 
 def test_a_promoted_widget_without_a_counterpart_does_not_shift_the_others():
@@ -146,30 +146,30 @@ def test_an_instances_list_and_named_values_are_read_as_the_frontend_reads_them(
 
 def test_an_old_style_promotion_follows_the_converted_widget():
     views = {"proxyWidgets": [["10", "allow_compile"], ["10", MODE]]}
-    inner = subgraph("inner", [node(10, SAGE, ["auto", False])])
+    inner = subgraph("inner", [node(10, SAGE, ["disabled", False])])
     result = migrated(chain(node(1, "inner", [True, FP16], properties=views), subgraphs=[inner])).workflow
-    assert (find(result, 1)["properties"], *values_of(result, 1)) == ({"proxyWidgets": [["10", "precision"]]}, ["int8"])
+    assert (find(result, 1)["properties"], *values_of(result, 1)) == ({"proxyWidgets": [["10", "precision"]]}, ["auto"])
 
 
 def test_an_old_style_promotion_that_the_frontend_has_set_aside_is_converted_and_promoted_again():
     aside = [{"originalEntry": ["10", MODE], "hostValue": FP16}, {"originalEntry": ["10", "allow_compile"]}]
-    inner = subgraph("inner", [node(10, SAGE, ["auto", False]), node(11, "Other")], [("steps", "INT", [11])])
+    inner = subgraph("inner", [node(10, SAGE, ["disabled", False]), node(11, "Other")], [("steps", "INT", [11])])
     instance = node(1, "inner", [20], properties={"proxyWidgetErrorQuarantine": aside})
     converted = find(migrated(chain(instance, subgraphs=[inner])).workflow, 1)
-    assert converted["widgets_values"] == [20, "int8"]
+    assert converted["widgets_values"] == [20, "auto"]
     assert converted["properties"]["proxyWidgets"] == [["-1", "steps"], ["10", "precision"]]
     assert converted["properties"]["proxyWidgetErrorQuarantine"] == []
 
 
 def test_an_input_shared_with_another_kind_of_node_is_not_rewritten():
     def workflow(*modes):
-        inner = subgraph("inner", [node(10, "Other"), node(11, SAGE, ["auto"])], [(MODE, "COMBO", [10, 11])])
+        inner = subgraph("inner", [node(10, "Other"), node(11, SAGE, ["disabled"])], [(MODE, "COMBO", [10, 11])])
         return chain(*(node(index, "inner", [mode]) for index, mode in enumerate(modes, 1)), subgraphs=[inner])
 
     result = migrated(workflow(FP16, FP16)).workflow
-    assert values_of(result, 1, 2) == [[FP16], [FP16]] and nearest_inputs(result)["precision"] == "int8"
-    result = migrated(workflow(FP16, "auto"))
-    assert result.workflow == workflow(FP16, "auto") and "differ in sage_attention" in result.notes[0]
+    assert values_of(result, 1, 2) == [[FP16], [FP16]] and nearest_inputs(result)["precision"] == "auto"
+    result = migrated(workflow(FP16, "disabled"))
+    assert result.workflow == workflow(FP16, "disabled") and "differ in sage_attention" in result.notes[0]
 
 
 def test_two_different_old_nodes_on_one_promoted_input_are_left_if_its_instances_differ():
@@ -179,19 +179,21 @@ def test_two_different_old_nodes_on_one_promoted_input_are_left_if_its_instances
 
 
 def test_instances_on_one_outer_input_each_fall_back_to_their_own_value():
-    instances = [node(20, "inner", ["auto"]), node(21, "inner", [FP16])]
+    instances = [node(20, "inner", ["disabled"]), node(21, "inner", [FP16])]
     outer = subgraph("outer", instances, [(MODE, "COMBO", [20, 21])])
     result = migrated(chain(node(1, "outer", []), subgraphs=[outer, sage_subgraph(10)])).workflow
-    assert values_of(result, 20, 21) == [["auto"], ["int8"]]
+    assert values_of(result, 20, 21) == [["16-bit"], ["auto"]]
 
 
 @pytest.mark.parametrize(("dtype", "loader_type"), [("default", "UNETLoader"), ("bf16", "DiffusionModelLoaderKJ")])
 def test_a_split_loaders_promoted_widgets_go_to_the_new_loader_or_to_winnow(dtype, loader_type):
     loader = node(10, "DiffusionModelLoaderKJ", ["stale", dtype, "default", False, "disabled", False])
     inner = subgraph("inner", [loader], [("model_name", "COMBO", [10]), (MODE, "COMBO", [10])])
-    result = migrated(chain(node(1, "inner", ["a", "auto"]), node(2, "inner", ["b", FP16]), subgraphs=[inner])).workflow
-    assert values_of(result, 1, 2) == [["a", "auto"], ["b", "int8"]]
-    assert find(result, 10)["type"] == loader_type and nearest_inputs(result)["precision"] == "int8"
+    result = migrated(
+        chain(node(1, "inner", ["a", "disabled"]), node(2, "inner", ["b", FP16]), subgraphs=[inner])
+    ).workflow
+    assert values_of(result, 1, 2) == [["a", "16-bit"], ["b", "auto"]]
+    assert find(result, 10)["type"] == loader_type and nearest_inputs(result)["precision"] == "auto"
     assert result["last_node_id"] == result["definitions"]["subgraphs"][0]["state"]["lastNodeId"] == 100
 
 
@@ -236,12 +238,9 @@ def test_a_clash_with_a_node_that_is_converted_at_another_time_is_noted():
     sage = (SAGE, {MODE: FP16})
     for workflow in (chain(node(1, H3, SLA_6), node(2, SAGE, [FP16])), api_chain((H3, {}), sage)):
         first = migrated(workflow, keep={H3})
-        assert (
-            "overrides another" in first.notes[0] and "switches its sparsity off" in migrated(first.workflow).notes[0]
-        )
+        assert "switches its sparsity off" in migrated(first.workflow).notes[0]
     first = migrated(api_chain(sage, (H3, {})), keep={H3})
-    assert "overrides another" in first.notes[0] and "sparsity off" not in migrated(first.workflow).notes[0]
-    assert "overrides another" not in migrated(api_chain((SAGE, {MODE: "auto"}), (H3, {})), keep={H3}).notes[0]
+    assert "sparsity off" not in migrated(first.workflow).notes[0]
 
 
 def test_an_unquantised_patch_after_a_quantised_one_is_noted():

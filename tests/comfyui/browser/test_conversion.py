@@ -58,7 +58,7 @@ CASES = {  # a file, the inputs due on the Winnow Attention before its sampler, 
     "old_views": (in_the_old_style(VIEWS, [2048, 0.6], False), {"density": 0.4, "min_tokens": 2048}, {}),
     "old_linked_views": (in_the_old_style(VIEWS, [2048, 0.6], True), {"density": 0.4, "min_tokens": 2048}, {}),
     "old_inputs_unset": (in_the_old_style([["-1", "sparsity_ratio"]], [], True), {"density": 0.125}, {}),
-    "old_promotion": (json.loads(OLD_PROMOTION), {"sparsity": False, "precision": "int8"}, {}),
+    "old_promotion": (json.loads(OLD_PROMOTION), {"sparsity": False, "precision": "auto"}, {}),
 }
 OUTGROWN = f"""app.rootGraph.findNodesByType("{WINNOW}").map(node => [...node.computeSize()])
     .filter(([width, height]) => width > {SIZE[0]} || height > {SIZE[1]})"""

@@ -168,7 +168,7 @@ def test_an_installed_node_without_its_kernels_is_offered_even_under_always(ui):
     assert ui.winnow_inputs() == []
     ui.answer("Confirm")
     ui.wait_for_type(WINNOW)
-    assert [(inputs["sparsity"], inputs["precision"]) for inputs in ui.winnow_inputs()] == [(False, "int8")]
+    assert [(inputs["sparsity"], inputs["precision"]) for inputs in ui.winnow_inputs()] == [(False, "auto")]
 
 
 def test_the_menus_command_converts_an_installed_node_and_one_undo_restores_it(ui, demo):
