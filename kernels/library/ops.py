@@ -21,18 +21,14 @@ NAMESPACE = "winnow" if __name__.startswith("winnow_attention.") else f"winnow_{
 def traced_attention(call: Call, strict: bool) -> tuple[Tensor, Tensor, Stats | None]:
     plan = call.plan  # the ops cannot renumber orders whose tokens have moved, so such a call plans for itself
     orders = (None, None) if plan is None or plan.made_for is not None else (plan.q_order, plan.k_order)
-    options = call.causal, call.scale, call.precision, call.return_lse, strict
-    arguments = call.q, call.k, call.v, call.mask, *orders, *options, *_flatten(call)
-    if not call.audit:
-        out, lse = _attention(*arguments)
-        return out, lse, None
-    out, lse, stats = _attention_with_stats(*arguments)
-    return out, lse, Stats(stats[0], stats[1])
+    options = call.causal, call.scale, call.precision, call.return_lse, call.audit, strict
+    out, lse, stats = _attention(call.q, call.k, call.v, call.mask, *orders, *options, *_flatten(call))
+    return out, lse, Stats(stats[0], stats[1]) if call.audit else None
 
 
 def traced_blocks(call: Call, lut: Tensor, counts: Tensor | None, block_size: Sequence[int]) -> Tensor:
     options = [*block_size], call.scale, call.precision
-    return _block_sparse(call.q, call.k, call.v, lut, counts, *options, *(call.scales or ()))
+    return _block_sparse(call.q, call.k, call.v, lut, counts, *options, *(call.scales or (None, None)))
 
 
 def traced_sink(call: Call, window_length: int | None) -> Result:
@@ -53,14 +49,14 @@ def traced_plan(call: Call) -> Plan:
 
 
 def _flatten(call: Call) -> tuple[Any, ...]:
-    """The last arguments of the ops that take a sparsity."""
+    """The call's sparsity, then the scales of q and k, in the types that an op can take."""
     sparsity, scales = call.sparsity, call.scales or (None, None)
     if sparsity is None:
-        return None, 1.0, 0.0, [], [], [], *scales, []
+        return None, 1.0, 0.0, [], [], [], [], *scales
     bounds = [bound for span in sparsity.protected for bound in span]
     key_bounds = [bound for span in sparsity.protected_keys for bound in span]
     block_size, grid = [*sparsity.block_size], list(sparsity.grid or ())
-    return sparsity.method, sparsity.density, sparsity.limit, block_size, grid, bounds, *scales, key_bounds
+    return sparsity.method, sparsity.density, sparsity.limit, block_size, grid, bounds, key_bounds, *scales
 
 
 def _unflatten(
@@ -71,57 +67,33 @@ def _unflatten(
     return SparsityConfig(method, density, limit, checked_block_size(block_size), shape, *spans)
 
 
-def _run_attention(audit: bool, *arguments: Any) -> tuple[Call, Result]:
-    q, k, v, mask, q_order, k_order, causal, scale, precision, return_lse, strict, *flat = arguments
-    *fields, q_scale, k_scale, key_bounds = flat
-    sparsity = None if fields[0] is None else _unflatten(*fields, key_bounds or [])
-    plan = None if sparsity is None else Plan(sparsity, q_order, k_order)
-    options = mask, causal, scale, precision, sparsity, return_lse, plan
-    call = Call(q, k, v, *options, audit=audit, scales=_scales(q_scale, k_scale))
-    result = run_eager(call, strict)
-    return call, result if return_lse else result._replace(lse=_empty_lse(q, False))
-
-
 @torch.library.custom_op(f"{NAMESPACE}::attention", mutates_args=())
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, q_order: Tensor | None, k_order: Tensor | None,
-    causal: bool, scale: float | None, precision: str, return_lse: bool, strict: bool,
+    causal: bool, scale: float | None, precision: str, return_lse: bool, return_stats: bool, strict: bool,
     method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
-    q_scale: Tensor | None = None, k_scale: Tensor | None = None, key_bounds: list[int] | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    arguments = q, k, v, mask, q_order, k_order, causal, scale, precision, return_lse, strict, method, density, limit
-    _, result = _run_attention(False, *arguments, block_size, grid, bounds, q_scale, k_scale, key_bounds)
-    return result.out, cast(Tensor, result.lse)
-
-
-@torch.library.custom_op(f"{NAMESPACE}::attention_with_stats", mutates_args=())
-def _attention_with_stats(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, q_order: Tensor | None, k_order: Tensor | None,
-    causal: bool, scale: float | None, precision: str, return_lse: bool, strict: bool,
-    method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
-    q_scale: Tensor | None = None, k_scale: Tensor | None = None, key_bounds: list[int] | None = None,
+    key_bounds: list[int], q_scale: Tensor | None, k_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    arguments = q, k, v, mask, q_order, k_order, causal, scale, precision, return_lse, strict, method, density, limit
-    call, result = _run_attention(True, *arguments, block_size, grid, bounds, q_scale, k_scale, key_bounds)
-    return result.out, cast(Tensor, result.lse), torch.stack(stats_of(call, result))
+    """Returns the output, the log-sum-exp and the stats. The last two are empty unless they are asked for."""
+    sparsity = None if method is None else _unflatten(method, density, limit, block_size, grid, bounds, key_bounds)
+    plan = None if sparsity is None else Plan(sparsity, q_order, k_order)
+    options = mask, causal, scale, precision, sparsity, return_lse, plan
+    call = Call(q, k, v, *options, audit=return_stats, scales=_scales(q_scale, k_scale))
+    result = run_eager(call, strict)
+    lse = cast(Tensor, result.lse) if return_lse else _empty_lse(q, False)
+    return result.out, lse, torch.stack(stats_of(call, result)) if return_stats else _empty_stats(q, False)
 
 
 @_attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor]:
-    return _empty_out(q, v), _empty_lse(q, wanted=bool(options[6]))
-
-
-@_attention_with_stats.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor, Tensor]:
-    stats = q.new_empty(2, *q.shape[:2], dtype=torch.float32)
-    return _empty_out(q, v), _empty_lse(q, wanted=bool(options[6])), stats
+    return_lse, return_stats = map(bool, options[6:8])
+    return _empty_out(q, v), _empty_lse(q, return_lse), _empty_stats(q, return_stats)
 
 
 @torch.library.custom_op(f"{NAMESPACE}::block_sparse_attention", mutates_args=())
 def _block_sparse(
     q: Tensor, k: Tensor, v: Tensor, lut: Tensor, counts: Tensor | None,
-    block_size: list[int], scale: float | None, precision: str,
-    q_scale: Tensor | None = None, k_scale: Tensor | None = None,
+    block_size: list[int], scale: float | None, precision: str, q_scale: Tensor | None, k_scale: Tensor | None,
 ) -> Tensor:  # fmt: skip
     call = Call(q, k, v, scale=scale, precision=precision, scales=_scales(q_scale, k_scale))
     return eager_blocks(call, lut, counts, block_size)
@@ -136,10 +108,10 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> Tensor:
 def _plan(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None,
     method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
-    q_scale: Tensor | None = None, k_scale: Tensor | None = None, key_bounds: list[int] | None = None,
+    key_bounds: list[int], q_scale: Tensor | None, k_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     assert method is not None
-    sparsity = _unflatten(method, density, limit, block_size, grid, bounds, key_bounds or [])
+    sparsity = _unflatten(method, density, limit, block_size, grid, bounds, key_bounds)
     plan = eager_plan(Call(q, k, v, mask, scale=scale, sparsity=sparsity, scales=_scales(q_scale, k_scale)))
     plan = natural_plan(sparsity, q, k) if plan.q_order is None else plan  # a graph cannot return None for a tensor
     assert plan.q_order is not None and plan.k_order is not None
@@ -187,3 +159,7 @@ def _empty_out(q: Tensor, v: Tensor) -> Tensor:
 
 def _empty_lse(q: Tensor, wanted: bool) -> Tensor:
     return q.new_empty(q.shape[:3] if wanted else (0,), dtype=torch.float32)
+
+
+def _empty_stats(q: Tensor, wanted: bool) -> Tensor:
+    return q.new_empty((2, *q.shape[:2]) if wanted else (0,), dtype=torch.float32)

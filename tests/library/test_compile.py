@@ -108,16 +108,16 @@ def test_gradients_flow_through_a_compiled_call():
 def test_the_fakes_have_the_real_shapes_types_and_strides(dtype, return_lse):
     q, k, v = qkv(150, 70, dim=128, dtype=dtype)
     sparsity, lut = (
-        ("clustered", 0.5, 0.0, [128, 64], [], []),
+        ("clustered", 0.5, 0.0, [128, 64], [], [], [], None, None),
         torch.zeros(1, 2, 2, 1, dtype=torch.int32, device=DEVICE),
     )
     ops = torch.ops.winnow
     for op, arguments in (
-        (ops.attention, (None, None, None, False, None, "16-bit", return_lse, False, *sparsity)),
-        (ops.attention_with_stats, (None, None, None, False, None, "16-bit", return_lse, False, *sparsity)),
+        (ops.attention, (None, None, None, False, None, "16-bit", return_lse, False, False, *sparsity)),
+        (ops.attention, (None, None, None, False, None, "16-bit", return_lse, True, False, *sparsity)),
         (ops.plan, (None, None, *sparsity)),
         (ops.sink_attention, (k, v, None, return_lse, 9, False, None)),
-        (ops.block_sparse_attention, (lut, None, [128, 64], None, "16-bit")),
+        (ops.block_sparse_attention, (lut, None, [128, 64], None, "16-bit", None, None)),
     ):
         results = torch.library.opcheck(
             op.default, (q, k, v, *arguments), test_utils=("test_schema", "test_faketensor")
