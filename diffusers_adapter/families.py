@@ -17,14 +17,14 @@ class Family(NamedTuple):
     name: str
     stacks: tuple[str, ...]  # the lists of blocks, numbered as one
     attention: str  # in each block
-    tokens: Callable[[Any, Inputs], Tokens]  # of the model's config and inputs
+    tokens: Callable[[Any, Inputs], Tokens]  # takes the model's config and inputs
     reads: tuple[str, ...] = ()  # the arguments that `tokens` needs, besides hidden_states and timestep
-    # In the scheduler's units. Tokens that are given, such as a start frame's, have less noise than the rest.
+    # The timestep, in the scheduler's units. The largest counts, as a start frame has less noise than the rest.
     timestep: Callable[[Inputs], float] = lambda inputs: float(inputs["timestep"].max())
     noise: Callable[[float], float] = lambda timestep: timestep / 1000  # falls from 1 to 0
 
     def attention_modules(self, model: Any) -> list[list[nn.Module]]:
-        """By layer. A VACE block shares the number of the block that it follows."""
+        """The attention modules of each layer. A VACE block shares the number of the block that it follows."""
         layers = [[block] for stack in self.stacks for block in getattr(model, stack)]
         for layer, block in zip(model.config.get("vace_layers", ()), getattr(model, "vace_blocks", ()), strict=True):
             layers[layer].append(block)

@@ -1,4 +1,4 @@
-"""Takes the SDPA call beneath a transformer's attention processors.
+"""Intercepts the SDPA calls that a transformer's attention processors make.
 
 The processors stay, so fused projections, adapters and Ulysses' exchange of heads all still run. Under torch.compile
 each hook becomes an op that finds the hook by number as it runs: a graph holds nothing of a step, a layer or a patch.
@@ -45,7 +45,7 @@ class TransformerHooks:
         self._parameters = list(inspect.signature(type(model).forward).parameters)[1:]
         self._names = ("hidden_states", "timestep", *family.reads)
 
-        # Nothing calls a list of blocks, so a hook there only hears the end of each run.
+        # A list of blocks is never called, so a hook on it is only ever reset, which marks the end of a run.
         stack = getattr(model, family.stacks[0])
         if earlier := HookRegistry.check_if_exists_or_initialize(stack).get_hook(_RunEnd.name):
             earlier.listener.remove()
@@ -69,7 +69,7 @@ class TransformerHooks:
             # Taking a hook from beneath a later one would cut that one's `new_forward` out too, so it is left idle.
             if list(module._diffusers_hook.hooks)[-1] == hook.name:
                 module._diffusers_hook.remove_hook(hook.name, recurse=False)
-                if _has_own_forward(module):
+                if _uses_class_forward(module):
                     del module.forward
 
     def begin_forward(self, values: list[Tensor | None]) -> None:
@@ -81,7 +81,7 @@ class TransformerHooks:
         given = {name: args[index] for index, name in enumerate(self._parameters[: len(args)])} | kwargs
         values = [_as_tensor(given.get(name)) for name in self._names]
         if torch.compiler.is_compiling():
-            self.token = _begin_forward(self.marker, values)  # attention takes it, so that it cannot run earlier
+            self.token = _begin_forward(self.marker, values)  # the attention op takes this, so it must run later
         else:
             self.begin_forward(values)
 
@@ -108,7 +108,7 @@ class _AttentionHook(ModelHook):
         super().__init__()
         self.transformer, self.layer, self.is_removed = transformer, layer, False
         # Looked up here, since torch.compile cannot trace the attributes of a class marked `allow_in_graph`.
-        self.class_forward = type(module).forward if _has_own_forward(module) else None
+        self.class_forward = type(module).forward if _uses_class_forward(module) else None
         self.marker = _marker_for(self)
         self.name = f"winnow_{int(self.marker)}"
 
@@ -122,7 +122,7 @@ class _AttentionHook(ModelHook):
         chosen = getattr(processor, "_attention_backend", None)
         backend = chosen or _AttentionBackendRegistry.get_active_backend()[0]
         backend = backend.value if isinstance(backend, AttentionBackendName) else backend
-        if backend != NATIVE:  # it may not call SDPA. It gets back the calls that Winnow passes through
+        if backend != NATIVE:  # another backend may not call SDPA, so it gets only the calls that are passed through
             processor._attention_backend = NATIVE
         try:
             with _TakeSdpa(self, backend):
@@ -159,7 +159,7 @@ class _TakeSdpa(TorchFunctionMode):
         q, k, v, mask = query, key, value, attn_mask
         if dropout_p or is_causal or enable_gqa or q.ndim != 4 or wants_gradients(q, k, v, mask):
             return scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        if torch.is_autocast_enabled(q.device.type):  # which would have cast them inside SDPA
+        if torch.is_autocast_enabled(q.device.type):  # autocast would have cast them inside SDPA
             q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
         if torch.compiler.is_compiling():
             return _attention(self.hook.marker, self.hook.transformer.token, q, k, v, mask, scale, self.backend)
@@ -174,7 +174,7 @@ def parallel_degrees(attention: Any) -> tuple[int, int]:
     return config.context_parallel_config.ulysses_degree, config.context_parallel_config.ring_degree
 
 
-def _has_own_forward(module: nn.Module) -> bool:
+def _uses_class_forward(module: nn.Module) -> bool:
     return getattr(module.forward, "__func__", None) is type(module).forward
 
 

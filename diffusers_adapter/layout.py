@@ -34,12 +34,12 @@ class Tokens(NamedTuple):
 
 
 def parts_of(kinds: list[Kind | None]) -> list[Part]:
-    """From each token's kind."""
+    """The runs of equal kinds, given each token's kind."""
     return [(kind, len(list(run))) for kind, run in groupby(kinds)]
 
 
 def grid_of(positions: Tensor) -> Grid | None:
-    """From (tokens, 3) frames, rows and columns. None unless they fill a grid, row by row."""
+    """The grid that (tokens, 3) positions fill row by row, or None if they fill none."""
     frames, rows, columns = axes = [axis.unique() for axis in positions.unbind(1)]
     grid = len(frames), len(rows), len(columns)
     is_full = grid[0] * grid[1] * grid[2] == len(positions)
@@ -54,7 +54,7 @@ def longest_ascent(positions: Tensor) -> slice:
 
 
 def _shard(stream: list[Part], rank: int, ranks: int) -> list[Part]:
-    """As `torch.tensor_split` cuts it: the first ranks take the remainder."""
+    """One rank's part of a stream. As in `torch.tensor_split`, the first ranks take the remainder."""
     each, remainder = divmod(sum(count for _, count in stream), ranks)
     start, stop = (index * each + min(index, remainder) for index in (rank, rank + 1))
     parts, at = [], 0

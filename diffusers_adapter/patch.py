@@ -61,7 +61,7 @@ class DiffusersPatch:
 
     @property
     def record(self) -> RunRecord | None:
-        """Of the latest run, or of the present one so far. Reading it waits for the GPU."""
+        """The record of the latest run, or of the present one so far. Reading it waits for the GPU."""
         if self._running is not None:
             self._update_record(*self._running)
         return self._record
@@ -72,7 +72,7 @@ class DiffusersPatch:
             return NOT_RUN
         one = PassReport.of(record, str(record.family))
         title = f"{one.name}, {one.preset}, {counted(one.steps, 'step')}."
-        closeness = one.closeness.text.removesuffix(f" {MEASURE_IT}")  # which names a node
+        closeness = one.closeness.text.removesuffix(f" {MEASURE_IT}")  # that sentence names a ComfyUI node
         return "\n".join([title, closeness, *one.warnings, *one.suggestions, *one.lines])
 
     def remove(self) -> None:
@@ -106,7 +106,7 @@ class DiffusersPatch:
         self._current = CurrentForward(forward, tokens.layout(ulysses), tokens.length)
 
     def attend(self, call: AttentionCall, layer: int, other_backend: bool) -> Tensor | None:
-        """None to pass the call through. A processor may also attend to an adapter's tokens, or to a cache."""
+        """Returns None to pass the call through. A processor may also attend to an adapter's tokens, or to a cache."""
         if self._running is None or self._current is None:
             return None
         run, current = self._running[0], self._current

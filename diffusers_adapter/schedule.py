@@ -10,7 +10,7 @@ ASSUMED_STEPS = 50  # without a scheduler: diffusers' usual default
 
 
 class Position(NamedTuple):
-    """The same for all forwards of a step. Flux rounds its timesteps to 16 bits, so two steps may share their noise."""
+    """Identifies a step. The noise alone cannot: Flux rounds its timesteps to 16 bits, so two steps may share one."""
 
     noise: float
     scheduler_index: int | None
@@ -38,7 +38,7 @@ class CountedSchedule(Schedule):
         return self.step
 
     def advance(self, sigma: float) -> tuple[int, Cause | None]:
-        """After `move_to`, which has already found the step."""
+        """Call it after `move_to`, which finds the step. `sigma` is not used."""
         settings = self._settings
         percent = round(1 - self._position.noise if self.total is None else self.step / self.steps, 6)
         if max(percent, 0) < settings.start_percent:

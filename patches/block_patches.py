@@ -14,7 +14,7 @@ Patch = Callable[..., Any]  # takes a dict of the block's inputs; one that repla
 
 
 def marking_patches(options: Mapping[str, Any]) -> dict[str, Any]:
-    """What to put over one forward's options."""
+    """The entries that replace those in one forward's options, with each block patch wrapped to mark its calls."""
     changes: dict[str, Any] = {}
     if patches := options.get("patches"):
         marked = {name: [_Marking(patch) for patch in patches[name]] for name in BLOCK_PATCHES if name in patches}

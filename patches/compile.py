@@ -33,7 +33,7 @@ _call_signatures: list[tuple[AttentionFn, tuple[tuple[str, Any], ...]]] = []  # 
 
 
 def must_break_graphs(model_options: Mapping[str, Any], previous: Override | None) -> bool:
-    """A CUDA graph would replay one step's route. Another override may read any option, and the op carries none."""
+    """A CUDA graph would replay one step's route. Another override may read options that the op does not pass on."""
     return previous is not None or model_options.get(COMPILE_KEY, {}).get("backend") == "cudagraphs"
 
 
@@ -69,7 +69,7 @@ def container_function_for(override: Override, attend_containers: Override, back
 
 
 def with_own_graphs(breaks_graphs: bool, executor: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """An APPLY_MODEL wrapper. A keyword that the model ignores keeps it from reusing a graph traced otherwise."""
+    """An APPLY_MODEL wrapper. It adds a keyword that the model ignores, so that other graphs are not reused."""
     return executor(*args, **kwargs, winnow=breaks_graphs)
 
 
@@ -88,7 +88,7 @@ def _traced(
     attn_precision: torch.dtype | None = None, skip_reshape: bool = False, skip_output_reshape: bool = False,
     *, transformer_options: dict[str, Any], scale: float | None = None, **keywords: Any,
 ) -> Tensor | None:  # fmt: skip
-    """None for a call that the op cannot carry, at which the graph breaks."""
+    """Returns None for a call whose arguments the op cannot take. The graph then breaks at that call."""
     if wants_gradients(q, k, v, mask) or not all(isinstance(value, CONSTANTS) for value in keywords.values()):
         return None
     call_signature = _number_of(backend, attn_precision=attn_precision, **keywords)

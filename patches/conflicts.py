@@ -31,7 +31,7 @@ def resolve_conflicts(settings: Settings, patcher: ModelPatcher) -> tuple[Settin
     notes = []
     if settings.overrules_sparsity:
         notes.append("Of two Winnow Attention nodes the later one decides sparsity: the earlier one's was not used.")
-    # ComfyUI's own sparse node puts itself above ours at every step, and hands down only what must stay dense.
+    # ComfyUI's own sparse node puts itself above ours at every step, and passes on only the dense calls.
     if settings.sparsity is not None and patcher.get_callbacks(CallbacksMP.ON_PREPARE_STATE, COMFYUI_SPARSE_KEY):
         settings = replace(settings, sparsity=None, for_speed=False)
         notes.append("Model Sparse Attention is on this model too, so Winnow made nothing sparse. Bypass that node.")
@@ -65,7 +65,7 @@ class Takeover:
                     return
 
     def after_forward(self, model: nn.Module, options: Mapping[str, Any], override: object) -> None:
-        """Looks once, while the patches that last only for a forward are still in place. `override` is Winnow's."""
+        """Searches after the first forward, while temporary patches are still in place. `override` is Winnow's."""
         if self._has_looked:
             return
         self._has_looked = True
@@ -104,7 +104,7 @@ class Takeover:
         yield from (getattr(model, name, None) for name in ("forward_orig", "_forward", "forward"))
 
     def _warn(self, winner: str) -> None:
-        """Early, so that the user can cancel a long render."""
+        """Warn at once, so that the user can cancel a long render."""
         if not self._has_warned:
             self._has_warned = True
             logger.warning("%s", _advice(winner))
@@ -123,7 +123,7 @@ def _attention_functions(modules: Sequence[nn.Module]) -> Iterator[Any]:
 
 
 def _is_stock(patch: Any) -> bool:
-    """By its globals, as `functools.wraps` gives a patch the module name of what it replaces."""
+    """Whether the function is no other pack's. Its globals tell, since `functools.wraps` overwrites `__module__`."""
     return patch is None or getattr(function_of(patch), "__globals__", {}).get("__name__", "torch.").startswith(
         _STOCK_MODULES
     )

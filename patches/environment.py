@@ -31,7 +31,7 @@ def comfyui_version() -> str | None:
 
 
 def why_too_old() -> str | None:
-    """None also for a ComfyUI that gives no version, such as a fork: it gets its chance."""
+    """A ComfyUI that gives no version, such as a fork, is taken to be new enough."""
     version = comfyui_version() or ""
     numbers = minor_version(version)
     return _needs(f"this is {version}") if numbers and numbers < OLDEST else None

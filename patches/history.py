@@ -28,7 +28,7 @@ class Execution:
 
     prompt_id: str | None = None
     passes: int = 0
-    nodes: set[str] = field(default_factory=set)  # those that have sampled, or asked for a report
+    nodes: set[str] = field(default_factory=set)  # the nodes that have sampled, or asked for a report
 
 
 class PassEntry(NamedTuple):
@@ -46,7 +46,7 @@ _dynamic_prompt: Any = None  # ComfyUI makes a new one for each execution
 
 
 def file_pass(report: PassReport, captures: Captures | None = None) -> None:
-    """Called from within the sampler's node."""
+    """Add a finished pass to the history. Call it from within the sampler's node."""
     with _lock:
         graph, node_id = _enter_node()
         signature = None
@@ -58,7 +58,7 @@ def file_pass(report: PassReport, captures: Captures | None = None) -> None:
 
 
 def running_signature() -> str | None:
-    """That of the node which is executing. Outside a server there is none."""
+    """The signature of the node that is executing. Outside a server there is none."""
     with log_and_ignore("identify a node"):
         graph, node_id = _running_node()
         return None if node_id is None else graph.signature(node_id)

@@ -88,7 +88,7 @@ class SamplingWrapper:
         options = copy_nested_dicts(original.get("transformer_options", {}))
         previous = without_passthrough(options.get(SLOT))
         settings, notes = resolve_conflicts(self.settings, patcher)
-        # Asked for now, not when the node ran: a shift node may come after ours.
+        # model_sampling is read now, and not when the node ran, because a shift node may come after ours.
         schedule = Schedule(settings, sigmas.tolist(), patcher.get_model_object("model_sampling").percent_to_sigma)
         run = ComfyRun(settings, schedule, patcher.model.diffusion_model, previous)
         run.record.notes += notes

@@ -15,7 +15,7 @@ from .families import layers_of
 from .families.layout import grid_of
 
 USUAL_HEAD_DIM = 128
-ORDER_BYTES = 8  # of a plan, for each token and head: its place among the queries, and among the keys
+ORDER_BYTES = 8  # a plan holds two int32 for each token and head: its place among the queries and among the keys
 FEWEST_FOR_AUTO = min(tokens for by_head_dim in INT8_MIN_TOKENS.values() for tokens in by_head_dim.values())
 
 
@@ -56,7 +56,7 @@ def _extra_bytes(settings: Settings, layers: Layers, batch: int, tokens: int) ->
 
 
 def _heads_of(layers: Layers) -> tuple[int, int]:
-    """How many the first block's attention has, and how wide each is."""
+    """The number of heads in the first block's attention, and their head dim."""
     modules = list(layers[0][0].modules()) if layers else []
     heads = _largest(modules, "heads", "num_heads", "n_heads", "n_local_heads")
     return heads, _largest(modules, "head_dim", "dim_head") or USUAL_HEAD_DIM

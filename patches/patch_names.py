@@ -22,7 +22,7 @@ def function_of(patch: Any) -> Any:
 
 
 def names_used(function: Any) -> set[str]:
-    """The globals and attributes that it and its inner functions mention."""
+    """The globals and attributes that a function and its inner functions mention."""
 
     def names(code: CodeType) -> Iterator[str]:
         yield from code.co_names
@@ -33,7 +33,7 @@ def names_used(function: Any) -> set[str]:
 
 
 def name_of(patch: Any) -> str:
-    """Such as `"Patch Sage Attention KJ" (ComfyUI-KJNodes)`. Without a node, the function's name stands in."""
+    """A name such as `"Patch Sage Attention KJ" (ComfyUI-KJNodes)`, or the function's own if no node is found."""
     function = function_of(patch)
     file = Path(function.__code__.co_filename if hasattr(function, "__code__") else "")
     name = str(function.__qualname__).split(".<locals>")[0].removesuffix(".__call__")
@@ -47,7 +47,7 @@ def name_of(patch: Any) -> str:
 
 
 def _node_title(function: Any, file: Path) -> str | None:
-    """Of the prompt's node whose class defines or mentions the function, else of the only one from its file."""
+    """The title of the node whose class defines or mentions the function, or else of the only node in its file."""
     graph = sys.modules["comfy_execution.progress"].global_progress_registry.dynprompt
     registry = sys.modules["nodes"]
     # A top-level function or class, or the method of ComfyUI's ModelPatcher that made the patch for the node.

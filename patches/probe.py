@@ -10,8 +10,8 @@ COMFYUI_MODULE = "comfy.ldm.modules.attention"
 # Overrides that only swap the backend: KJNodes' Sage and Flash patches, and ComfyUI's Model Attention Backend.
 PLAIN_BACKENDS = re.compile(r"attention_override_(sage|flash|pytorch|xformers)$|\.set_model_optimized_attention\.")
 MIN_ROWS = 65536  # over all heads and the batch: four waves of 128-row tiles on the largest GPUs
-SHARE = 16  # or one query in this many, if that is more
-TRIES = 2  # the first may compile
+SHARE = 16  # a probe takes at least one query in this many
+TRIES = 2  # the first try may compile
 
 
 class Probe(NamedTuple):
@@ -19,7 +19,7 @@ class Probe(NamedTuple):
     factor: float
 
     def seconds(self) -> float:
-        """For the whole call."""
+        """The time that the whole call would take."""
         return self.factor * min(watch.seconds() for watch in self.tries)
 
 

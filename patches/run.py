@@ -38,7 +38,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class ComfyForward(NamedTuple):
-    """It travels in that forward's options, as several GPUs may run forwards at once."""
+    """One forward's state. It is kept in the forward's options, as several GPUs may run forwards at once."""
 
     forward: Forward
     resolve: LayoutResolver
@@ -52,7 +52,7 @@ class ComfyRun:
         self._block_of = functools.cache(lambda module: RunningBlock(layers_of(module)))
         blocks = self._block_of(uncompiled(model)).layers
         layers, self.takeover = len(blocks), Takeover(blocks)
-        self.override: Override | None = None  # as it stands in the options
+        self.override: Override | None = None  # Winnow's override, as it was put in the options
         hooks = PipelineHooks(comfy.model_management.processing_interrupted, pause_malloc_graph, survives_out_of_memory)
         self._run = Run(settings, schedule, layers, hooks)
         self.record = self._run.record
@@ -135,7 +135,7 @@ class ComfyRun:
     def _offer(
         self, backend: AttentionFn, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Tensor | None, Arguments, Stopwatch | None]:
-        """The kernels' output. If it is None, the arguments to pass through, and perhaps a stopwatch to stop after."""
+        """Returns the kernels' output or None, the arguments to pass through, and any stopwatch that times that."""
         options = kwargs.get("transformer_options") or {}
         current: ComfyForward | None = options.get(FORWARD_KEY)
         if current is None:
@@ -179,7 +179,7 @@ class ComfyRun:
         return CallSite(current.forward, layer, Cause.IN_BLOCK_PATCH if in_patch else tokens, emphasised, other_backend)
 
     def _announced_layer(self, options: Mapping[str, Any]) -> int | None:
-        """ComfyUI's index, for a model that calls its blocks' methods directly, which no hook sees."""
+        """The block's index as ComfyUI gives it, for a model that calls its blocks' methods directly, which no hook sees."""
         if "block_index" not in options or "total_blocks" not in options:
             return None
         # Flux and its relatives number their double and their single blocks apart. Users see one stack.

@@ -34,7 +34,7 @@ class Timing:
         self._vram = VramMeter()
 
     def start_passed_through(self, call: ComfyCall, entry: CallRecord) -> Stopwatch | None:
-        """The caller stops it. None if the call is short, or if enough like it have been timed."""
+        """A stopwatch for the caller to stop, or None if the call is short or enough like it have been timed."""
         if min(call.q_len, call.kv_len) < TIMED_TOKENS:
             return None
         signature = call.signature()
@@ -64,7 +64,7 @@ class Timing:
                 and len(self._passed_through[signature]) < ENOUGH_CALLS
                 and can_probe(backend)
             ):
-                self._probes[signature] = None  # one that fails is not tried again
+                self._probes[signature] = None  # a probe that fails is not tried again
                 if self._probed_override is not None:
                     backend = functools.partial(self._probed_override, backend)
                 with pause_malloc_graph():
@@ -100,7 +100,7 @@ class Timing:
         return probed.seconds()
 
     def _discount_warm_up(self, kind: Timed) -> None:
-        """Calls that compiled count as usual ones. A call with no other of its kind cannot be told from its compile."""
+        """Give calls that compiled the median time of their kind. The only call of a kind is left without a time."""
         times = [watch.seconds() for _, watch in kind]
         if len(times) == 1:
             return

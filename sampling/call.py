@@ -19,7 +19,7 @@ class AttentionCall:
 
     may_quantize = True
     needs_float32 = False
-    unknown_keyword: str | None = None  # one that may change what attention means, such as a causal flag
+    unknown_keyword: str | None = None  # a keyword that may change what attention means, such as a causal flag
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None) -> None:
         self.q, self.k, self.v, self.mask, self.scale = q, k, v, mask, scale
@@ -27,7 +27,7 @@ class AttentionCall:
         self.kv_len = k.shape[-2]
 
     def signature(self) -> tuple[object, ...]:
-        """What calls have in common when the kernels would accept or refuse them alike."""
+        """A key that is equal for calls that the kernels would accept or refuse alike."""
         q, k, v, mask = self.q, self.k, self.v, self.mask
         mask_kind = None if mask is None else (mask.shape, mask.dtype)
         return q.shape, k.shape, v.shape, self.heads, q.dtype, k.dtype, v.dtype, q.device, q.requires_grad, mask_kind
@@ -47,14 +47,14 @@ class Forward:
     """One evaluation of the model. Several GPUs may each run one at the same time."""
 
     step: int
-    why_dense: Cause | None  # the schedule's answer
-    latents: Latents | None  # None if no call of it needs a plan
-    sparse_calls: Counter[Hashable] = field(default_factory=Counter)  # so far, by layer and length
+    why_dense: Cause | None  # why the schedule keeps this step dense, if it does
+    latents: Latents | None  # None if none of this forward's calls needs a plan
+    sparse_calls: Counter[Hashable] = field(default_factory=Counter)  # counted by layer and length
 
 
 class CallSite(NamedTuple):
     forward: Forward
     layer: int | None  # None outside the model's blocks
-    tokens: TokenLayout | Cause  # the layout of the main attention, or what else the call is
+    tokens: TokenLayout | Cause  # a layout for the main attention; for any other call, its kind
     emphasised: tuple[Span, ...] = ()  # the keys whose logits the call's mask raises or lowers
     other_backend: bool = False  # without Winnow the call would go to Sage or the like, not to PyTorch

@@ -47,7 +47,7 @@ class Reason(_Message):
     ONLY_CAPTURING = "Winnow Capture only watches"
     NOT_SAMPLED = "only the sampled model is patched"
 
-    # Found on the way to the kernels.
+    # Found after routing, when the call is given to the kernels.
     UNREADABLE = "Winnow cannot read this call"
     UNSUPPORTED = "the kernels cannot take this call"
     KERNEL_FAILED = "the kernels failed"

@@ -34,7 +34,7 @@ class Emphasis(NamedTuple):
         return tuple(span for span in tokens.spans if span.kind in self.kinds and span.start < span.stop)
 
     def key_bias(self, spans: tuple[Span, ...], kv_len: int, device: torch.device) -> Tensor:
-        """Float32 (kv_len,)."""
+        """The float32 bias of each key, of shape (kv_len,)."""
         bias = torch.zeros(kv_len, dtype=torch.float32, device=device)
         for start, stop, kind in spans:
             bias[start:stop].fill_(getattr(self, kind))

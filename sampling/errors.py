@@ -1,4 +1,4 @@
-"""Keeps a fault in measuring or reporting away from the render."""
+"""Keeps an error in measuring or reporting from stopping the render."""
 
 import contextlib
 import logging
@@ -16,5 +16,5 @@ def log_and_ignore(task: str) -> Iterator[None]:
     except Exception as error:
         if type(error).__name__ == "InterruptProcessingException":  # an Exception in ComfyUI 0.18
             raise
-        # As text: a log handler may keep its records, and one that held the exception would hold its tensors.
+        # The traceback is logged as text, because a handler that kept the exception would keep its tensors alive.
         logger.debug("Winnow could not %s:\n%s", task, traceback.format_exc())

@@ -14,7 +14,7 @@ _ITEM = re.compile(r"(-?[0-9]{1,100})(?:-(-?[0-9]{1,100}))?")
 
 @dataclass(frozen=True)
 class IndexList:
-    """Inclusive (first, last) ranges, never expanded. Indices count from 0, and negative ones from the end."""
+    """A list of inclusive (first, last) ranges. Indices count from 0, and negative ones from the end."""
 
     ranges: tuple[tuple[int, int], ...] = ()
 

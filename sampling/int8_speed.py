@@ -13,7 +13,7 @@ INT8_MIN_TOKENS = {
     HOPPER: {80: 16384, 96: 16384, 128: 16384},
     GEFORCE: {40: 8192, 64: 8192, 128: 8192},
 }
-# Of batch * q_len * kv_len * width. Under about a millisecond on the GPU, launching costs more than 8 bits save.
+# The least batch * q_len * kv_len * width. In a call of under a millisecond, launching costs more than 8 bits save.
 INT8_MIN_WORK = 2 * 8192**2 * 10 * 64
 
 

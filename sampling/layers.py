@@ -20,7 +20,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 def find_layers(model: nn.Module) -> Layers:
-    """For a model that is not known: the items of its outermost lists that have attention in them."""
+    """Guess an unknown model's blocks: they are the items of its outermost lists that have attention in them."""
     level = [uncompiled(model)]
     while level:
         children = [
@@ -34,7 +34,7 @@ def find_layers(model: nn.Module) -> Layers:
 
 
 def _has_attention(block: nn.Module) -> bool:
-    """Some blocks, such as Flux's single ones, have no module for it, only a number of heads."""
+    """Some blocks, such as Flux's single ones, have no attention module, only a number of heads."""
     names = (name + type(module).__name__ for name, module in block.named_modules())
     return hasattr(block, "num_heads") or any(map(_ATTENTION.search, names))
 
@@ -52,7 +52,7 @@ def layer_of(marker: Tensor) -> int | None:
 
 
 class RunningBlock:
-    """Follows one model, which runs on one thread at a time."""
+    """Tracks which block of one model is running. A model runs on one thread at a time."""
 
     def __init__(self, layers: Layers = ()) -> None:
         self.layers = [[uncompiled(block) for block in blocks] for blocks in layers]

@@ -40,7 +40,7 @@ class CallRecord:
 
     # The rest is filled in when the run ends. A head is counted once for each item of the batch.
     density: float | None = None  # of a sparse call: the mean over heads
-    error: float | None = None  # audited: the mean over heads
+    error: float | None = None  # the audited error: the mean over heads
     worst_error: float | None = None
     heads: int = 0
     raised_heads: int = 0  # those to which the guard gave more blocks
@@ -51,8 +51,8 @@ class CallRecord:
 class Vram(NamedTuple):
     """In bytes, on one GPU."""
 
-    peak: int
-    winnow: int  # its part of that: working memory and plans
+    peak: int  # the most that was seen in use, by any allocator or process
+    winnow: int  # an upper bound on Winnow's part of that: its workspace and its plans
     total: int
 
 
@@ -63,8 +63,8 @@ class RunRecord:
     notes: list[str] = field(default_factory=list)  # what the user should know or change, each said once
     layers: int = 0
     family: str | None = None
-    inputs: NodeInputs | None = None  # as in the settings
-    for_speed: bool = True  # as in the settings
+    inputs: NodeInputs | None = None  # copied from the settings
+    for_speed: bool = True  # whether a pass that gains nothing is worth a warning
     stopped: bool = False  # by an error or by the user
     override: str | None = None  # the name of another node's override, if Winnow kept calls from it
     winner: str | None = None  # the name of a patch that kept self-attention from Winnow; a note says what to do
@@ -96,4 +96,4 @@ class RunRecord:
                 density, error, guard_levels = part.tolist()
                 entry.heads, entry.raised_heads = len(guard_levels), sum(level > 0 for level in guard_levels)
                 entry.density, entry.error = sum(density) / entry.heads, sum(error) / entry.heads
-                entry.worst_error = float(part[1].max())  # which, unlike max(), keeps a NaN
+                entry.worst_error = float(part[1].max())  # Python's max() could drop a NaN

@@ -1,4 +1,4 @@
-"""Which path a call takes. A pure function of the call, the settings and the device, so a seed keeps its picture."""
+"""Which path a call takes. A pure function of the call, the settings and the device, so a seed's result repeats."""
 
 import functools
 import math
@@ -32,7 +32,7 @@ class Decision(NamedTuple):
 
 
 def route(settings: Settings, layers: int, call: AttentionCall, site: CallSite, gpu: str) -> Decision:
-    """`layers` is the model's number of them, and `gpu` one of the architectures in `int8_speed`."""
+    """`layers` is the model's number of layers, and `gpu` is one of the architectures in `int8_speed`."""
     cause = _why_dense(settings, layers, call, site)
     if call.unknown_keyword:
         return Decision(Route.PASSED_THROUGH, cause, Reason.UNKNOWN_KEYWORD)

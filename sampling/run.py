@@ -35,7 +35,7 @@ class Run:
         return route(self.settings, self.layers, call, site, architecture(call.q.device))
 
     def attend(self, call: AttentionCall, site: CallSite, decision: Decision) -> tuple[Tensor | None, CallRecord]:
-        """Puts the call on record. An output of None means that the caller's own attention must run it."""
+        """Runs the call and records it. An output of None means that the caller's own attention must run it."""
         layout = site.tokens if isinstance(site.tokens, TokenLayout) else None
         if decision.path is Route.PASSED_THROUGH:
             detail = f"{decision.reason}, {call.unknown_keyword}" if decision.reason is Reason.UNKNOWN_KEYWORD else None
@@ -77,7 +77,7 @@ class Run:
         return self.record
 
     def _note_unused_inputs(self) -> None:
-        """Those that name steps, layers or kinds of token which the pass did not have."""
+        """Tell the user of inputs that name steps, layers or kinds of token which the pass did not have."""
         record, settings, last = self.record, self.settings, self.schedule.step
         if settings.dense_steps.misses(record.steps):
             record.note(f"dense_steps names none of this sampler's steps, which are 0 to {record.steps - 1}.")

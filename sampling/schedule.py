@@ -1,7 +1,7 @@
 """Which step of a sampling pass a sigma belongs to, and whether attention may be sparse there.
 
 Position comes from sigma, never from counting: samplers evaluate the model twice a step, between steps, or not at all.
-Steps are those that run, which need not be all that the sampler was given.
+Only the steps that run are counted: a sampler may start part of the way through the sigmas that it was given.
 """
 
 import math
@@ -27,7 +27,7 @@ class Schedule:
         self._first_sigma: float | None = None
         self._has_moved = False
         self._lock = threading.Lock()
-        self.step = 0  # the latest that ran
+        self.step = 0  # the latest step that ran
 
     @property
     def steps(self) -> int:

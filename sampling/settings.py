@@ -36,7 +36,7 @@ class NodeInputs:
 
 
 _DENSE: dict[str, list[bool | str]] = {"sparsity": [False]}
-# For each input, the values of other inputs of which any one leaves it without effect.
+# An input has no effect while any of the other inputs listed for it has one of the listed values.
 IGNORED_WHEN: dict[str, dict[str, list[bool | str]]] = {
     **{field.name: _DENSE for field in fields(NodeInputs) if field.name not in ("sparsity", "precision")},
     **dict.fromkeys(("density", "error_limit"), _DENSE | {"quality": list(PRESETS)}),
@@ -53,16 +53,16 @@ def ignored_inputs(values: Mapping[str, Any]) -> list[str]:
 @dataclass(frozen=True)
 class Settings:
     sparsity: SparsityConfig | None
-    precisions: tuple[str, ...]  # this node's, then those of the WinnowAttention nodes before it; none if there is none
+    precisions: tuple[str, ...]  # one for each WinnowAttention node on the model, from the last to the first
     start_percent: float
     end_percent: float
     dense_steps: IndexList
     dense_layers: IndexList
     min_tokens: int
-    protect: tuple[str, ...]  # kinds of span
+    protect: tuple[str, ...]  # the kinds of token to protect
     emphasis: Emphasis
     for_speed: bool = True  # whether a pass that gains nothing is worth a warning
-    overrules_sparsity: bool = False  # of an earlier node
+    overrules_sparsity: bool = False  # whether an earlier node's sparsity was dropped for this one's
     captures: tuple[Any, ...] = ()
     inputs: NodeInputs | None = None  # of the WinnowAttention node that decides sparsity, for the report
 
@@ -102,7 +102,7 @@ class Settings:
         return replace(cls.from_emphasis(Emphasis()), captures=(request,))
 
     def after(self, earlier: "Settings") -> "Settings":
-        """Two nodes as one. Emphases add up, and every capture is kept.
+        """The combined settings of this node and an earlier one. Emphases add up, and every capture is kept.
 
         The later WinnowAttention decides sparsity, and what it would pass through gets the earlier one's precision.
         """

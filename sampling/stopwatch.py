@@ -20,7 +20,7 @@ class Stopwatch:
         self._end = self._now()
 
     def seconds(self) -> float:
-        """Waits for the GPU, so it is for the run's end."""
+        """This waits for the GPU, so call it only when the run has ended."""
         if isinstance(self._start, float) and isinstance(self._end, float):
             return self._end - self._start
         assert isinstance(self._start, torch.cuda.Event) and isinstance(self._end, torch.cuda.Event)

@@ -16,12 +16,12 @@ class Span(NamedTuple):
 
 
 class TokenLayout(NamedTuple):
-    """The keys of a call of the model's main attention."""
+    """How the keys of the model's main attention are laid out."""
 
-    spans: tuple[Span, ...] = ()  # ascending: all but the picture or video that is being made
+    spans: tuple[Span, ...] = ()  # in ascending order, they cover all but the picture or video that is being made
     grid: Grid | None = None  # frames, rows and columns of the keys that no span covers, if known
     keys_only: bool = False  # True if no span holds a query; otherwise the queries are the first keys, or all
 
     def spans_of(self, kinds: Collection[str]) -> Spans:
-        """As `Sparsity` takes them."""
+        """The (start, stop) spans of these kinds, as `Sparsity` takes them."""
         return merged(span[:2] for span in self.spans if span.kind in kinds)

@@ -40,7 +40,7 @@ class Recorder:
         self._lock = threading.Lock()  # several GPUs may evaluate at once
 
     def see(self, call: ComfyCall, site: CallSite, options: Mapping[str, Any]) -> None:
-        """Takes every call. It only reads the tensors, and no failure leaves it."""
+        """Saves the call if it was asked for. It only reads the tensors, and raises no error."""
         step, steps, layer, tokens = site.forward.step, self._schedule.steps, site.layer, site.tokens
         if layer is None or not isinstance(tokens, TokenLayout):
             return
@@ -120,7 +120,7 @@ def _megabytes(size: int) -> str:
 
 
 def has_prompt(options: Mapping[str, Any]) -> bool:
-    """When memory is short, each condition gets a forward of its own."""
+    """Whether this forward has the positive condition. When memory is short, each condition has its own forward."""
     return PROMPT in _conditions(options)
 
 
@@ -149,7 +149,7 @@ def heads_within(capture: Capture, size: float) -> Capture | None:
 
 
 def _conditions(options: Mapping[str, Any]) -> list[int]:
-    """One for each equal chunk of the batch."""
+    """ComfyUI's number for the condition of each equal chunk of the batch."""
     return list(options.get("cond_or_uncond") or [PROMPT])
 
 

@@ -19,7 +19,7 @@ _LUMINA = Family("Lumina or Z-Image", lumina.read, stack_of("layers"))
 _WAN = Family("Wan", wan.read, wan.layers)
 _SCAIL = Family("Wan SCAIL", wan.read_scail, _BLOCKS)
 
-# By name under comfy.ldm, as no one version of ComfyUI has every class to import.
+# The keys are names under comfy.ldm, because no one version of ComfyUI has every class to import.
 FAMILIES = {
     "modules.diffusionmodules.openaimodel.UNetModel": Family("UNet", unet.read, unet.layers),
     "modules.diffusionmodules.mmdit.OpenAISignatureMMDITWrapper": Family("SD3", sd3.read, stack_of("joint_blocks")),
@@ -51,7 +51,7 @@ FAMILIES = {
 
 
 def family_of(model: nn.Module) -> Family:
-    """The nearest of ComfyUI's own classes decides.
+    """The family of the first of ComfyUI's own classes among the model's bases.
 
     ComfyUI subclasses a model to lay its tokens out anew, so such a class inherits no family. Node packs subclass one
     to patch it, and theirs do.
@@ -71,7 +71,7 @@ def layers_of(model: nn.Module) -> Layers:
 
 
 def resolver_for(family: Family, inputs: ForwardInputs) -> LayoutResolver:
-    """It remembers its answers. Other packs change a model's inputs, so a family that fails counts as unknown."""
+    """A cached resolver. Other packs change a model's inputs, so a family that fails on them counts as unknown."""
     known = fallback = UNKNOWN.read(inputs)
     with log_and_ignore("read the model's inputs"):
         known = family.read(inputs)

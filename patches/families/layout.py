@@ -10,8 +10,8 @@ from ...sampling.causes import Cause
 from ...sampling.layers import Layers, find_layers
 from ...sampling.tokens import Grid, Kind, Span, TokenLayout
 
-Part = tuple[Kind, int]  # so many tokens of one kind
-# From a call's numbers of queries and keys: its tokens if it is the main attention, or else what it is.
+Part = tuple[Kind, int]  # a kind of token, and how many there are
+# Takes a call's numbers of queries and keys. Returns its layout if it is the main attention, and its kind otherwise.
 LayoutResolver = Callable[[int, int], TokenLayout | Cause]
 
 
@@ -62,7 +62,7 @@ def latent_shapes(inputs: ForwardInputs) -> Sequence[Sequence[int]]:
 
 
 def lay_out(before: Iterable[Part], grid: Grid, after: Iterable[Part] = ()) -> TokenLayout:
-    """Parts on either side of the picture. Empty ones vanish, and neighbours of one kind become one span."""
+    """The layout of a picture with parts on either side. Empty parts are dropped, and like neighbours merge."""
     spans: list[Span] = []
     start = 0
     for kind, length in (*before, (None, math.prod(grid)), *after):

@@ -41,7 +41,7 @@ def _one_each(lengths: Sequence[int], count: int) -> list[int | None]:
 
 
 def _padded(kind: Kind, lengths: Iterable[int | None], multiple: int) -> list[Part]:
-    """An input that is missing still takes up one multiple."""
+    """Each length is padded to a multiple of `multiple`. A missing input becomes that many padding tokens."""
     parts: list[Part] = []
     for length in lengths:
         parts += [("padding", multiple)] if length is None else [(kind, length), ("padding", -length % multiple)]

@@ -11,7 +11,7 @@ KINDS: dict[str, Kind] = {"text": "text", "audio": "audio", "cond_audio": "audio
 def read(inputs: ForwardInputs) -> LayoutResolver:
     video_shape, audio_shape = latent_shapes(inputs)
     text = length_of(inputs.context)
-    # The layout was made for the whole clip. In a context window the model makes another, which differs in these.
+    # The layout was made for the whole clip. In a context window the model makes another, with these lengths.
     lengths = {"text": text, "audio": audio_shape[-2] * audio_shape[-1]}
     segments = inputs.conds["minimax_payload"]["layout"].segments
     parts: list[Part] = [

@@ -81,7 +81,7 @@ def layers(model: Any) -> Layers:
 
 
 def _layout(inputs: ForwardInputs, leading: int = 0, reference_frames: int = 0, trailing: int = 0) -> TokenLayout:
-    """`reference_frames` are the first of the latent's own."""
+    """`leading` and `trailing` count reference tokens. The latent's first `reference_frames` are references too."""
     patch = inputs.model.patch_size
     frames, rows, columns = grid_of(inputs.x.shape, patch)
     leading += reference_frames * rows * columns
@@ -121,7 +121,7 @@ def _reference_frames(control: Tensor) -> int:
 
 
 def _read_autoregressive(inputs: ForwardInputs) -> LayoutResolver:
-    """New frames attend to all so far. The earlier ones are video, and too many to protect."""
+    """New frames attend to all frames so far. The earlier frames are too many to protect."""
     new_tokens, prompts = count_patches([inputs.x], inputs.model.patch_size), _prompts(inputs)
 
     def resolve(q_len: int, kv_len: int) -> TokenLayout | Cause:

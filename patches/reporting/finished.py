@@ -75,7 +75,7 @@ def earlier_panel(queue: Any, workflow: Workflow) -> dict[str, Any] | None:
 def _first_with_passes(
     prompts: Iterator[Finished], workflow: Workflow, unlike: list[PassEntry]
 ) -> dict[str, Any] | None:
-    """A run with the very passes of `unlike` is left out: there would be nothing to compare."""
+    """A run whose passes are exactly those in `unlike` is left out, as there would be nothing to compare."""
     for prompt in prompts:
         if prompt.workflow.id == workflow.id and _times(prompt.entries) not in ([], _times(unlike)):
             return prompt.panel()
@@ -87,7 +87,7 @@ def _times(entries: list[PassEntry]) -> list[float]:
 
 
 def _finished(queue: Any) -> Iterator[Finished]:
-    """Newest first."""
+    """The finished prompts that had to do with Winnow, newest first."""
     prompts = map(Finished, reversed(queue.get_history(max_items=SEARCHED_PROMPTS).values()))
     return (prompt for prompt in prompts if prompt.concerns_winnow)
 

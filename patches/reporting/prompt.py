@@ -46,7 +46,7 @@ class PromptGraph:
         return self._ancestors(roots, lambda node_id, name: name not in _lazy_inputs(self.nodes[node_id]["class_type"]))
 
     def samplers_without_winnow(self, node_ids: Iterable[str]) -> list[str]:
-        """Those of these nodes. The samplers of a comparison's reference are meant to be without it."""
+        """Which of these nodes sample without Winnow, leaving out a comparison's reference, which is meant to."""
         references = [link for node_id in self.of_type("WinnowCompare") for link in self._links(node_id, "reference")]
         samplers = set(filter(self._is_sampler, node_ids)) - self.needed_by(references)
         return [node_id for node_id in self.nodes if node_id in samplers and not self._has_winnow(node_id)]
@@ -85,7 +85,7 @@ def _lazy_inputs(class_type: str) -> set[str]:
 
 
 class Workflow(NamedTuple):
-    """What the browser sends beside a prompt. The prompt itself has no trace of a bypassed node."""
+    """The workflow that the browser sends with a prompt. The prompt itself has no trace of a bypassed node."""
 
     id: str | None = None
     bypassed: tuple[str, ...] = ()  # the titles of Winnow Attention nodes, or of the subgraphs around them
