@@ -101,8 +101,9 @@ class DiffusersPatch:
             run.record.winner = RING
         elif torch.is_grad_enabled() and any(weight.requires_grad for weight in hooks.model.parameters()):
             run.record.winner = GRADIENTS
+        schedule.move_to(position)
         # Wan 2.2's two transformers share a run, but not their plans.
-        forward = run.begin_forward(schedule.move_to(position), inputs["hidden_states"], window=id(hooks))
+        forward = run.begin_forward(position.noise, inputs["hidden_states"], window=id(hooks))
         self._current = CurrentForward(forward, tokens.layout(ulysses), tokens.length)
 
     def attend(self, call: AttentionCall, layer: int, other_backend: bool) -> Tensor | None:

@@ -32,10 +32,9 @@ class CountedSchedule(Schedule):
         """Noise only falls in a run, and each run of a pipeline sets its scheduler's timesteps anew."""
         return position.noise <= self._position.noise and getattr(scheduler, "timesteps", None) is self.timesteps
 
-    def move_to(self, position: Position) -> int:
+    def move_to(self, position: Position) -> None:
         self.step += position != self._position
         self._position = position
-        return self.step
 
     def advance(self, sigma: float) -> tuple[int, Cause | None]:
         """Call it after `move_to`, which finds the step. `sigma` is not used."""

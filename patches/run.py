@@ -29,7 +29,7 @@ from .families import family_of, layers_of, resolver_for
 from .families.layout import ForwardInputs, LayoutResolver
 from .history import Captures
 from .patch_names import name_of
-from .timing import Timing
+from .timing import Timing, start_stopwatch
 
 FORWARD_KEY = "winnow_forward"
 DEFAULT_BACKENDS = frozenset({"attention_pytorch", "attention_xformers"})  # what ComfyUI picks on a GPU, unasked
@@ -156,7 +156,7 @@ class ComfyRun:
             recorder.see(call, site, options)
 
         decision = self._run.route(call, site)
-        watch = None if decision.path is Route.PASSED_THROUGH else self._timing.start(call, decision.path)
+        watch = None if decision.path is Route.PASSED_THROUGH else start_stopwatch(call)
         out, entry = self._run.attend(call, site, decision)
         if out is not None:
             self._timing.stop(watch, call, entry, backend)
@@ -179,7 +179,7 @@ class ComfyRun:
         return CallSite(current.forward, layer, Cause.IN_BLOCK_PATCH if in_patch else tokens, emphasised, other_backend)
 
     def _announced_layer(self, options: Mapping[str, Any]) -> int | None:
-        """The block's index as ComfyUI gives it, for a model that calls its blocks' methods directly, which no hook sees."""
+        """ComfyUI's own block index, for a model that calls its blocks' methods directly, so that no hook runs."""
         if "block_index" not in options or "total_blocks" not in options:
             return None
         # Flux and its relatives number their double and their single blocks apart. Users see one stack.

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from statistics import median
 
 from ..sampling.errors import log_and_ignore
-from ..sampling.record import CallRecord, Route, RunRecord
+from ..sampling.record import CallRecord, RunRecord
 from ..sampling.stopwatch import Stopwatch, can_time
 from .call import AttentionFn, ComfyCall, Override
 from .compat import pause_malloc_graph
@@ -41,22 +41,16 @@ class Timing:
         if len(self._passed_through[signature]) >= MOST_CALLS:
             self._untimed[signature].append(entry)
             return None
-        if (watch := _start_stopwatch(call)) is not None:
+        if (watch := start_stopwatch(call)) is not None:
             self._passed_through[signature].append((entry, watch))
         return watch
-
-    def start(self, call: ComfyCall, path: Route) -> Stopwatch | None:
-        """For a call that goes to the kernels."""
-        with log_and_ignore("measure a call's VRAM"):
-            self._vram.before_call((call.signature(), path), call.q.device)
-        return _start_stopwatch(call)
 
     def stop(self, watch: Stopwatch | None, call: ComfyCall, entry: CallRecord, backend: AttentionFn) -> None:
         if watch is None:
             return
         with log_and_ignore("time a call"):
             watch.stop()
-            self._vram.after_call(call.q.device, call.q.nbytes)
+            self._vram.after_call(call.q.device, entry.step, call.q.nbytes)
             signature = call.signature()
             self._served[signature].append((entry, watch))
             if (
@@ -110,7 +104,7 @@ class Timing:
             self._warm_up[entry.device] += seconds - entry.seconds
 
 
-def _start_stopwatch(call: ComfyCall) -> Stopwatch | None:
+def start_stopwatch(call: ComfyCall) -> Stopwatch | None:
     with log_and_ignore("time a call"):
         return Stopwatch(call.q.device) if can_time(call.q.device) else None
     return None

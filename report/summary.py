@@ -91,7 +91,7 @@ class Report:
         if not (measured := [one.vram for one in self.passes if one.vram is not None]):
             return None
         peak, winnow, total = (size / GIGABYTE for size in max(measured))
-        sentence = f"Sampling peaked at about {peak:.1f} of {total:.0f} GB. Winnow used up to {winnow:.2f} GB of that."
+        sentence = f"Sampling peaked at about {peak:.1f} of {total:.0f} GB. Winnow's part was at most {winnow:.2f} GB."
         return Answer("VRAM", "", (sentence,))
 
     def _notes(self) -> Answer | None:

@@ -1,12 +1,13 @@
 """Keeps a run's token orders from step to step, and says which forwards may share them.
 
-Another latent's order is worse than none. The conditions of one latent gain from one order: under guidance their errors
-then cancel, instead of being multiplied by the scale.
+An order that was made for another latent does more harm than no order. The conditions of one latent gain from sharing
+one: under guidance their errors then cancel, instead of being multiplied by the scale.
 """
 
+import math
 import threading
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,30 +15,29 @@ from torch import Tensor
 
 from ..kernels.spec.sparsity import Plan
 
-PLAN_LIFETIME = 4  # sparse steps that a plan serves, its first included
-DEVICE_BUDGET = 256 * 2**20  # bytes of plans that stay in VRAM; the others wait in host memory
-# Context windows multiply the plans. Past this many bytes in all, calls plan afresh: a constant, so a seed repeats.
+LONGEST_LIFETIME = 4
+DEVICE_BUDGET = 256 * 2**20  # bytes of plans that stay in VRAM; the others wait in pinned RAM
+# Context windows multiply the plans. Past this many bytes, calls plan afresh. It is fixed so that a seed repeats.
 TOTAL_BUDGET = 4 * 2**30
-SAMPLED_VALUES = 251  # of each latent, to tell it from the others
+SAMPLED_VALUES = 251  # values of each latent that are read, to tell it from the others
 
 
-def plan_expires(age: int, made_at: int, steps: int) -> bool:
-    """Whether a plan from step `made_at`, of a pass of `steps`, is made again once it has served `age` sparse steps."""
-    return age >= min(PLAN_LIFETIME, max(2, (steps + 1) // 2))
+def plan_lifetime(steps: int) -> int:
+    """How many sparse steps a plan serves, its first included. The picture changes faster in a pass of few steps."""
+    return min(LONGEST_LIFETIME, max(2, (steps + 1) // 2))
 
 
 class Latents(NamedTuple):
     """The batch of one forward."""
 
     key: Hashable  # the same at every step, and for every condition
-    distinct: int  # its first items; the others repeat them in turn, once for each further condition
+    distinct: int  # how many of its first items differ; the rest repeat them, once for each further condition
     batch: int
 
 
 class Kept(NamedTuple):
     plan: Plan
-    made_at: int  # the step
-    age: int  # sparse steps since
+    age: int  # sparse steps since it was made
     on_device: bool
     expired: bool = False
 
@@ -51,28 +51,27 @@ class PlanCache:
         self._lock = threading.Lock()
         self._step = -1
         self._sigma: float | None = None
-        self._seen: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)  # this sigma's latents, numbered in turn
+        self._seen: dict[Hashable, list[Sequence[float]]] = defaultdict(list)  # the latents at this sigma, in turn
         self._device_is_full = self._has_pinned = False
 
     def begin_forward(self, step: int, steps: int, sigma: float, latent: Tensor, window: Hashable) -> Latents:
-        """For a forward that may be sparse. Reading the latent waits for the GPU, as reading sigma just did.
+        """Identify a forward's latents. Reading the latent waits for the GPU, as reading sigma just did.
 
         Latents are told apart by their values, since tiling and area conditions leave no other trace. Tiles come in
         the same order at every step.
         """
         values = latent.flatten(1)
-        items = [tuple(item) for item in values[:, :: max(1, values.shape[1] // SAMPLED_VALUES) | 1].tolist()]
+        items = values[:, :: max(1, values.shape[1] // SAMPLED_VALUES) | 1].tolist()
         batch = len(items)
         distinct = next(count for count in range(1, batch + 1) if items == items[:count] * (batch // count))
         with self._lock:
             if step != self._step:
-                self._step = step
                 self._age(steps)
-            if sigma != self._sigma:
-                self._sigma = sigma
+            if (step, sigma) != (self._step, self._sigma):
+                self._step, self._sigma = step, sigma
                 self._seen.clear()
             seen = self._seen[window, latent.device]
-            numbers = tuple(seen.setdefault(item, len(seen)) for item in items[:distinct])
+            numbers = tuple(_number_among(seen, item, sigma) for item in items[:distinct])
         return Latents((window, latent.device, numbers), distinct, batch)
 
     def get(self, key: Hashable) -> Kept | None:
@@ -85,7 +84,7 @@ class PlanCache:
             if self.total_bytes + plan.nbytes > TOTAL_BUDGET:
                 return
             on_device = not self._device_is_full and self.device_bytes + plan.nbytes <= DEVICE_BUDGET
-            self._kept[key] = Kept(plan if on_device else self._to_host(plan), self._step, 0, on_device)
+            self._kept[key] = Kept(plan if on_device else self._to_host(plan), 0, on_device)
             self._count(self._kept[key], +1)
 
     def leave_device(self) -> None:
@@ -110,7 +109,7 @@ class PlanCache:
                 self._drop(key)
             else:
                 age = kept.age + 1
-                self._kept[key] = kept._replace(age=age, expired=plan_expires(age, kept.made_at, steps))
+                self._kept[key] = kept._replace(age=age, expired=age >= plan_lifetime(steps))
 
     def _to_host(self, plan: Plan) -> Plan:
         self._has_pinned |= plan.q_order is not None and plan.q_order.is_cuda
@@ -122,3 +121,16 @@ class PlanCache:
     def _count(self, kept: Kept, sign: int) -> None:
         self.total_bytes += sign * kept.plan.nbytes
         self.device_bytes += sign * kept.plan.nbytes * kept.on_device
+
+
+def _number_among(seen: list[Sequence[float]], values: Sequence[float], sigma: float) -> int:
+    """The index of this latent in `seen`, to which it is added if it is new.
+
+    Two tiles hold different noise, so their values differ by 1.4 sigma or more. A sampler such as Heun evaluates one
+    latent twice at a sigma, before and after a correction that is far smaller.
+    """
+    for number, earlier in enumerate(seen):
+        if len(earlier) == len(values) and math.dist(earlier, values) <= sigma / 2 * math.sqrt(len(values)):
+            return number
+    seen.append(values)
+    return len(seen) - 1

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from ...sampling.plan_cache import plan_expires
+from ...sampling.plan_cache import plan_lifetime
 from .jobs import Job
 
 
@@ -19,7 +19,7 @@ class Moment(NamedTuple):
 
 
 RULES: dict[str, Callable[[Moment], bool]] = {
-    "node": lambda now: plan_expires(now.age, now.made_at, now.steps),
+    "node": lambda now: now.age >= plan_lifetime(now.steps),
     "once": lambda now: False,
     "every 4": lambda now: now.age >= 4,
     "every 4 sampler steps": lambda now: now.step - now.made_at >= 4,

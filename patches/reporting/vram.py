@@ -1,45 +1,36 @@
-"""A pass's peak VRAM and Winnow's part of it, from the allocator's own counts. Nothing here waits for the GPU."""
+"""A pass's peak VRAM, as the driver counts it, and a bound on Winnow's part. Nothing here waits for the GPU.
 
-from collections import defaultdict
-from collections.abc import Hashable
+PyTorch's own peak is of no use here: it is one counter for the whole process, which other nodes read, and it misses
+what ComfyUI allocates outside PyTorch. Allocators keep what they have taken, so one reading a step finds the peak.
+"""
 
 import torch
 
+from ...kernels.pipeline.chunking import scratch_bytes
 from ...sampling.record import Vram
 
 
 class VramMeter:
-    """Measures the first call of each kind. PyTorch keeps one peak for a device, so that is reset, and kept here."""
-
     def __init__(self) -> None:
-        self._seen: set[Hashable] = set()
-        self._peaks: dict[torch.device, int] = {}
-        self._before: dict[torch.device, int] = {}  # allocated when the call that is being measured began
-        self._scratch: dict[torch.device, int] = defaultdict(int)
+        self._read_at: set[tuple[torch.device, int | None]] = set()  # the steps that have had a reading
+        self._found: dict[torch.device, Vram] = {}
 
-    def before_call(self, kind: Hashable, device: torch.device) -> None:
-        self._before.pop(device, None)  # left by a call that fell back
-        if device.type != "cuda" or (kind, device) in self._seen:
+    def after_call(self, device: torch.device, step: int | None, q_bytes: int) -> None:
+        """For a call that ran on the kernels, whose workspace has a budget that goes by the size of q."""
+        if device.type != "cuda":
             return
-        self._seen.add((kind, device))
-        self._peaks[device] = self._peak(device) if device in self._peaks else 0
-        torch.cuda.reset_peak_memory_stats(device)
-        self._before[device] = torch.cuda.memory_allocated(device)
-
-    def after_call(self, device: torch.device, output_bytes: int) -> None:
-        """Any attention needs room for its output, so that is not Winnow's."""
-        if (before := self._before.pop(device, None)) is not None:
-            scratch = torch.cuda.max_memory_allocated(device) - before - output_bytes
-            self._scratch[device] = max(self._scratch[device], scratch)
+        found = self._found.get(device, Vram(0, 0, 0))
+        self._found[device] = found._replace(winnow=max(found.winnow, scratch_bytes(q_bytes)))
+        if (device, step) not in self._read_at:
+            self._read_at.add((device, step))
+            self._take_reading(device)
 
     def read(self, plan_bytes: int) -> Vram | None:
-        """Of the fullest GPU. ComfyUI may hold weights outside PyTorch's allocator, so that memory is added."""
-        found = []
-        for device in self._peaks:
-            free, total = torch.cuda.mem_get_info(device)
-            outside = max(0, total - free - torch.cuda.memory_reserved(device))
-            found.append(Vram(min(total, outside + self._peak(device)), self._scratch[device] + plan_bytes, total))
-        return max(found, default=None)
+        """The figures of the fullest GPU."""
+        for device in self._found:
+            self._take_reading(device)
+        return max((found._replace(winnow=found.winnow + plan_bytes) for found in self._found.values()), default=None)
 
-    def _peak(self, device: torch.device) -> int:
-        return max(self._peaks[device], torch.cuda.max_memory_allocated(device))
+    def _take_reading(self, device: torch.device) -> None:
+        (free, total), found = torch.cuda.mem_get_info(device), self._found[device]
+        self._found[device] = Vram(max(found.peak, total - free), found.winnow, total)

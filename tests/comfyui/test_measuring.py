@@ -121,7 +121,7 @@ def test_a_probe_runs_a_slice_and_scales_its_time(tensor_options, clock, monkeyp
     [
         "patches.timing.probe",
         "patches.timing.Stopwatch",
-        "patches.timing.VramMeter.before_call",
+        "patches.timing.VramMeter.after_call",
         "sampling.record.RunRecord.defer_stats",
         "sampling.record.RunRecord.close",
     ],
@@ -181,19 +181,28 @@ def test_a_stopwatch_reads_the_devices_own_time(tensor_options):
     assert watch.seconds() > 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="VRAM needs a GPU")
-def test_the_vram_meter_finds_the_peak_and_the_part_that_a_call_adds_to_its_output():
+def test_the_vram_meter_reads_the_driver_once_a_step_and_leaves_pytorchs_peak_alone(monkeypatch):
+    from winnow_attention.kernels.pipeline.chunking import scratch_bytes
     from winnow_attention.patches.reporting.vram import VramMeter
 
-    def megabytes(count):
-        return torch.empty(count * 2**20, dtype=torch.uint8, device=device)
+    free = iter([20e9, 6e9, 15e9])  # of which PyTorch knows nothing, as under ComfyUI's memory compiler
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (next(free), 24e9))
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda *_: pytest.fail("other nodes read that peak"))
+    meter = VramMeter()
+    for step, q_bytes in (0, 10**6), (0, 10**9), (1, 10**6), (1, 10**6):
+        meter.after_call(torch.device("cuda", 0), step, q_bytes)
+    assert meter.read(plan_bytes=5) == (18e9, scratch_bytes(10**9) + 5, 24e9)
 
-    meter, device = VramMeter(), torch.device("cuda", 0)
-    meter.before_call("first kind", device)
-    out = [megabytes(64), megabytes(16)][1]
-    meter.after_call(device, out.nbytes)
-    megabytes(512)  # another layer's
-    meter.before_call("second kind", device)
-    vram = meter.read(plan_bytes=2**20)
-    assert vram.winnow == pytest.approx(65 * 2**20, rel=0.05)
-    assert 528 * 2**20 <= vram.peak <= vram.total
+
+@pytest.mark.gpu
+def test_a_pass_leaves_the_processs_peak_as_it_was_and_reports_memory_that_was_freed_again(toy):
+    torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    peak = torch.cuda.max_memory_allocated()
+
+    def use_two_gigabytes(*progress):
+        assert torch.cuda.max_memory_allocated() >= peak
+        torch.empty(2**31, dtype=torch.uint8, device="cuda")
+
+    patched = toy.patch(dense_layers="2-7", **FEW_BLOCKS)
+    toy.sample(patched, callback=use_two_gigabytes)
+    assert 2**31 <= toy.record(patched).vram.peak <= toy.record(patched).vram.total

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -97,11 +98,10 @@ def test_conditions_on_different_areas_get_their_own_orders_in_one_batch(toy, us
     assert [(len(call.q), len(call.plan.q_order)) for call in used] == [(2, 2)]
 
 
-def test_a_renewed_plan_starts_from_the_one_before(toy, replace_work, monkeypatch):
+def test_a_renewed_plan_starts_from_the_one_before(toy, replace_work):
     given, make_plan = [], planner.make_plan
     replace_work(planner, "make_plan", lambda call: given.append(call.plan is not None) or make_plan(call))
-    monkeypatch.setattr(plan_cache, "plan_expires", lambda age, made_at, steps: made_at == 0)
-    assert planned(toy.run(toy.patch(**ONE_LAYER), steps=3)) == "110"
+    assert planned(toy.run(toy.patch(**ONE_LAYER), steps=3)) == "101"
     assert given == [False, True]
 
 
@@ -144,6 +144,23 @@ def test_tiles_of_one_condition_do_not_share(toy):
     assert planned(toy.run(around_each_forward(toy.patch(**ONE_LAYER), in_two_tiles))) == "1100"
 
 
+def test_heuns_second_evaluation_of_a_sigma_is_no_second_tile(toy):
+    assert planned(toy.run(toy.patch(**ONE_LAYER), steps=4, sampler="heun")) == "1001000"
+
+
+@pytest.mark.parametrize("sigma", [14.0, 1.0, 0.03])
+def test_tiles_of_one_flat_picture_are_told_apart_by_their_noise_and_a_corrected_tile_is_not(sigma):
+    store, noise = plan_cache.PlanCache(), torch.randn(3, 1, 4000, generator=torch.Generator().manual_seed(0))
+    latents = 2 + sigma * torch.stack([noise[0], noise[1], noise[0] + 0.2 * noise[2], noise[1] + 0.2 * noise[2]])
+    keys = [store.begin_forward(0, 9, sigma, latent, None).key for latent in latents]
+    assert keys[0] != keys[1] and keys[2:] == keys[:2]
+
+
+def test_the_manual_gives_the_most_pinned_ram_that_plans_take():
+    manual = Path(__file__).parents[2] / "docs/troubleshooting.md"
+    assert f"{plan_cache.TOTAL_BUDGET // 2**30} GiB of pinned RAM" in manual.read_text()
+
+
 def test_sla_makes_no_plans(toy, made):
     assert planned(toy.run(toy.patch(method="sla", **ONE_LAYER))) == "00"
     assert not made
@@ -182,7 +199,7 @@ def test_a_14b_model_at_720p_keeps_every_plan_within_the_vram_budget(monkeypatch
     for step in range(9):
         store.begin_forward(step, 9, 1 - step / 9, torch.ones(1, 1), None)
         missing = [layer for layer in range(40) if not store.get(layer) or store.get(layer).expired]
-        assert len(missing) == (0 if step % plan_cache.PLAN_LIFETIME else 40)
+        assert len(missing) == (0 if step % plan_cache.plan_lifetime(9) else 40)
         for layer in missing:
             store.keep(layer, plan)
         assert 200e6 < sum(plan.nbytes for layer in range(40) if store.get(layer).plan is plan) <= 512e6

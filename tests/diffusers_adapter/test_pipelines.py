@@ -22,7 +22,7 @@ from tiny_diffusers import (
 )
 
 from winnow_attention import patch_diffusers
-from winnow_attention.sampling.plan_cache import plan_expires
+from winnow_attention.sampling.plan_cache import plan_lifetime
 
 
 def steps_of(calls):
@@ -40,9 +40,8 @@ def test_a_steps_conditions_share_one_plan_until_it_expires(whole_pipeline):
     pipe = wan_pipeline()
     patch = patch_diffusers(pipe if whole_pipeline else pipe.transformer, **SPARSE)
     sample(pipe, steps=6)
-    calls, due = [call for call in sparse_calls(patch) if call.layer == 0], [0]
-    for step in range(1, 6):
-        due += [step] * plan_expires(step - due[-1], due[-1], 6 if whole_pipeline else 50)
+    calls = [call for call in sparse_calls(patch) if call.layer == 0]
+    due = [*range(0, 6, plan_lifetime(6 if whole_pipeline else 50))]
     assert patch.record.steps == 6 and [call.step for call in calls] == sorted([*range(6)] * 2)
     assert [call.step for call in calls[::2] if call.planned] == due and not any(call.planned for call in calls[1::2])
 
