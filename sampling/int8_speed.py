@@ -1,10 +1,8 @@
 """Where dense `int8` beats PyTorch's attention by a twentieth or more. An unmeasured shape counts as slower."""
 
-import functools
-
 import torch
 
-from ..kernels.device.support import capability, device_kind
+from ..kernels.device.ladder import hardware_of
 from .call import AttentionCall
 
 CPU, HOPPER, GEFORCE, UNMEASURED = "CPU", "Hopper", "GeForce", "unmeasured"
@@ -17,14 +15,8 @@ INT8_MIN_TOKENS = {
 INT8_MIN_WORK = 2 * 8192**2 * 10 * 64
 
 
-@functools.cache
 def architecture(device: torch.device) -> str:
-    kind = device_kind(device)
-    if kind == "cpu":
-        return CPU
-    if kind != "cuda":
-        return UNMEASURED
-    return {8: GEFORCE, 9: HOPPER, 12: GEFORCE}.get(capability(device)[0], UNMEASURED)
+    return CPU if device.type == "cpu" else hardware_of(device).measured_as
 
 
 def int8_is_faster(gpu: str, call: AttentionCall) -> bool:

@@ -28,10 +28,20 @@ class Hardware(NamedTuple):
     # RTX 50 with block-scaled products.
     fp8_sums: Literal["float32", "float16", "scaled"] = "float32"
     amd: str | None = None  # the family of an AMD GPU
+    measured_as: Literal["GeForce", "Hopper", "unmeasured"] = "unmeasured"  # whose speeds routing assumes
 
 
 CPU = Hardware(warpgroups=False, tma=False, shared=GEFORCE_SHARED)
-GEFORCE = CPU._replace(auto="int8-full", fp8_sums="float16")  # an RTX 40
+GEFORCE = CPU._replace(auto="int8-full", fp8_sums="float16", measured_as="GeForce")  # an RTX 40
+# By compute capability, or else by its major number.
+NVIDIA: dict[tuple[int, int] | int, Hardware] = {
+    (8, 6): GEFORCE,
+    (8, 9): GEFORCE,
+    8: CPU._replace(measured_as="GeForce"),
+    9: CPU._replace(warpgroups=True, measured_as="Hopper"),
+    10: CPU._replace(warpgroups=True),
+    12: GEFORCE._replace(fp8_sums="scaled"),
+}
 
 
 class Shape(NamedTuple):
@@ -188,11 +198,7 @@ def amd_hardware(gfx: str) -> Hardware:
 
 
 def nvidia_hardware(found: tuple[int, int], shared: int) -> Hardware:
-    hardware = Hardware(warpgroups=found[0] in (9, 10), tma=found[0] >= 9, shared=shared)
-    if found[0] == 12:
-        hardware = hardware._replace(auto="int8-full", fp8_sums="scaled")
-    elif found in ((8, 6), (8, 9)):
-        hardware = GEFORCE._replace(shared=shared)
+    hardware = NVIDIA.get(found, NVIDIA.get(found[0], CPU))._replace(tma=found[0] >= 9, shared=shared)
     # Triton 3.4 cannot compile FP8 products with float16 sums, and 3.4 and 3.5 spill heavily with block scales.
     return hardware._replace(fp8_sums="float32") if triton_is_before(3, 6) else hardware
 
