@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -26,7 +26,6 @@ from .families.layout import count_keys
 FORMAT = "winnow-capture"
 VERSION = 1
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-MOST_HEADER_BYTES = 2**22  # a capture's header has about a thousand
 TENSOR_TABLE_BYTES = 1024  # more than a header spends on anything but the metadata
 
 
@@ -68,7 +67,7 @@ class Capture:
         return TokenLayout(self.spans, self.grid)
 
     def protected(self, kinds: Collection[str]) -> Spans:
-        """The spans of these kinds, as `Sparsity` takes them."""
+        """The (start, stop) spans of these kinds, as `Sparsity` takes them."""
         return self.tokens.spans_of(kinds)
 
     @property
@@ -104,8 +103,8 @@ def read_capture(path: str | os.PathLike[str]) -> Capture:
         return _read(Path(path))
     except _Refused as refusal:
         problem = str(refusal)
-    except FileNotFoundError:
-        problem = "does not exist. Check the path: Winnow Capture saves under ComfyUI's output folder."
+    except (SafetensorError, RuntimeError):
+        problem = "is cut off, damaged or not a Winnow capture. Copy it again, or make a new one with Winnow Capture."
     except OSError as error:
         problem = f"cannot be read ({error.strerror or error}). Check the path and the file's permissions."
     except ValueError as error:
@@ -114,52 +113,28 @@ def read_capture(path: str | os.PathLike[str]) -> Capture:
 
 
 class _Refused(Exception):
-    """Its text follows the file's name."""
-
-
-_FOREIGN = "is not a Winnow capture. Give a .safetensors file that the Winnow Capture node saved."
-_CUT_OFF = "is cut off or damaged. Copy it again, or make a new one with Winnow Capture."
+    """Its message goes after the file's name."""
 
 
 def _read(path: Path) -> Capture:
     if path.is_dir():
         raise _Refused("is a folder. Give the .safetensors files in it that the Winnow Capture node saved.")
-    metadata = _read_metadata(path)
+    if not path.is_file():  # opening a pipe could wait for ever
+        raise _Refused("does not exist as a file. Check the path: Winnow Capture saves under ComfyUI's output folder.")
+    with safe_open(path, "numpy") as file:  # for PyTorch, a model given by mistake would be mapped whole
+        metadata = file.metadata() or {}
+    if metadata.get("format") != FORMAT:
+        raise _Refused("is not a Winnow capture. Give a .safetensors file that the Winnow Capture node saved.")
     version = _decoded(metadata, "version")
     if not is_whole(version, 1):
         raise ValueError("its version is not a whole number from 1")
     if version > VERSION:
         raise _Refused(f"is a capture of version {version}, and this Winnow reads up to {VERSION}. Update Winnow.")
     fields = {name: _decoded(metadata, name) for name in FIELDS if name in metadata}
-    try:
-        tensors = load_file(path)
-    except (SafetensorError, RuntimeError) as error:
-        raise _Refused(_CUT_OFF) from error
+    tensors = load_file(path)
     if missing := [name for name in "qkv" if name not in tensors]:
         raise ValueError(f"it has no tensor {missing[0]}")
     return Capture(tensors["q"], tensors["k"], tensors["v"], tensors.get("mask"), **fields)
-
-
-def _read_metadata(path: Path) -> dict[str, Any]:
-    """From the header alone. safetensors would map a whole model first, and cannot tell a cut-off file's origin."""
-    size = path.stat().st_size
-    if size < 8:  # also a pipe or a device, where reading could wait for ever
-        raise _Refused(f"has {size} bytes, so it {_CUT_OFF}")
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > MOST_HEADER_BYTES:
-            raise _Refused(_FOREIGN)
-        header = file.read(length)
-    if len(header) < length and header[:1] in b"{":
-        raise _Refused(_CUT_OFF)
-    try:
-        metadata = json.loads(header)["__metadata__"]
-        is_ours = metadata["format"] == FORMAT
-    except (KeyError, RecursionError, TypeError, ValueError) as error:
-        raise _Refused(_CUT_OFF if FORMAT.encode() in header else _FOREIGN) from error
-    if not is_ours:
-        raise _Refused(_FOREIGN)
-    return metadata
 
 
 def _decoded(metadata: dict[str, Any], name: str) -> Any:

@@ -93,8 +93,8 @@ class Recorder:
     def _write(self, capture: Capture, step: int, layer: int) -> None:
         prefix = self._request.prefix
         folder = prefix.folder()
-        folder.mkdir(parents=True, exist_ok=True)
-        self._number = self._number or prefix.next_number(folder)
+        number = prefix.next_number()
+        self._number = self._number or number
         while True:
             path = folder / prefix.name(self._number, step, layer)
             try:

@@ -14,8 +14,9 @@ MEGABYTE = 10**6
 MOST_MEGABYTES = 10**6
 
 DEFAULT_PREFIX = "winnow/capture"
-FORBIDDEN = '<>:"|?*%'  # by Windows, but for the last: other nodes' %date% patterns are not filled in here
-DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)  # in any folder, on Windows
+FORBIDDEN = '<>:"|?*%'  # Windows forbids all but %, which would start a pattern such as %date%
+# An empty name, one that Windows would shorten, or one that is a device there. ComfyUI checks for none of these.
+BAD_NAME = re.compile(r"|.*[. ]|(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)
 MOST_BYTES = 160  # of the whole prefix: names may have 255
 
 
@@ -35,17 +36,14 @@ class Prefix:
         if len(text.encode()) > MOST_BYTES:
             raise _refusal(f"is longer than {MOST_BYTES} bytes")
         parts = re.split(r"[/\\]", text.strip())
-        if not all(parts):
-            raise _refusal("cannot start or end with a slash, or have two in a row")
-        for part in parts:
-            if part.endswith((".", " ")) or DEVICES.fullmatch(part):
-                raise _refusal(f"cannot have {part!r} as a name")
+        if bad := [part for part in parts if BAD_NAME.fullmatch(part)]:
+            raise _refusal(f"cannot have {bad[0]!r} as the name of a folder or a file")
         prefix = cls(tuple(parts))
         prefix.folder()
         return prefix
 
     def folder(self) -> Path:
-        """It may not exist yet. Checked on every use, as links can change and other nodes move the output folder."""
+        """The folder, which may not exist yet. It is checked for links on every use, as ComfyUI 0.18 follows them."""
         output = Path(os.path.realpath(folder_paths.get_output_directory()))
         folder = Path(os.path.realpath(output.joinpath(*self.parts[:-1])))
         if not folder.is_relative_to(output):
@@ -58,9 +56,10 @@ class Prefix:
     def name(self, number: int, step: int, layer: int) -> str:
         return f"{self.parts[-1]}_{number:05}_step{step:02}_layer{layer:02}.safetensors"
 
-    def next_number(self, folder: Path) -> int:
-        ours = re.compile(rf"{re.escape(self.parts[-1])}_([0-9]{{5,9}})_step", re.IGNORECASE)
-        return 1 + max((int(match[1]) for name in os.listdir(folder) if (match := ours.match(name))), default=0)
+    def next_number(self) -> int:
+        """The number after those in the folder, which ComfyUI makes if it is missing."""
+        output = os.path.abspath(folder_paths.get_output_directory())
+        return folder_paths.get_save_image_path(os.path.join(*self.parts), output)[2]
 
 
 def _refusal(fault: str) -> ValueError:
