@@ -56,6 +56,10 @@ class ComfyCall(AttentionCall):
         """The keywords that say how the inputs and the output are laid out."""
         return {"skip_reshape": self.skip_reshape, "skip_output_reshape": self.skip_output_reshape}
 
+    @property
+    def masks_each_query(self) -> bool:
+        return self.mask is not None and self.mask.ndim > 1 and self.mask.shape[-2] > 1
+
     def biased(self, key_bias: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments of this call with `key_bias`, (kv_len,), added to its logits."""
         mask, bias = self._full_mask(), key_bias.to(self.q.dtype)[None, None, None]

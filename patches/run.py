@@ -1,7 +1,7 @@
 """ComfyUI's side of one sampling pass: it follows the forwards, and offers their attention calls to the core."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -25,8 +25,9 @@ from .capture.recorder import Recorder
 from .compat import pause_malloc_graph, survives_out_of_memory
 from .compile import TRACED_LAYER_KEY, active_override
 from .conflicts import Takeover
-from .families import family_of, layers_of, resolver_for
-from .families.layout import ForwardInputs, LayoutResolver
+from .families import CallResolver, family_of, layers_of, resolver_for
+from .families.context_windows import clip_frames, window_of
+from .families.layout import ForwardInputs
 from .history import Captures
 from .patch_names import name_of
 from .timing import Timing, start_stopwatch
@@ -41,7 +42,7 @@ class ComfyForward(NamedTuple):
     """One forward's state. It is kept in the forward's options, as several GPUs may run forwards at once."""
 
     forward: Forward
-    resolve: LayoutResolver
+    resolve: CallResolver
     block: RunningBlock
 
 
@@ -76,10 +77,11 @@ class ComfyRun:
     ) -> Tensor:
         """ComfyUI's APPLY_MODEL wrapper. Reading sigma waits for the GPU, so it is done here, once a forward."""
         options = transformer_options or {}
-        forward = self._run.begin_forward(float(options.get("sigmas", t).max()), x, _window_of(options))
+        forward = self._run.begin_forward(float(options.get("sigmas", t).max()), x, window_of(options))
         model = uncompiled(executor.class_obj.diffusion_model)  # each GPU has a copy of its own
         context = c_crossattn if isinstance(c_crossattn, Tensor) else None
-        resolve = resolver_for(self._family, ForwardInputs(model, x, context, kwargs, options))
+        frames = clip_frames(options, executor.class_obj)
+        resolve = resolver_for(self._family, ForwardInputs(model, x, context, kwargs, options, frames))
         block = self._block_of(model)
         marks = marking_patches(options) if self._run.settings.sparsity or self._recorders else {}
         marked = options | {FORWARD_KEY: ComfyForward(forward, resolve, block)} | marks
@@ -168,7 +170,7 @@ class ComfyRun:
     def _locate(
         self, call: ComfyCall, current: ComfyForward, options: Mapping[str, Any], backend: AttentionFn
     ) -> CallSite:
-        tokens = current.resolve(call.q_len, call.kv_len)
+        tokens = current.resolve(call.q_len, call.kv_len, call.masks_each_query)
         layer = options.get(TRACED_LAYER_KEY, current.block.layer)
         in_patch = layer is None and options.get(IN_PATCH_KEY)  # a cache's patch may run the model's own blocks
         if isinstance(tokens, TokenLayout) and not in_patch:
@@ -185,11 +187,3 @@ class ComfyRun:
         # Flux and its relatives number their double and their single blocks apart. Users see one stack.
         before = len(getattr(self._model, "double_blocks", ())) if options.get("block_type") == "single" else 0
         return before + int(options["block_index"])
-
-
-def _window_of(options: Mapping[str, Any]) -> Hashable:
-    """The frames of a context window. Other packs write to these options too, so they may be anything."""
-    try:
-        return tuple(map(int, options["context_window"].index_list))
-    except (AttributeError, KeyError, TypeError, ValueError):
-        return None

@@ -81,8 +81,10 @@ def _fit_sparsity(
         if has_grid:  # a window has no place for the other tokens, so it keeps them whatever `protect` says
             return replace(sparsity, grid=tokens.grid, protected=off_grid), ()
         sparsity, notes = replace(sparsity, method="clustered"), [*notes, NO_GRID]
-    spans = tokens.spans_of(protect)
-    protected, protected_keys = ((), spans) if tokens.keys_only else (spans, ())
+    # Every query keeps the keys of long references, but the references' own queries are as sparse as the picture's.
+    as_keys = protect if tokens.keys_only else ["reference"] if tokens.long_references(kv_len) else []
+    protected = tokens.spans_of([kind for kind in protect if kind not in as_keys])
+    protected_keys = tokens.spans_of([kind for kind in protect if kind in as_keys])
     return replace(sparsity, grid=tokens.grid, protected=protected, protected_keys=protected_keys), tuple(notes)
 
 

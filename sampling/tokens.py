@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from ..kernels.spec.spans import Spans, merged
+from ..kernels.spec.spans import Spans, merged, total
 
 Kind = Literal["text", "audio", "reference", "padding"]
 Grid = tuple[int, int, int]
+
+LONG_REFERENCES = 1 / 20  # of the keys; fewer cost little to attend from exactly
 
 
 class Span(NamedTuple):
@@ -25,3 +27,8 @@ class TokenLayout(NamedTuple):
     def spans_of(self, kinds: Collection[str]) -> Spans:
         """The (start, stop) spans of these kinds, as `Sparsity` takes them."""
         return merged(span[:2] for span in self.spans if span.kind in kinds)
+
+    def long_references(self, kv_len: int) -> int:
+        """The number of reference tokens, or 0 if they are only a small share of the call's keys."""
+        count = total(self.spans_of(["reference"]))
+        return count if count > LONG_REFERENCES * kv_len else 0

@@ -2,10 +2,9 @@
 
 from ...sampling.causes import Cause
 from ...sampling.tokens import TokenLayout
-from .layout import ForwardInputs, LayoutResolver, by_length, grid_of, length_of
+from .layout import ForwardInputs, LayoutResolver, by_length, grid_of, length_of, patch_of
 
 
 def read(inputs: ForwardInputs) -> LayoutResolver:
-    model = inputs.model
-    grid = grid_of(inputs.x.shape, (model.patch_temporal, model.patch_spatial, model.patch_spatial))
+    grid = grid_of(inputs.x.shape, patch_of(inputs.model))
     return by_length(TokenLayout(grid=grid), others={length_of(inputs.context): Cause.CROSS_ATTENTION})

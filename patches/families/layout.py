@@ -1,7 +1,7 @@
 """What a family is, and what families share: from the shapes of a forward's inputs to spans and a grid."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -23,17 +23,27 @@ class ForwardInputs(NamedTuple):
     context: Tensor | None  # the prompt
     conds: Mapping[str, Any]  # the model's other keywords
     options: Mapping[str, Any]
+    clip_frames: Sequence[int] | None = None  # in a context window: the frame of the whole clip that each of x's shows
 
 
 class Family(NamedTuple):
     name: str | None  # None for one that Winnow does not know
     read: Callable[[ForwardInputs], LayoutResolver]  # most build theirs with `grid_of`, `lay_out` and `by_length`
     layers: Callable[[nn.Module], Layers] = find_layers
+    masked_queries: Cause | None = None  # what a call is if it has only some of the queries, and a mask for each
 
 
 def stack_of(*names: str) -> Callable[[nn.Module], Layers]:
     """The layers of a model that runs these lists of blocks one after the other."""
     return lambda model: [[block] for name in names for block in getattr(model, name, ())]
+
+
+def patch_of(model: Any) -> int | Sequence[int]:
+    """The latent pixels that make one token, as `grid_of` takes them. Models have several names for this."""
+    if hasattr(model, "patch_spatial"):
+        return model.patch_temporal, model.patch_spatial, model.patch_spatial
+    sizes = (getattr(model, name, None) for name in ("patch_size", "patch"))
+    return next((size for size in sizes if isinstance(size, int | tuple | list)), 1)
 
 
 def grid_of(shape: Sequence[int], patch: int | Sequence[int]) -> Grid:
@@ -58,19 +68,28 @@ def length_of(embedding: Tensor | None) -> int:
 
 def latent_shapes(inputs: ForwardInputs) -> Sequence[Sequence[int]]:
     """The video's shape, then the audio's if there is any."""
-    return [inputs.x.shape] if inputs.x.ndim == 5 else inputs.conds["latent_shapes"]
+    return [inputs.x.shape] if inputs.x.ndim > 3 else inputs.conds["latent_shapes"]
 
 
-def lay_out(before: Iterable[Part], grid: Grid, after: Iterable[Part] = ()) -> TokenLayout:
-    """The layout of a picture with parts on either side. Empty parts are dropped, and like neighbours merge."""
+def lay_out(
+    before: Iterable[Part], grid: Grid, after: Iterable[Part] = (), reference_frames: Collection[int] = ()
+) -> TokenLayout:
+    """The layout of a picture with parts on either side. Empty parts are dropped, and like neighbours merge.
+
+    `reference_frames` are those frames of `grid` that hold a reference in place of the video.
+    """
+    frames, rows, columns = grid
+    picture: list[tuple[Kind | None, int]] = [
+        ("reference" if frame in reference_frames else None, rows * columns) for frame in range(frames)
+    ]
     spans: list[Span] = []
     start = 0
-    for kind, length in (*before, (None, math.prod(grid)), *after):
+    for kind, length in (*before, *picture, *after):
         if kind is not None and length:
             joins = spans and spans[-1].kind == kind and spans[-1].stop == start
             spans.append(Span(spans.pop().start if joins else start, start + length, kind))
         start += length
-    return TokenLayout(tuple(spans), grid)
+    return TokenLayout(tuple(spans), (frames - len(reference_frames), rows, columns))
 
 
 def count_keys(tokens: TokenLayout) -> int:

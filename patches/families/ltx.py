@@ -24,8 +24,8 @@ def read(inputs: ForwardInputs) -> LayoutResolver:
         if leftover or video <= 0 or not min(guides, 1) <= kept <= guides:
             return TokenLayout() if q_len == kv_len else Cause.CROSS_ATTENTION
         # A guide with a strength splits the queries: a call for the video's, then one for the guides'.
-        # Where both are as long, nothing tells them apart.
-        if q_len == kv_len or q_len == video != kept:
+        # Where both are as long, only their masks tell them apart: see `Family.masked_queries`.
+        if q_len in (kv_len, video):
             return lay_out([], (frames - guide_frames, rows, columns), [("reference", kept)])
         return Cause.GUIDES if q_len == kept else Cause.CROSS_ATTENTION
 

@@ -1,6 +1,7 @@
-"""Lumina 2 and Z-Image: captions, the references' SigLIP features, the references, then the picture.
+"""Lumina 2, Z-Image and Ming-Image: captions, the references' SigLIP features, the references, then the picture.
 
 Z-Image fills each of these up to a multiple of 32 with learned tokens. Refiners first see each group alone.
+Ming-Image adds `direct_context` to the caption, and puts its references, `ref_frames`, after the picture.
 """
 
 import math
@@ -18,17 +19,19 @@ def read(inputs: ForwardInputs) -> LayoutResolver:
     count = len(latents)
 
     captions = [length_of(caption) for caption in conds.get("ref_contexts") or ()] if count else []
-    text = _padded("text", [*_one_each(captions, count), length_of(inputs.context), *captions[count:]], multiple)
+    prompt = length_of(inputs.context) + length_of(conds.get("direct_context"))
+    text = _padded("text", [*_one_each(captions, count), prompt, *captions[count:]], multiple)
     features: list[Part] = []
     if count and model.siglip_embedder is not None:
         lengths = [math.prod(feature.shape[1:3]) for feature in conds.get("siglip_feats") or ()]
         features = _padded("reference", [*_one_each(lengths, count), None], multiple)  # the picture has none
     references = _padded("reference", [count_patches([latent], model.patch_size) for latent in latents], multiple)
     grid = grid_of(inputs.x.shape, model.patch_size)
-    filling = -math.prod(grid) % multiple
+    ref_frames = count_patches(conds.get("ref_frames"), model.patch_size)
+    after: list[Part] = [("reference", ref_frames), ("padding", -(math.prod(grid) + ref_frames) % multiple)]
 
-    tokens = lay_out([*text, *features, *references], grid, [("padding", filling)])
-    pictures = _total(references) + math.prod(grid) + filling
+    tokens = lay_out([*text, *features, *references], grid, after)
+    pictures = _total(references) + math.prod(grid) + _total(after)
     return by_length(
         tokens,
         others={_total(features): Cause.IMAGE_REFINER, pictures: Cause.IMAGE_REFINER, _total(text): Cause.TEXT_REFINER},

@@ -4,7 +4,7 @@ The prompt, I2V's CLIP features and all audio come by cross-attention.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -23,11 +23,16 @@ def read(inputs: ForwardInputs) -> LayoutResolver:
     """Fun's reference picture and VACE's reference frames lead; Phantom's subjects and in-context references follow."""
     if inputs.options.get("ar_state") is not None:
         return _read_autoregressive(inputs)
-    control, frames = inputs.conds.get("vace_context"), 0
-    if control is not None:
-        frames = _reference_frames(control[:, :, :, : min(MOST_VACE_REFERENCES, inputs.x.shape[2] - 1)])
+    frames = _vace_references(inputs.conds.get("vace_context"))
     trailing = count_patches(inputs.conds.get("context_latents"), inputs.model.patch_size)
     return by_length(_layout(inputs, _fun_reference(inputs), frames, trailing), others=_prompts(inputs))
+
+
+def read_dancer(inputs: ForwardInputs) -> LayoutResolver:
+    """The CLIP features of the dancer's picture are cross-attended together with those of the first frame."""
+    features = length_of(inputs.conds.get("clip_fea")) + length_of(inputs.conds.get("clip_fea_ref"))
+    others = _prompts(inputs) | {features: Cause.CROSS_ATTENTION}
+    return by_length(_layout(inputs, _fun_reference(inputs)), others=others)
 
 
 def read_s2v(inputs: ForwardInputs) -> LayoutResolver:
@@ -80,20 +85,22 @@ def layers(model: Any) -> Layers:
     return [[block, *vace.get(layer, ())] for layer, block in enumerate(model.blocks)]
 
 
-def _layout(inputs: ForwardInputs, leading: int = 0, reference_frames: int = 0, trailing: int = 0) -> TokenLayout:
-    """`leading` and `trailing` count reference tokens. The latent's first `reference_frames` are references too."""
+def _layout(
+    inputs: ForwardInputs, leading: int = 0, reference_frames: Collection[int] = (), trailing: int = 0
+) -> TokenLayout:
+    """`leading` and `trailing` count reference tokens. The latent's `reference_frames` are references too."""
     patch = inputs.model.patch_size
-    frames, rows, columns = grid_of(inputs.x.shape, patch)
-    leading += reference_frames * rows * columns
     trailing += count_patches([inputs.conds.get("time_dim_concat")], patch)
-    return lay_out([("reference", leading)], (frames - reference_frames, rows, columns), [("reference", trailing)])
+    return lay_out(
+        [("reference", leading)], grid_of(inputs.x.shape, patch), [("reference", trailing)], reference_frames
+    )
 
 
 def _animate_layout(inputs: ForwardInputs) -> TokenLayout:
-    """The character's picture is the first frame of the whole latent, which a context window may lack."""
-    window = inputs.options.get("context_window")
-    has_picture = inputs.x.shape[2] > 1 and (window is None or window.index_list[0] == 0)
-    return _layout(inputs, _fun_reference(inputs), int(has_picture))
+    """The character's picture is the first frame of the whole latent, which a context window may have anywhere."""
+    frames = inputs.clip_frames or range(inputs.x.shape[2])
+    pictures = [place for place, frame in enumerate(frames) if frame == 0] if any(frames) else []
+    return _layout(inputs, _fun_reference(inputs), pictures)
 
 
 def _prompts(inputs: ForwardInputs) -> dict[int, Cause]:
@@ -111,13 +118,17 @@ def _unpadded_patches(latent: Tensor | None, patch: Sequence[int]) -> int:
     return math.prod(size // step for size, step in zip(latent.shape[:1:-1], patch[::-1], strict=False))
 
 
-def _reference_frames(control: Tensor) -> int:
+def _vace_references(control: Tensor | None) -> list[int]:
     """`control` is (batch, controls, channels, frames, height, width). A reference fills only the first 16 channels.
 
-    This waits for the GPU, just after the forward's sigma has been read.
+    The references lead the clip, but a looped context window may have them anywhere. A control that is blank in
+    many frames has none. This waits for the GPU, just after the forward's sigma has been read.
     """
-    blank = control[:, :, 16:].abs().amax((2, 4, 5)) < 1e-2
-    return int(blank.any(1).any(0).cumprod(0).sum())
+    if control is None:
+        return []
+    is_blank = (control[:, :, 16:].abs().amax((2, 4, 5)) < 1e-2).any(1).any(0).tolist()
+    frames = [frame for frame, blank in enumerate(is_blank) if blank]
+    return frames if len(frames) <= min(MOST_VACE_REFERENCES, len(is_blank) - 1) else []
 
 
 def _read_autoregressive(inputs: ForwardInputs) -> LayoutResolver:

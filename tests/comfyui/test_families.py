@@ -9,6 +9,7 @@ from winnow_attention.sampling.record import Route
 
 UNETS = ["SD1.5", "SDXL"]
 JOINT = ["SD3.5 Medium", "Flux", "Qwen-Image", "Z-Image Omni", "HunyuanVideo", "LTX-2", "MiniMax-H3, references"]
+JOINT += ["Krea 2, references", "MiniMax-H3, pictures in the prompt"]
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def test_keeping_every_block_equals_the_unpatched_model(tiny):
 
 
 @pytest.mark.parametrize("name", WORKFLOWS)
-def test_only_the_main_attention_is_sparse_and_only_the_pictures_rows_change(tiny):
+def test_only_the_main_attention_is_sparse_and_only_the_rows_of_the_picture_and_long_references_change(tiny):
     record, seen = tiny.run(density=0.1, method="sla")  # at this size, clustered is too close to dense to show
     assert record.family == tiny.workflow.family
     assert not [note for note in record.notes if "protected" in note]
@@ -51,9 +52,15 @@ def test_only_the_main_attention_is_sparse_and_only_the_pictures_rows_change(tin
         protected = rows_in(entry.protected, len(kinds))
         assert protected[inputs].all()
         assert not protected[torch.tensor([kind == "picture" for kind in kinds])].any()
-        errors, protected = call.row_errors(), protected[: entry.tokens]
-        assert (errors[protected] < SAME_ROW).all()
-        assert errors[~protected].median() > 2 * SAME_ROW
+        references = torch.tensor([kind == "reference" for kind in kinds])
+        long_references = (references & (20 * references.sum() > len(kinds)))[: entry.tokens]
+        errors, exact = call.row_errors(), protected[: entry.tokens] & ~long_references
+        assert (errors[exact] < SAME_ROW).all()
+        assert errors[~protected[: entry.tokens]].median() > 2 * SAME_ROW
+        # Under sla, rows that share a block with an exact row are exact too.
+        block = torch.arange(entry.tokens) // 128
+        sparse_references = long_references & ~torch.isin(block, block[exact])
+        assert not sparse_references.any() or errors[sparse_references].median() > 2 * SAME_ROW
 
 
 @pytest.mark.parametrize("name", [name for name in WORKFLOWS if name not in UNETS])

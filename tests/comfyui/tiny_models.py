@@ -56,6 +56,12 @@ COSMOS |= {"mlp_ratio": 1.0, "crossattn_emb_channels": TEXT_DIM, "pos_emb_cls": 
 H3 = {"hidden_size": 64, "num_layers": 2, "token_refiner_num_layers": 1, "num_attention_heads": 2}
 H3 |= {"ffn_hidden_size": 64, "text_dim": TEXT_DIM, "time_embed_hidden_size": 64, "time_embed_dim": 32}
 
+KREA2 = {"features": 128, "tdim": 32, "txtdim": 64, "heads": 2, "kvheads": 1, "multiplier": 1, "layers": 2}
+KREA2 |= {"txtlayers": 3, "txtheads": 1, "txtkvheads": 1}
+
+KANDINSKY = {"in_text_dim": TEXT_DIM, "in_text_dim2": 8, "time_dim": 32, "model_dim": 128, "ff_dim": 128}
+KANDINSKY |= {"num_text_blocks": 1, "num_visual_blocks": 2}
+
 AURA_FLOW = {"dim": 128, "n_layers": 2, "n_double_layers": 1, "n_heads": 2, "global_conddim": 128}
 AURA_FLOW |= {"cond_seq_dim": TEXT_DIM}
 

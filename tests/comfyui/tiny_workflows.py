@@ -90,6 +90,21 @@ def scail(draw):
     }
 
 
+def dancer(draw):
+    features = SimpleNamespace(penultimate_hidden_states=draw("reference", 1, 17, 1280))
+    return wan_image(draw) | {"clip_vision_output_ref": features}
+
+
+def krea2(method):
+    """The model reads its references only if it is told how to number them."""
+
+    def inputs(draw):
+        given = plain(16, 1, 37, 45, extra=references((16, 1, 9, 14), (16, 1, 12, 7)))(draw)
+        return given | {"text": draw("text", 1, TEXT, 3 * 64), "reference_latents_method": method}
+
+    return inputs
+
+
 def hunyuan_reference(draw):
     return {"ref_latent": draw("reference", 1, 16, 1, 10, 14)} | padded_prompt(draw)
 
@@ -154,6 +169,13 @@ def h3_references(draw):
     return {"minimax_refs": [h3_picture(draw, 10, 14), clip]}
 
 
+def h3_pictures_in_prompt(draw):
+    """As the text encoder makes it: a reference picture's vision tokens stand among the words, tagged 0."""
+    parts = [draw(kind, 1, length, tiny.TEXT_DIM) for kind, length in [("text", 5), ("reference", 9), ("text", 7)]]
+    tags = torch.tensor([1] * 5 + [0] * 9 + [1] * 7)
+    return {"text": torch.cat(parts, dim=1), "minimax_token_tags": tags, "minimax_refs": [h3_picture(draw, 10, 14)]}
+
+
 def h3_keyframe(draw):
     return {"minimax_keyframes": [{"resolved_frame_index": 0, "latent": draw("reference", 1, 24, 1, 22, 28)}]}
 
@@ -166,6 +188,7 @@ WAN_I2V = tiny.WAN | {"model_type": "i2v", "in_dim": 36}
 S2V = tiny.WAN | {"model_type": "s2v", "audio_inject_layers": [0]}
 HUMO = tiny.WAN | {"model_type": "humo"}
 SCAIL = tiny.WAN | {"model_type": "scail", "in_dim": 20}
+DANCER = tiny.WAN | {"model_type": "wandancer", "in_dim": 36}
 VACE = tiny.WAN | {"num_layers": 4, "vace_layers": 2, "vace_in_dim": 96}
 
 WORKFLOWS = {
@@ -175,6 +198,8 @@ WORKFLOWS = {
     "SD3.5 Medium": Workflow("SD3", ("SD3", tiny.SD3 | {"x_block_self_attn_layers": [1]}), "0112", plain(*PICTURE)),
     "Flux": Workflow("Flux", ("Flux", tiny.FLUX), "012", plain(*PICTURE, extra=KONTEXT)),
     "Flux2": Workflow("Flux", ("Flux2", tiny.FLUX2), "012", plain(128, 19, 23, text=515, extra=FLUX2_EDIT)),
+    "Krea 2": Workflow("Krea 2", ("Krea2", tiny.KREA2), "tttt01", krea2(None)),
+    "Krea 2, references": Workflow("Krea 2", ("Krea2", tiny.KREA2), "tttt01", krea2("index")),
     "Chroma": Workflow("Chroma", ("Chroma", tiny.CHROMA), "012", plain(*PICTURE, extra=KONTEXT)),
     "Qwen-Image": Workflow("Qwen-Image", ("QwenImage", tiny.QWEN), "01", plain(16, 1, 37, 45, extra=qwen_edit)),
     "Lumina 2": Workflow(LUMINA, ("Lumina2", tiny.LUMINA), "ti01", plain(*PICTURE)),
@@ -197,6 +222,11 @@ WORKFLOWS = {
     "Wan HuMo": Workflow("Wan HuMo", ("WAN21_HuMo", HUMO), "0xa1xa", plain(16, 3, 22, 26, extra=humo)),
     "Wan Animate": Workflow("Wan Animate", ("WAN22_Animate", tiny.WAN | {"model_type": "animate"}), "0xx1xx", animate),
     "Wan SCAIL": Workflow("Wan SCAIL", ("WAN21_SCAIL", SCAIL), "0xx1xx", plain(*VIDEO, extra=scail)),
+    "WanDancer": Workflow("WanDancer", ("WAN22_WanDancer", DANCER), "0xx1xx", plain(*VIDEO, extra=dancer)),
+    "Kandinsky 5": Workflow("Kandinsky 5", ("Kandinsky5", tiny.KANDINSKY), "t0x1x", plain(16, 3, 22, 26)),
+    "Kandinsky 5 Image": Workflow(
+        "Kandinsky 5", ("Kandinsky5Image", tiny.KANDINSKY | {"visual_embed_dim": 64}), "t0x1x", plain(16, 38, 46)
+    ),
     "HunyuanVideo": Workflow(
         "HunyuanVideo", ("HunyuanVideo", tiny.HUNYUAN), "tt012", plain(16, 3, 22, 26, extra=hunyuan_reference)
     ),
@@ -208,9 +238,13 @@ WORKFLOWS = {
     ),
     "LTX-Video": Workflow("LTX-Video", ("LTXV", tiny.LTX), "0x1x", plain(128, 3, 11, 13, extra=padded_prompt)),
     "LTX-Video, weak guide": Workflow("LTX-Video", ("LTXV", tiny.LTX), "0gx1gx", ltx_guided(strength=0.7)),
+    "LTX-Video, long guide": Workflow("LTX-Video", ("LTXV", tiny.LTX), "0gx1gx", ltx_guided(frames=3, strength=0.7)),
     "LTX-Video, small guide": Workflow("LTX-Video", ("LTXV", tiny.LTX), "0x1x", ltx_guided(frames=2, downscale=2)),
     "LTX-2": Workflow("LTX-2", ("LTXAV", tiny.LTX2), "0xaaaa1xaaaa", ltx_guided(audio=True)),
     "Cosmos Predict2": Workflow("Cosmos Predict2", ("CosmosT2IPredict2", tiny.COSMOS), "0x1x", plain(*VIDEO)),
     "MiniMax-H3, references": Workflow("MiniMax-H3", ("MiniMaxH3", tiny.H3), "01", h3(extra=h3_references)),
+    "MiniMax-H3, pictures in the prompt": Workflow(
+        "MiniMax-H3", ("MiniMaxH3", tiny.H3 | {"token_refiner_num_layers": 0}), "01", h3(extra=h3_pictures_in_prompt)
+    ),
     "MiniMax-H3, keyframe": Workflow("MiniMax-H3", ("MiniMaxH3", tiny.H3), "01", h3(extra=h3_keyframe)),
 }
