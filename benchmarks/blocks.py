@@ -36,7 +36,7 @@ def run(session: Session, args: argparse.Namespace) -> None:
             pairs.append((_block_mass(queries, keys), _block_mass(*ordered)))
         return sdpa(q, k, v, layer)
 
-    Sampler(session, JOB, [0]).latent(lambda step: watch if step == JOB.steps - 1 else sdpa)
+    Sampler(session, JOB, [0]).latent(lambda step, x: watch if step == JOB.steps - 1 else sdpa)
     before, after = (statistics.fmean(map(_held, side)) for side in zip(*pairs, strict=True))
     print(f"On average over the heads, the heaviest tenth holds {before:.0%} before ordering and {after:.0%} after.")
 

@@ -14,11 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..kernels.device.ladder import geforce_proxy
 from .session import Session
 
-COMMANDS = {  # Each module has `add_arguments` and `run`.
+COMMANDS = {  # Each module has `run`, and `add_arguments` if it takes any.
     "targets": (".targets", "measure the project's targets, and say which are met"),
     "clips": (".studies", "clip PSNR on the two small models, and the studies behind the defaults"),
-    "batching": (".batching", "how far a clip moves when its conditions are not batched"),
-    "dinov2": (".dinov2", "the error on the attention of a model that Winnow was not tuned on"),
+    "errors": (".errors", "the error and density of single calls, also on a model that Winnow was not tuned on"),
     "calls": (".speed.calls", "time, memory and kernels of single calls"),
     "project": (".speed.projection", "the same calls, projected onto an RTX 3090, 4090 and 5090"),
     "count": (".speed.count", "the process that project runs under Nsight Compute"),
@@ -50,7 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     module, purpose = COMMANDS[given.command]
     command = importlib.import_module(module, __package__)
     parser = argparse.ArgumentParser(f"benchmarks/run {given.command}", description=purpose)
-    command.add_arguments(parser)
+    if hasattr(command, "add_arguments"):
+        command.add_arguments(parser)
     args = parser.parse_args(given.arguments)
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

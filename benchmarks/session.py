@@ -48,7 +48,7 @@ class Session:
             if not path.exists():
                 save_file({"tensor": make().contiguous()}, f"{path}.part")
                 Path(f"{path}.part").replace(path)
-        return load_file(path)["tensor"].to(self.device)
+        return load_file(path, str(self.device))["tensor"]
 
     def command(self, *arguments: str, results: Path | None = None) -> list[str]:
         """The command line of another benchmark that shares this cache."""

@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..cli.bench.candidates import CALLS_PER_PLAN, QUALITIES
+from ..cli.bench.candidates import QUALITIES
 from .session import CONTEXT, Row, Session, read_rows, table_text
-from .targets import TARGETS, Results, judge
+from .targets import TARGETS, judge, projected
 
 TIMED_AS = {"spark-20": "kitchen-top20"}  # as if its ordering were free
 
@@ -36,16 +36,12 @@ def run(session: Session, args: argparse.Namespace) -> None:
 def plot(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    results, points = Results(rows), dict[str, dict[str, tuple[float, float]]]()
+    points = dict[str, dict[str, tuple[float, float]]]()
     clips = [row for row in rows if row["table"] == "clips" and "psnr" in row]
     for row in sorted(clips, key=lambda row: row["geforce"]):  # The GeForce path's clips replace Hopper's.
         with contextlib.suppress(KeyError):
-            name: str = row["name"]
-            if name in QUALITIES:
-                ms = results.projected(f"{name}-kept") + results.projected("first-plan") / CALLS_PER_PLAN
-            else:
-                ms = results.projected(TIMED_AS.get(name, name))
-            points.setdefault(row["job"], {})[name] = ms, row["psnr"]
+            ms = projected(TIMED_AS.get(row["name"], row["name"])).read(rows)
+            points.setdefault(row["job"], {})[row["name"]] = ms, row["psnr"]
     if not points:
         raise ValueError(
             "No attention has both a clip and a projected time. Run clips and project with the same --json."

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...cli.bench.call_options import CallOptions
 from ...demo import model as toy
@@ -16,7 +17,9 @@ from ..photo.scenes import PROMPT_TOKENS, Scene, load_photographs
 from ..session import Session
 
 Grid = tuple[int, int, int]  # frames, rows and columns of tokens
+AttentionFor = Callable[[int, Tensor], Attention]  # is called before each forward, with its step and its input
 GRID, CPU_GRID, CPU_STEPS = (21, 30, 52), (3, 10, 16), 3  # The first has as many tokens as 81 frames of Wan at 480p.
+EVERY_SDPA = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,7 @@ class Job:
     guidance: float = 1.0
     start_frame: bool = False
     grid: Grid = GRID
-    second_pass: int | None = None  # the step at which another sampler takes over, as in Wan 2.2
-    skipped: tuple[int, ...] = ()  # steps at which a step cache reuses the last prediction
+    forwards: int = 1  # for each step. When memory is short, ComfyUI gives each condition its own.
 
     @property
     def prompt_tokens(self) -> int:
@@ -59,15 +61,15 @@ JOBS = {
 
 
 class Sampler:
-    """Euler sampling of a clip for each seed, in one batch. Under guidance the empty prompts follow the prompts."""
+    """Euler sampling of a clip for each seed, in one batch. As in ComfyUI, the empty prompts come first."""
 
     def __init__(self, session: Session, job: Job, seeds: Sequence[int]) -> None:
-        self._job, self._device, self._model = job, session.device, _load(job.model, session.device)
+        self.job, self._device, self._model = job, session.device, _load(job.model, session.device)
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         if job.model == "photo":
             scenes = [Scene(1, job.grid, session.device, generator) for generator in generators]
             prompt = torch.cat([scene.prompt() for scene in scenes])
-            self._prompt = torch.cat([prompt, 0 * prompt][: job.conditions])
+            self._prompt = torch.cat([0 * prompt, prompt][-job.conditions :])
         if job.start_frame:
             photographs = session.cached("photographs", load_photographs)
             self._start = photo.encode(torch.cat([scene.render(photographs) for scene in scenes]))[:, :1]
@@ -76,36 +78,41 @@ class Sampler:
         t, shift = torch.linspace(1, 0, job.steps + 1, device=session.device), 5 if job.model == "photo" else 8
         self.sigmas = shift * t / (1 + (shift - 1) * t)
 
-    def clips(self, attention_at: Callable[[int], Attention]) -> Tensor:
-        """(seeds, frames, 3, height, width) in [0, 1]. `attention_at` gives the attention for a step."""
-        return (photo if self._job.model == "photo" else toy).decode(self.latent(attention_at))
+    def clips(self, attention_for: AttentionFor) -> Tensor:
+        """(seeds, frames, 3, height, width) in [0, 1]."""
+        return (photo if self.job.model == "photo" else toy).decode(self.latent(attention_for))
 
-    def latent(self, attention_at: Callable[[int], Attention]) -> Tensor:
+    def latent(self, attention_for: AttentionFor) -> Tensor:
         x = self._with_start_frame(self.noise)
-        for step in range(self._job.steps):
-            if step not in self._job.skipped:
-                flow = self.flow(x, self.sigmas[step], attention_at(step))
+        for step in range(self.job.steps):
+            flow = self.flow(x, step, attention_for)
             x = self._with_start_frame(x + (self.sigmas[step + 1] - self.sigmas[step]) * flow)
         return x
 
-    def flow(self, x: Tensor, sigma: Tensor, attention: Attention) -> Tensor:
-        job, kind = self._job, self._device.type
+    def flow(self, x: Tensor, step: int, attention_for: AttentionFor) -> Tensor:
+        job, kind, sigma = self.job, self._device.type, self.sigmas[step]
 
-        def without_autocast(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-            with torch.autocast(kind, enabled=False):
-                return attention(q, k, v, layer)
+        def forward(x: Tensor, *conditions: Tensor) -> Tensor:
+            attention = torch.autocast(kind, enabled=False)(attention_for(step, x))
+            with torch.autocast(kind, torch.bfloat16, enabled=kind == "cuda"):
+                return self._model(x, *conditions, attention).float()
 
-        with torch.autocast(kind, torch.bfloat16, enabled=kind == "cuda"):
-            if job.model == "toy":
-                return self._model(x, sigma[None], without_autocast).float()
-            x = torch.cat([x] * job.conditions)
-            known = torch.zeros_like(x[..., :1])
-            known[:, 0] = float(job.start_frame)
-            flows = self._model(x, known, self._prompt, sigma.expand(len(x)), without_autocast).chunk(job.conditions)
-        return flows[-1].float().lerp(flows[0].float(), job.guidance)
+        if job.model == "toy":
+            return forward(x, sigma[None])
+        x = torch.cat([x] * (job.conditions // job.forwards))
+        known = torch.zeros_like(x[..., :1])
+        known[:, 0] = float(job.start_frame)
+        flows = [forward(x, known, prompt, sigma.expand(len(x))) for prompt in self._prompt.chunk(job.forwards)]
+        conditions = torch.cat(flows).chunk(job.conditions)
+        return conditions[0].lerp(conditions[-1], job.guidance)
 
     def _with_start_frame(self, x: Tensor) -> Tensor:
-        return torch.cat([self._start, x[:, 1:]], 1) if self._job.start_frame else x
+        return torch.cat([self._start, x[:, 1:]], 1) if self.job.start_frame else x
+
+
+def dense(step: int, x: Tensor) -> Attention:
+    """PyTorch's attention, which --geforce leaves alone: all else is compared with the same dense results."""
+    return sdpa_kernel(EVERY_SDPA)(toy.sdpa)
 
 
 @functools.cache

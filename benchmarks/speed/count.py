@@ -8,8 +8,8 @@ import torch
 
 from ...cli.bench.measure import now, require_finite
 from ..session import Session
-from .activations import activations
-from .calls import USUAL, add_choices, candidate_named
+from .activations import activations, add_choices
+from .calls import USUAL
 
 MARK = "erfinv"  # Nothing else launches this kernel, so it can end each row's part of the profile.
 
@@ -24,9 +24,9 @@ def run(session: Session, args: argparse.Namespace) -> None:
         for source in args.input:
             with table.guard(input=source):
                 qkv, options = activations(session, source)
-                for name in args.only:
-                    with table.row(input=source, name=name) as row:
-                        candidate, (q, k, v) = candidate_named(name, qkv), qkv
+                for candidate in args.only:
+                    with table.row(input=source, name=candidate.name) as row:
+                        q, k, v = qkv
                         k = k.clone() if candidate.overwrites_k else k
                         require_finite(candidate.start(options)(q, k, v))  # The first call compiles.
                         attend = candidate.start(options)

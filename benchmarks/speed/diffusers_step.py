@@ -1,7 +1,6 @@
 """Whole steps of diffusers' Wan at the 1.3B size, with random weights: unpatched, and with `patch_diffusers`."""
 
 import argparse
-import statistics
 
 import torch
 from diffusers import WanTransformer3DModel
@@ -9,16 +8,12 @@ from diffusers import WanTransformer3DModel
 from ...cli.bench.measure import now, require_finite
 from ...diffusers_adapter.api import patch_diffusers
 from ..session import Row, Session
-from .model_sizes import FIXED_TENTH, MODELS, STEPS, ModelSize
+from .model_sizes import FIXED_TENTH, MODELS, STEPS, ModelSize, served
 
 NOTE = (
     "Random weights, so this shows speed and not quality; Winnow's density is fixed at a tenth, and its audit runs. "
     "All layers, bf16, CFG 1, the mean of four steps after the first. VRAM is PyTorch's peak, in GB."
 )
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
 
 
 def run(session: Session, args: argparse.Namespace) -> None:
@@ -47,17 +42,10 @@ def _random_wan(size: ModelSize, device: torch.device) -> WanTransformer3DModel:
 
 
 def _sample_with_winnow(model: WanTransformer3DModel, size: ModelSize) -> Row:
-    """The row gets figures only if every self-attention call was sparse."""
     with patch_diffusers(model, **FIXED_TENTH) as patch:
         _sample(model, size)  # This compiles the kernels, those of a later step's plan included.
         row = _sample(model, size)
-    assert patch.record is not None
-    calls = patch.record.entries
-    densities = [call.density for call in calls if call.density is not None]
-    if len(densities) != size.layers * STEPS:
-        raise RuntimeError(f"It served {len(densities)} of {size.layers * STEPS} calls. {patch.report()}")
-    plans = sum(call.planned for call in calls if call.step) // size.layers
-    return row | {"precision": calls[-1].precision, "plans": plans, "density": statistics.fmean(densities)}
+    return row | served(patch.record, size.tokens, size.layers)
 
 
 def _sample(model: WanTransformer3DModel, size: ModelSize) -> Row:

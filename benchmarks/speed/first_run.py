@@ -7,13 +7,10 @@ from pathlib import Path
 
 import torch
 
-from ... import attention
-from ...cli.bench.candidates import for_call, preset
+from ...cli.bench.candidates import CANDIDATES
 from ...cli.bench.measure import now
-from ...kernels.pipeline import planner
-from ...kernels.pipeline.retry import Recovery
+from ...sampling.plan_cache import LONGEST_LIFETIME
 from ..clips.jobs import GRID, Grid, Job
-from ..clips.scoring import node_call
 from ..session import Session
 
 HEADS, HEAD_DIM = 12, 128  # Wan 1.3B
@@ -21,12 +18,8 @@ HEADS, HEAD_DIM = 12, 128  # Wan 1.3B
 NEW_GRIDS = ((13, 27, 35), (16, 32, 32), (21, 39, 60), (21, 45, 80))
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
-
-
 def run(session: Session, args: argparse.Namespace) -> None:
-    note = f"A first plan, a renewed plan and a call, on {os.cpu_count()} cores; then {len(NEW_GRIDS)} new lengths."
+    note = f"A run's calls up to its second plan, on {os.cpu_count()} cores; then {len(NEW_GRIDS)} new lengths."
     with tempfile.TemporaryDirectory() as cache, session.table("first run", note) as table, table.row() as row:
         os.environ["TRITON_CACHE_DIR"] = cache
         os.environ.pop("TRITON_DISABLE_LINE_INFO", None)  # Users have line information on, and it takes time.
@@ -44,10 +37,8 @@ def run(session: Session, args: argparse.Namespace) -> None:
 def _seconds(session: Session, grid: Grid) -> float:
     job = Job("toy", 1, grid=grid).fitted(session)
     shape = (3, 1, job.tokens, HEADS if session.on_gpu else 1, HEAD_DIM)
-    qkv = torch.randn(shape, device=session.device, dtype=torch.bfloat16).transpose(2, 3).unbind()
-    sparsity, start = for_call(preset("balanced"), job.options), now(session.device)
-    plan = None
-    for _ in ("first", "renewed"):  # as the node plans, which compiles the kernels side by side
-        plan = Recovery().run_with_retry(planner.make_plan, node_call(qkv, sparsity, plan))
-    attention(*qkv, precision="auto", sparsity=plan, strict=True)
+    qkv = torch.randn(shape, device=session.device, dtype=torch.bfloat16)
+    attend, start = CANDIDATES["balanced"].start(job.options), now(session.device)
+    for _ in range(LONGEST_LIFETIME + 1):
+        attend(*qkv)
     return now(session.device) - start

@@ -10,8 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ... import FusedSelfAttention, attention, quantize_fp8
-from ...cli.bench.candidates import SLA
+from ... import FusedSelfAttention, Sparsity, attention, quantize_fp8
 from ...cli.bench.measure import now
 from ..session import Session
 
@@ -20,10 +19,6 @@ MODULE_SHAPES = [(4, 4096, 16, 64), (1, 16384, 16, 128)]
 CPU_SHAPE, CALLS = (1, 256, 1, 64), 10
 
 Calls = dict[str, Callable[[], object]]
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
 
 
 def run(session: Session, args: argparse.Namespace) -> None:
@@ -60,7 +55,7 @@ def _module_calls(qkv: Tensor, causal: bool) -> Calls:
     ours = functools.partial(FusedSelfAttention.from_torch, theirs, causal=causal)
     modules = {precision: ours(precision=precision) for precision in ("16-bit", "int8", "fp8")}
     if not causal:
-        modules["sla"] = ours(precision="int8", sparsity=SLA)
+        modules["sla"] = ours(precision="int8", sparsity=Sparsity("sla", 0.1))
     calls: Calls = {"PyTorch": lambda: theirs(x, x, x, need_weights=False, attn_mask=mask, is_causal=causal)}
     return calls | {name: functools.partial(module.eval(), x) for name, module in modules.items()}
 

@@ -1,9 +1,12 @@
 """The real models' sizes, and the clip that `step` samples with each."""
 
 import math
+import statistics
 from typing import Any, NamedTuple
 
+from ...sampling.record import RunRecord
 from ..clips.jobs import CPU_GRID, GRID, Grid
+from ..session import Row
 
 STEPS = 5  # The first is not timed. At the node's defaults one of the others plans again.
 # Random weights give attention no structure, so a usual limit would make every head dense. None reaches this one.
@@ -39,3 +42,13 @@ MODELS = {
     "wan14b": ModelSize("WAN21_T2V", {"dim": 5120, "ffn_dim": 13824, "num_heads": 40}, 40, GRID, (512, 4096)),
     "h3": ModelSize("MiniMaxH3", H3, 50, (37, 15, 27), (128, 5120), audio_frames=207),  # five seconds at 864x480
 }
+
+
+def served(record: RunRecord | None, tokens: int, layers: int) -> Row:
+    """Raises unless the kernels took every self-attention call of the pass."""
+    assert record is not None
+    calls = [call for call in record.entries if call.tokens == tokens and call.precision]
+    if len(calls) != layers * STEPS:
+        raise RuntimeError(f"It served {len(calls)} of {layers * STEPS} self-attention calls. {' '.join(record.notes)}")
+    plans = sum(call.planned for call in calls if call.step) // layers
+    return {"plans": plans, "density": statistics.fmean(call.density or 1 for call in calls)}

@@ -19,10 +19,6 @@ LAPS, CALLS_PER_LAP = 100, 20  # A lap is long against the clock's own cost, and
 OVERRIDE = "optimized_attention_override"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
-
-
 def run(session: Session, args: argparse.Namespace) -> None:
     start_comfyui()
     import comfy.sample

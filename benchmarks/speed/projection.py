@@ -48,13 +48,14 @@ add_arguments = count.add_arguments
 
 
 def run(session: Session, args: argparse.Namespace) -> None:
-    if emulated := [name for name in args.only if name.startswith("fp8")]:
+    names = [candidate.name for candidate in args.only]
+    if emulated := [name for name in names if name.startswith("fp8")]:
         raise ValueError(f"{emulated[0]} cannot be projected: Hopper emulates a GeForce card's FP8 products.")
     session.cache.mkdir(parents=True, exist_ok=True)
     counted, profile = session.cache / "counted.jsonl", session.cache / "counters.csv"
     for path in (counted, profile):
         path.write_text("")
-    child = session.command("--geforce", "count", "--input", *args.input, "--only", *args.only, results=counted)
+    child = session.command("--geforce", "count", "--input", *args.input, "--only", *names, results=counted)
     with session.table("projected", NOTE) as table, table.guard():
         ncu = [*NCU.split(), "--metrics", ",".join(METRICS), "--log-file", str(profile)]
         subprocess.run([*ncu, *child], stdout=subprocess.DEVNULL)

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import statistics
 from typing import Any
 
 import comfy.model_management
@@ -19,7 +18,7 @@ from ...cli.bench.measure import now, require_finite
 from ...nodes import WinnowAttention
 from ...patches.install import last_record
 from ..session import Row
-from .model_sizes import FIXED_TENTH, STEPS, ModelSize
+from .model_sizes import FIXED_TENTH, STEPS, ModelSize, served
 from .overhead import OVERRIDE
 
 NODE_INPUTS: dict[str, dict[str, Any]] = {
@@ -62,14 +61,7 @@ class RandomModel:
             return figures
         patched = WinnowAttention.execute(self._patcher, **NODE_INPUTS[name])[0]
         self._sample(patched)  # This compiles the kernels, those of a later step's plan included.
-        figures, record = self._sample(patched), last_record(patched)
-        assert record is not None
-        calls = [call for call in record.entries if call.tokens == self._size.tokens and call.precision]
-        densities = [call.density for call in calls if call.density is not None]
-        if (served := len(calls if name == "winnow-dense" else densities)) != due:
-            raise RuntimeError(f"It served {served} of {due} self-attention calls. {' '.join(record.notes)}")
-        figures["plans"] = sum(call.planned for call in calls if call.step) // self._layers
-        return figures | {"density": statistics.fmean(densities or [1.0])}
+        return self._sample(patched) | served(last_record(patched), self._size.tokens, self._layers)
 
     def unload(self) -> None:
         comfy.model_management.unload_all_models()

@@ -15,13 +15,13 @@ KITCHEN_BLOCK = 64  # tokens
 
 
 def sdpa(options: CallOptions) -> Attend:
-    mask, causal, scale = options.mask, options.causal, options.scale
+    mask, scale = options.mask, options.scale
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if mask is not None and k.shape[1] != q.shape[1]:  # With a mask, SDPA's own GQA stores every logit.
             k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
         grouped = k.shape[1] != q.shape[1]
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped)
 
     return heads_first(attend)
 
@@ -30,7 +30,7 @@ def kitchen_sparse(options: CallOptions, *, reorder: bool = False, **settings: A
     """The kernel of ComfyUI's own sparse node. It can protect one run of blocks: here, a span at the front."""
     sol_attn = _load("comfy_kitchen", "sol_attn", KITCHEN_HINT)
     has_kernel = _load("comfy_kitchen", "sol_attn_is_available", KITCHEN_HINT)
-    if options.mask is not None or options.causal:  # Its key_bias does not reach the blocks that it pools.
+    if options.mask is not None:  # Its key_bias does not reach the blocks that it pools.
         raise Unavailable("it cannot apply this call's mask")
     blocks = math.ceil(dict(options.protected).get(0, 0) / KITCHEN_BLOCK)
     settings |= {"scale": options.scale, "sink_blocks": [0, blocks], "sink_q": [0, blocks]}
@@ -51,8 +51,6 @@ def kitchen_sparse(options: CallOptions, *, reorder: bool = False, **settings: A
 
 def kitchen_int8(options: CallOptions) -> Attend:
     int8_attention = _load("comfy_kitchen", "int8_attention", KITCHEN_HINT)
-    if options.causal:
-        raise Unavailable("it has no causal mode")
     return _gpu_only(heads_first(int8_attention, scale=options.scale, attn_mask=options.mask))
 
 
@@ -60,7 +58,7 @@ def sage(options: CallOptions) -> Attend:
     sageattn = _load("sageattention", "sageattn", "pip install sageattention==1.0.6")
     if options.mask is not None:  # It accepts any keyword, and would ignore a mask.
         raise Unavailable("it cannot apply this call's mask")
-    return _gpu_only(heads_first(sageattn, is_causal=options.causal, sm_scale=options.scale))
+    return _gpu_only(heads_first(sageattn, sm_scale=options.scale))
 
 
 def _load(module: str, function: str, hint: str) -> Callable[..., Any]:

@@ -12,7 +12,6 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v and the output ar
 @dataclass(frozen=True, eq=False)
 class CallOptions:
     mask: Tensor | None = None  # bool or q's dtype, with four axes that broadcast to (batch, heads, q_len, kv_len)
-    causal: bool = False
     scale: float | None = None
     protected: tuple[tuple[int, int], ...] = ()  # (start, stop) spans of tokens
     grid: tuple[int, int, int] | None = None  # frames, rows and columns of the tokens that are not protected

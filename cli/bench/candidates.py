@@ -1,77 +1,66 @@
 """What the bench measures. To add a candidate, add a line to the table at the end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ...kernels.library.api import Sparsity, attention
+from ...kernels.library.api import attention
 from ...kernels.spec.precision import MODES
-from ...kernels.spec.sparsity import PRESETS, Plan
+from ...sampling.api import SamplingRun
 from . import baselines
 from .call_options import Attend, CallOptions, Unavailable, heads_first
 
 PYTORCH = "sdpa"
 QUALITIES = ("draft", "balanced", "high")  # fastest first
-CALLS_PER_PLAN = 4
-SLA = Sparsity(method="sla", density=0.1, error_limit=0)
+CALLS_PER_PLAN = 4  # A preset is timed over the first calls of a run, of which one plans.
+USUAL_STEPS = 20
+SLA = {"method": "sla", "quality": "custom", "density": 0.1, "error_limit": 0.0}
 
 
 @dataclass(frozen=True)
 class Candidate:
     name: str  # for --only and the JSON
     title: str
-    start: Callable[[CallOptions], Attend]  # makes a function for one layer's calls, which may keep a plan
-    period: int = 1  # Its work repeats after this many calls, so it is timed over a multiple of them.
+    start: Callable[[CallOptions], Attend]  # makes a function for one layer's calls in one run
+    period: int = 1  # It is timed over runs of this many calls.
     ours: bool = False
     overwrites_k: bool = False
+    inputs: dict[str, Any] | None = None  # the node's, if this is one of its sparse methods
 
 
-class KeptPlan:
-    """Clustered attention that plans in its first call and in every fourth, so its time includes the planning."""
+class SparseRun:
+    """The node's sparse attention with these inputs. Called directly, it is one layer, and each call the next step."""
 
-    def __init__(self, sparsity: Sparsity, options: CallOptions) -> None:
-        self._sparsity, self._options, self._calls = for_call(sparsity, options), options, 0
-
-    def plan(self, q: Tensor, k: Tensor, v: Tensor) -> None:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        plan = self._sparsity.plan(q, k, v, mask=self._options.mask, scale=self._options.scale)
-        self.attend = _winnow(self._options.sparse_precision, plan, self._options)
+    def __init__(self, inputs: dict[str, Any], options: CallOptions, steps: int = USUAL_STEPS, layers: int = 1) -> None:
+        if inputs.get("method") == "window" and options.grid is None:
+            raise Unavailable("it needs a capture that knows the picture's grid")
+        self.run = SamplingRun(steps, layers, **inputs, precision=options.sparse_precision, min_tokens=0)
+        self._options, self._steps, self._latent = options, iter(range(steps)), torch.zeros(1, 1)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if self._calls % CALLS_PER_PLAN == 0:
-            self.plan(q, k, v)
-        self._calls += 1
-        return self.attend(q, k, v)
+        self.run.begin_forward(next(self._steps), self._latent)
+        return self.attend(q, k, v, layer=0)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
+        """A call that falls back to PyTorch raises, so that it is never measured under the kernels' name."""
+        given = {name: getattr(self._options, name) for name in ("protected", "grid", "mask", "scale")}
+        out = heads_first(self.run.attention, layer=layer, **given)(q, k, v)
+        if (call := self.run.record.entries[-1]).reason is not None:
+            raise Unavailable(call.detail or call.reason)
+        return out
 
 
-def preset(quality: str) -> Sparsity:
-    density, error_limit = PRESETS[quality]
-    return Sparsity(density=density, error_limit=error_limit)
+def sparse_candidate(name: str, title: str, period: int, **inputs: Any) -> Candidate:
+    return Candidate(name, f"Winnow {title}", partial(SparseRun, inputs), period, ours=True, inputs=inputs)
 
 
-def for_call(sparsity: Sparsity, options: CallOptions) -> Sparsity:
-    return replace(sparsity, protected=options.protected, grid=options.grid)
-
-
-def _winnow(precision: str, sparsity: Sparsity | Plan | None, options: CallOptions) -> Attend:
+def _dense(precision: str, options: CallOptions) -> Attend:
     # Without strict, a call that the kernels refuse would run in PyTorch and be timed under their name.
-    mask, causal, scale = options.mask, options.causal, options.scale
-    return heads_first(
-        attention, mask=mask, causal=causal, scale=scale, precision=precision, sparsity=sparsity, strict=True
-    )
-
-
-def _sparse(sparsity: Sparsity, options: CallOptions) -> Attend:
-    if sparsity.method == "window" and options.grid is None:
-        raise Unavailable("it needs a capture that knows the picture's grid")
-    return _winnow(options.sparse_precision, for_call(sparsity, options), options)
-
-
-def _ours(name: str, title: str, start: Callable[[CallOptions], Attend], period: int = 1) -> Candidate:
-    return Candidate(name, f"Winnow {title}", start, period, ours=True)
+    return heads_first(attention, mask=options.mask, scale=options.scale, precision=precision, strict=True)
 
 
 def _kitchen(name: str, title: str, **settings: Any) -> Candidate:
@@ -82,11 +71,11 @@ CANDIDATES = {
     candidate.name: candidate
     for candidate in (
         Candidate(PYTORCH, "PyTorch SDPA", baselines.sdpa),
-        *(_ours(name, f"dense {name}", partial(_winnow, name, None)) for name in MODES),
-        _ours("sla", "sla 10%", partial(_sparse, SLA)),
-        _ours("window", "window, balanced", partial(_sparse, replace(preset("balanced"), method="window"))),
-        *(_ours(name, name, partial(KeptPlan, preset(name)), CALLS_PER_PLAN) for name in QUALITIES),
-        _ours("balanced-replan", "balanced, planning every call", partial(_sparse, preset("balanced"))),
+        *(Candidate(name, f"Winnow dense {name}", partial(_dense, name), ours=True) for name in MODES),
+        sparse_candidate("sla", "sla 10%", 1, **SLA),
+        sparse_candidate("window", "window, balanced", 1, method="window"),
+        *(sparse_candidate(name, name, CALLS_PER_PLAN, quality=name) for name in QUALITIES),
+        sparse_candidate("balanced-replan", "balanced, planning every call", 1),
         _kitchen("spark-20", "ComfyUI's sparse node, Spark 20%", topk_ratio=0.2, reorder=True),
         _kitchen("core", "ComfyUI's sparse node, Sol", tau=1.3, token_aug=256),
         _kitchen("kitchen-top20", "comfy-kitchen top 20%", topk_ratio=0.2),

@@ -12,13 +12,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...kernels.library.exact import Exact, exact_rows
+from ...kernels.spec.call import Call
+from ...kernels.spec.constants import TINY
 from ..progress import say
 from .call_options import CallOptions, Unavailable
 from .candidates import Candidate
-from .reference import Reference, attention_reference
 
 # A short call is repeated within one timing, so that its launches overlap the GPU's work as they do in a model.
 TIMING_MILLISECONDS, MAX_REPEATS = 150, 100
+SAMPLED_QUERIES = 512  # of each head, on which errors are measured
 
 
 @dataclass
@@ -33,21 +36,14 @@ class Row:
     failure: str | None = None
 
 
-def measure(
-    candidates: Sequence[Candidate],
-    qkv: Sequence[Tensor],
-    options: CallOptions,
-    rounds: int,
-    reference: Reference | None = None,
-) -> list[Row]:
+def measure(candidates: Sequence[Candidate], qkv: Sequence[Tensor], options: CallOptions, rounds: int) -> list[Row]:
     """q, k and v are (batch, tokens, heads, head_dim), and are left unchanged."""
-    q, k, v = qkv
-    reference = reference or attention_reference(q, k, v, options)
+    (q, k, v), exact = qkv, exact_sample(qkv, options, SAMPLED_QUERIES)
     trials = [_Trial(candidate, q, k, v, options) for candidate in candidates]
     for trial in trials:
         say(f"Warming up {trial.candidate.title}")
         with trial.recording_failure():
-            trial.prepare(reference)
+            trial.prepare(exact)
     say("Timing")
     for index in range(rounds):
         # A GPU's clock drifts with its heat and power, so the order of the candidates alternates.
@@ -56,6 +52,13 @@ def measure(
                 with trial.recording_failure():
                     trial.time_once()
     return [trial.row for trial in trials]
+
+
+def exact_sample(qkv: Sequence[Tensor], options: CallOptions, count: int) -> Exact:
+    """Float32 attention for `count` random queries. As in the library, its heads come before its tokens."""
+    q, k, v = (x.transpose(1, 2) for x in qkv)
+    rows = torch.randperm(q.shape[2], generator=torch.Generator().manual_seed(0))[:count].to(q.device)
+    return exact_rows(Call(q, k, v, options.mask, scale=options.scale), rows, options.protected)
 
 
 def now(device: torch.device) -> float:
@@ -86,21 +89,23 @@ class _Trial:
     def __init__(self, candidate: Candidate, q: Tensor, k: Tensor, v: Tensor, options: CallOptions) -> None:
         self.candidate, self.row = candidate, Row(candidate.name)
         self._q, self._k, self._v, self._options = q, k, v, options
-        self._calls = candidate.period  # in one timing
+        self._runs = 1  # in one timing
         self._timings: list[float] = []
 
-    def prepare(self, reference: Reference) -> None:
+    def prepare(self, exact: Exact) -> None:
         if self.candidate.overwrites_k:
             self._k = self._k.clone()
-        self._call_once()  # The first call compiles.
+        self._time_runs()  # The first run compiles.
         out, self.row.extra_memory = self._call_once()
         require_finite(out)
-        self.row.error, self.row.detail_error = reference.error_of(out), reference.detail_error_of(out)
+        out = out.transpose(1, 2)
+        self.row.error = float((out[:, :, exact.rows] - exact.out).norm() / exact.out.norm().clamp_min(TINY))
+        self.row.detail_error = float(exact.error_of(out).mean())
         del out
-        self._calls *= min(MAX_REPEATS, math.ceil(TIMING_MILLISECONDS / self._time_calls()))
+        self._runs = min(MAX_REPEATS, math.ceil(TIMING_MILLISECONDS / self._time_runs()))
 
     def time_once(self) -> None:
-        self._timings.append(self._time_calls() / self._calls)
+        self._timings.append(self._time_runs() / (self._runs * self.candidate.period))
         self.row.milliseconds = statistics.median(self._timings)
 
     @contextmanager
@@ -115,10 +120,12 @@ class _Trial:
                 message = f"{self.row.name} crashed the GPU ({self.row.failure}). Leave it out, with --only."
                 raise ValueError(message) from crash
 
-    def _time_calls(self) -> float:
-        attend, start = self.candidate.start(self._options), now(self._q.device)
-        for _ in range(self._calls):
-            attend(self._q, self._k, self._v)
+    def _time_runs(self) -> float:
+        runs, start = [self.candidate.start(self._options) for _ in range(self._runs)], now(self._q.device)
+        while runs:
+            attend = runs.pop()  # This also frees the previous run's plan.
+            for _ in range(self.candidate.period):
+                attend(self._q, self._k, self._v)
         return 1000 * (now(self._q.device) - start)
 
     def _call_once(self) -> tuple[Tensor, float | None]:

@@ -10,10 +10,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from winnow_attention.cli.bench import baselines, candidates, measure
+from winnow_attention.cli.bench import baselines, measure
 from winnow_attention.cli.bench.candidates import CANDIDATES
 from winnow_attention.cli.main import main
+from winnow_attention.kernels.device.ladder import mode_for
 from winnow_attention.patches.capture_file import Capture, write_capture
+from winnow_attention.sampling.dispatch import Dispatcher, Outcome
 
 TOKENS, TEXT, GRID = 200, 40, (2, 8, 10)
 VISIBLE = (torch.arange(TOKENS) % 3 > 0)[None, None, None]
@@ -25,7 +27,6 @@ RIVALS = {*SPARSE_RIVALS, "kitchen-int8", "sage"}
 def brief(monkeypatch, tmp_path):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(measure, "MAX_REPEATS", 1)
-    monkeypatch.setattr(candidates, "CALLS_PER_PLAN", 1)
     monkeypatch.chdir(tmp_path)
 
 
@@ -71,23 +72,23 @@ def test_sparse_rows_get_the_spans_grid_and_precision_that_the_node_would_give(
 ):
     seen = set()
 
-    def watch(q, k, v, *, sparsity, precision, strict, **options):
-        request = getattr(sparsity, "sparsity", sparsity)
-        seen.add((request.method, request.protected, request.grid, precision, strict))
-        return q
+    def watch(dispatcher, call, site, decision):
+        seen.add((decision.sparsity.method, decision.sparsity.protected, decision.sparsity.grid, decision.precision))
+        return call.q, Outcome()
 
-    monkeypatch.setattr(candidates, "attention", watch)
+    monkeypatch.setattr(Dispatcher, "attend", watch)
     spans = [(0, 30, "text"), (190, 200, "reference")]
     bench(save(spans=spans, grid=GRID, may_quantize=may_quantize), "--only=sla,window,high,balanced-replan")
-    assert seen == {(method, ((0, 30), (190, 200)), GRID, precision, True) for method in ("sla", "window", "clustered")}
+    due = mode_for(precision, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    assert seen == {(method, ((0, 30), (190, 200)), GRID, due) for method in ("sla", "window", "clustered")}
 
 
 def test_what_the_kernels_cannot_take_has_a_reason_and_pytorch_is_still_measured(bench):
     bias = torch.randn(1, 2, TOKENS, 77, generator=torch.Generator().manual_seed(1))
     bias[..., ::5] = -math.inf
-    (table,), text = bench(save(kv_len=77, mask=bias), "--only=int8,window")
+    (table,), text = bench(save(kv_len=77, mask=bias), "--only=int8,sla,window")
     assert table["rows"]["sdpa"]["error"] < 0.002
-    assert "a row for each query" in table["rows"]["int8"]["failure"]
+    assert all("a row for each query" in table["rows"][name]["failure"] for name in ("int8", "sla"))
     assert "grid" in table["rows"]["window"]["failure"]
     assert "77 keys" in text
 

@@ -1,5 +1,6 @@
 """The bench's instruments, tried on candidates whose error, memory and faults are known."""
 
+import itertools
 import math
 
 import pytest
@@ -92,24 +93,33 @@ def test_a_rival_that_overwrites_k_gets_its_own():
     assert torch.equal(k, qkv()[1])
 
 
-def test_candidates_take_turns_and_are_timed_over_whole_periods():
+def test_candidates_take_turns_and_are_timed_over_whole_periods(monkeypatch):
     runs = []
 
     def counting(name, period):
         def start(options):
-            runs.append([name, 0])
+            runs.append(run := [name, 0])
 
             def attend(q, k, v):
-                runs[-1][1] += 1
+                run[1] += 1
                 return v
 
             return attend
 
         return Candidate(name, name, start, period)
 
+    monkeypatch.setattr("winnow_attention.cli.bench.measure.MAX_REPEATS", 2)
     measure_calls([counting("a", 1), counting("b", 7)], qkv(), rounds=3)
-    assert "".join(name for name, _ in runs[-6:]) == "abbaab"
-    assert {calls % 7 for name, calls in runs[-6:] if name == "b"} == {0}
+    assert [name for name, _ in itertools.groupby(name for name, _ in runs)][-4:] == list("abab")  # ab, ba, ab
+    assert {calls for name, calls in runs if name == "b"} == {1, 7}  # a single call gives the error
+
+
+def test_a_preset_is_timed_over_a_run_in_which_the_first_of_four_calls_plans():
+    preset = CANDIDATES["balanced"]
+    attend, tensors = preset.start(CallOptions()), [x.bfloat16() for x in qkv()]
+    for _ in range(preset.period):
+        attend(*tensors)
+    assert [call.planned for call in attend.run.record.entries] == [True, False, False, False]
 
 
 def test_a_small_gpu_gets_fewer_heads_and_is_told():

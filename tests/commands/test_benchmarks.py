@@ -10,12 +10,10 @@ import pytest
 import torch
 from processes import without_interpreter
 
-from winnow_attention import Sparsity
 from winnow_attention.benchmarks import targets
-from winnow_attention.benchmarks.clips import heads, jobs
+from winnow_attention.benchmarks.clips import jobs, scoring
 from winnow_attention.benchmarks.clips.jobs import Job, Sampler
-from winnow_attention.benchmarks.clips.planning import Planning
-from winnow_attention.benchmarks.clips.scoring import Scorer, SparseCall
+from winnow_attention.benchmarks.names import candidate_named
 from winnow_attention.benchmarks.session import Session, read_rows
 from winnow_attention.benchmarks.speed import projection
 from winnow_attention.cli.find_comfyui import PACK
@@ -47,54 +45,24 @@ def test_a_cached_tensor_is_made_once_and_a_failure_is_not_cached(session):
 
 
 def test_the_sampler_makes_the_demos_clip(session):
-    clips = Sampler(session, Job("toy", 2, grid=(2, 3, 4)), [3, 5]).clips(lambda step: toy.sdpa)
-    assert torch.equal(clips, toy.sample_batch(toy.load_toy("cpu"), (2, 3, 4), [3, 5], 2))
+    clips = Sampler(session, Job("toy", 2, grid=(2, 3, 4)), [3]).clips(jobs.dense)
+    assert torch.equal(clips[0], toy.sample(toy.load_toy("cpu"), (2, 3, 4), 3, 2))
 
 
 def test_a_seeds_guided_clip_is_the_same_alone_and_in_a_batch(session):
     job = Job("photo", 1, guidance=3.0, grid=(2, 3, 4))
-    both, alone = (Sampler(session, job, seeds).clips(lambda step: toy.sdpa) for seeds in ([0, 1], [1]))
+    both, alone = (Sampler(session, job, seeds).clips(jobs.dense) for seeds in ([0, 1], [1]))
     assert torch.allclose(both[1], alone[0], atol=1e-3)
     assert not torch.allclose(both[0], alone[0], atol=0.1)
 
 
-def test_one_plan_serves_both_conditions_until_the_step_that_renews_it(session):
-    scorer, plans = Scorer(session, Job("photo", 3, guidance=3.0), [0]), []
-    sparsity = Sparsity(density=1.0, protected=((0, 77),), grid=scorer.job.grid)
-    row = scorer.sparse(sparsity, Planning((0,), (2,)), lambda call: call.layer == 5 and plans.append(call.plan))
-    assert [plans.index(plan) for plan in plans] == [0, 0, 0, 0, 4, 4]
-    assert 35 < row["psnr"] < math.inf
-    assert row["density"] == 1
-
-
-@pytest.mark.parametrize(
-    ("job", "rule", "due"),
-    [
-        (Job("toy", 12), "every 4", Planning((0,), (4, 8))),
-        (Job("toy", 4, second_pass=2), "at 1, then every 4", Planning((0, 2), (1, 3))),
-        (Job("toy", 9, skipped=(2, 3, 4)), "every 4", Planning((0,), (7,))),
-        (Job("toy", 9, skipped=(2, 3, 4)), "every 4 sampler steps", Planning((0,), (5,))),
-    ],
-)
-def test_a_rule_plans_only_at_steps_that_run_and_from_nothing_in_a_new_pass(job, rule, due):
-    assert Planning.of(job, rule) == due
-
-
-def test_the_given_order_cubes_and_any_other_order_are_told_apart():
-    given = torch.arange(64)
-    cubes = given.view(2, 2, 2, 2, 2, 2).permute(0, 2, 4, 1, 3, 5).flatten()
-    orders = torch.stack([given, cubes, torch.randperm(64, generator=torch.Generator().manual_seed(0))])
-    kinds = heads.kind_of_order(orders[None], Job("toy", 1, grid=(4, 4, 4)))
-    assert [heads.KINDS[kind] for kind in kinds[0]] == ["given", "cubes", "clustered"]
-
-
-def test_the_true_error_counts_what_varies_in_the_rows_that_are_not_protected():
-    q, k, v = torch.randn(3, 1, 2, 90, 16, generator=torch.Generator().manual_seed(0))
-    v += 50
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v).lerp(v[:, :, 20:].mean(2, keepdim=True), 0.25)
-    out[:, :, :20] = 0
-    errors = heads.true_error(SparseCall(0, 0, (q, k, v), out, None, None), protected=20)
-    assert errors.tolist() == [pytest.approx([0.25, 0.25], rel=1e-3)]
+def test_a_clip_is_sampled_through_the_nodes_core_where_conditions_share_a_plan(session, monkeypatch):
+    records = []
+    monkeypatch.setattr(scoring, "audit_of", lambda record: records.append(record) or {})
+    scorer = scoring.Scorer(session, Job("photo", 3, guidance=3.0, forwards=2), [0])
+    assert 35 < scorer.score(candidate_named("1:0"))["psnr"] < math.inf
+    assert [int(call.planned) for call in records[0].entries if call.layer == 5] == [1, 0, 0, 0, 1, 0]
+    assert {(call.density, call.protected) for call in records[0].entries} == {(1, ((0, 77),))}
 
 
 def test_counters_are_projected_at_each_instructions_rate_and_split_at_the_marks():
@@ -119,9 +87,7 @@ def test_each_target_is_judged_on_its_own_rows_and_never_on_missing_or_failed_on
     def rows(table, figure, figures, geforce=False, **labels):
         return [{"table": table, "geforce": geforce, "name": name, figure: x, **labels} for name, x in figures.items()]
 
-    found = rows(
-        "projected", "4090", {"balanced-kept": 8, "first-plan": 4, "kitchen-top20": 10, "sla": 1}, input="long"
-    )
+    found = rows("projected", "4090", {"balanced": 6, "kitchen-top20": 10, "sla": 1}, input="long")
     found += rows("calls", "ms", {"balanced": 7, "kitchen-top20": 10, "sdpa": 12, "fp8": 1, "int8": 10}, input="long")
     found += rows("calls", "ms", {"balanced": 1}, geforce=True, input="long")
     found += rows("calls", "failure", {"fp8": "crashed"}, input="long")
@@ -131,26 +97,29 @@ def test_each_target_is_judged_on_its_own_rows_and_never_on_missing_or_failed_on
     assert [row for row in judged if row[2] != "NOT MEASURED"] == [
         ("Q1", 6, "met"),
         ("Q1", 0.5, "MISSED"),
-        ("G1", 0.9, "met"),
+        ("G1", 0.6, "met"),
         ("S1", 0.7, "MISSED"),
         ("N2", 1.2, "met"),
     ]
 
 
 def test_targets_that_share_a_measurement_share_one_process():
-    commands = targets.commands_for(target for target in targets.TARGETS if target.code[0] in "GSM")
-    assert [command[0] for command in commands] == ["project", "calls"]
-    assert commands[1][-3:] == ["--input", "long", "ltx"]
+    stages = targets.stages(target for target in targets.TARGETS if target.code in ("G1", "G4", "S2", "S3"))
+    assert stages[-2:] == [
+        ["project --input long --only balanced kitchen-top20 draft"],
+        ["calls --input ltx --only balanced kitchen-top20"],
+    ]
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "command",
     [
-        "clips --study quality planning orders lengths audit --jobs toy --only balanced --steps 2+2 --seeds 0",
-        "clips --study start-frame --seeds 0",
-        "--geforce calls --input ltx tenfold --only sdpa balanced balanced-kept renewed-plan --rounds 1",
-        "count --only sdpa balanced first-plan",
+        "clips --study quality lengths audit --jobs toy --only 0.3:0.2 --seeds 0",
+        "clips --study start-frame batching --seeds 0",
+        "--geforce calls --input ltx tenfold --only sdpa balanced 0.3:0 --rounds 1",
+        "count --only sdpa balanced",
+        "errors --only sdpa balanced",
         "step --models wan1.3b h3 --layers 1 --only unpatched winnow winnow-sla",
         "diffusers",
         "overhead",
