@@ -84,6 +84,13 @@ class ComfyCall(AttentionCall):
         return self.mask[:, None] if self.mask is not None and self.mask.ndim == 3 else self.mask
 
 
+def put_override(options: dict[str, Any], override: Override | None) -> None:
+    """Without an override the slot must be absent: ComfyUI calls whatever is in it."""
+    options[SLOT] = override
+    if override is None:
+        del options[SLOT]
+
+
 def pass_through(
     previous: Override | None, backend: AttentionFn, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Tensor:

@@ -16,11 +16,13 @@ from ..sampling.layers import Layers
 from ..sampling.record import RunRecord
 from ..sampling.settings import Settings
 from .call import SLOT
+from .own_attention import named_attentions
 from .patch_names import function_of, name_of, names_used
 
 COMFYUI_SPARSE_KEY = "block_sparse_attention"
 _SELF_ATTENTION = re.compile(r"(self_|img_)?(attn1?|attention)")  # the names of that module in a block
 _OWN_KERNEL = re.compile("sage_?att|flash_attn|scaled_dot_product_attention", re.IGNORECASE)
+_SPARSE_KERNEL = re.compile(r"_(sol|sla|vsa|sparse)(_|$)")  # as in ComfyUI's attention_comfy_kitchen_sol
 _STOCK_MODULES = ("comfy.", "torch.", f"{__package__}.")
 
 logger = logging.getLogger("winnow")
@@ -32,17 +34,26 @@ def resolve_conflicts(settings: Settings, patcher: ModelPatcher) -> tuple[Settin
     if settings.overrules_sparsity:
         notes.append("Of two Winnow Attention nodes the later one decides sparsity: the earlier one's was not used.")
     # ComfyUI's own sparse node puts itself above ours at every step, and passes on only the dense calls.
-    if settings.sparsity is not None and patcher.get_callbacks(CallbacksMP.ON_PREPARE_STATE, COMFYUI_SPARSE_KEY):
+    has_sparse_node = bool(patcher.get_callbacks(CallbacksMP.ON_PREPARE_STATE, COMFYUI_SPARSE_KEY))
+    if settings.precisions and (why := _own_sparse_method(patcher, has_sparse_node)):
+        settings = replace(settings, sparsity=None, precisions=("16-bit",), for_speed=False)
+    elif settings.sparsity is not None and has_sparse_node:
+        why = "Model Sparse Attention is on this model too, so Winnow made nothing sparse. Keep only one of the two."
         settings = replace(settings, sparsity=None, for_speed=False)
-        notes.append("Model Sparse Attention is on this model too, so Winnow made nothing sparse. Bypass that node.")
-        logger.warning("%s", notes[-1])
-    modules = patcher.model.diffusion_model.modules()
-    if any(type(module).__name__ == "ComfyAttention" and getattr(module, "function", None) for module in modules):
-        notes.append(
-            "This checkpoint chooses its own attention, which ComfyUI drops under any attention node: calls that were "
-            "passed through ran on the usual backend."
-        )
-    return settings, notes
+    else:
+        return settings, notes
+    logger.warning("%s", why)
+    return settings, [*notes, why]
+
+
+def _own_sparse_method(patcher: ModelPatcher, has_sparse_node: bool) -> str | None:
+    """What to say of a checkpoint that was made for another sparse method, and would lose by Winnow's."""
+    if any(getattr(module, "to_gate_compress", None) is not None for module in patcher.model.modules()):
+        fix = "Keep Model Sparse Attention" if has_sparse_node else "Add ComfyUI's Model Sparse Attention"
+        return f"This checkpoint was trained for vsa, like FastH3, so Winnow stepped aside. {fix}, with the method vsa."
+    if any(_SPARSE_KERNEL.search(function_of(choice).__name__) for choice in named_attentions(patcher)):
+        return "This checkpoint or its LoRA names a sparse attention of its own, so Winnow stepped aside."
+    return None
 
 
 class Takeover:

@@ -5,8 +5,10 @@ when a pass starts, on that pass's own copy of the options; no state outlives th
 list of files that count against a capture's limit.
 """
 
+import contextlib
 import functools
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import comfy.ldm.modules.attention
@@ -19,7 +21,7 @@ from ..sampling.errors import log_and_ignore
 from ..sampling.record import RunRecord
 from ..sampling.schedule import Schedule
 from ..sampling.settings import Settings
-from .call import SLOT, AttentionFn, Override, pass_through
+from .call import SLOT, AttentionFn, Override, pass_through, put_override
 from .capture.request import CaptureRequest
 from .compile import (
     COMPILE_KEY,
@@ -31,12 +33,13 @@ from .compile import (
 )
 from .conflicts import resolve_conflicts
 from .memory import reserving_memory
+from .own_attention import named_attentions
 from .patch_names import name_of
 from .reporting.sampler import SamplerWatch
 from .run import ComfyRun
+from .second_model import KEY, RUNNING_KEY, Pass, SecondModel, for_own_model
 
-KEY = "winnow"
-RUNNING_KEY = "winnow_running"  # in the options of a pass
+SAMPLED_KEY = "winnow_sampled"  # in a sampler's model options, once it has made a pass
 
 logger = logging.getLogger("winnow")
 
@@ -46,7 +49,9 @@ def patch_model(model: ModelPatcher, settings: Settings) -> ModelPatcher:
     for earlier in clone.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY):
         settings = settings.after(earlier.settings)
     clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
-    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, SamplingWrapper(settings))
+    wrapper = SamplingWrapper(settings)
+    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, wrapper)
+    SecondModel(wrapper).listen_to(clone)
     options = clone.model_options.setdefault("transformer_options", {})
     options[SLOT] = PassthroughOverride(without_passthrough(options.get(SLOT)))
     return clone
@@ -85,7 +90,26 @@ class SamplingWrapper:
     ) -> Tensor:
         guider = executor.class_obj
         patcher, original = guider.model_patcher, guider.model_options
-        options = copy_nested_dicts(original.get("transformer_options", {}))
+        shape = (kwargs.get("latent_shapes") or [noise.shape])[0]
+        with (
+            self.running(patcher, original, sigmas) as (settings, options),
+            reserving_memory(patcher.model, settings, shape),
+        ):
+            guider.model_options = original | {"transformer_options": options}
+            try:
+                return executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
+            finally:
+                guider.model_options = original
+
+    @contextlib.contextmanager
+    def running(
+        self, patcher: ModelPatcher, model_options: dict[str, Any], sigmas: Tensor, joined: Pass | None = None
+    ) -> Iterator[tuple[Settings, dict[str, Any]]]:
+        """Gives the settings and the transformer options of a run. One that has `joined` a pass is reported with it.
+
+        `model_options` are the sampler's own copy, which lasts for one execution of its node.
+        """
+        options = copy_nested_dicts(model_options.get("transformer_options", {}))
         previous = without_passthrough(options.get(SLOT))
         settings, notes = resolve_conflicts(self.settings, patcher)
         # model_sampling is read now, and not when the node ran, because a shift node may come after ours.
@@ -93,28 +117,37 @@ class SamplingWrapper:
         run = ComfyRun(settings, schedule, patcher.model.diffusion_model, previous)
         run.record.notes += notes
         run.takeover.before_sampling(patcher.object_patches)
-        _install(run, options, original, previous)
+        options[RUNNING_KEY] = this_pass = joined or Pass()
+        this_pass.runs[self] = run
+        _install(run, patcher, options, model_options, previous)
         watch = SamplerWatch(patcher, options)
-        guider.model_options = original | {"transformer_options": options}
         try:
-            with reserving_memory(patcher.model, settings, (kwargs.get("latent_shapes") or [noise.shape])[0]):
-                return executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
+            yield settings, options
         except BaseException:
             run.record.stopped = True
             raise
         finally:
-            guider.model_options = original
-            self.last_record = record = run.finish()
-            with log_and_ignore("report a pass"):
-                watch.report(record, run.captures)
+            record = run.finish()
+            # A forecasting node samples again from the outputs that it has stored, which is no pass of the model.
+            if record.entries or record.stopped or not model_options.get(SAMPLED_KEY):
+                self.last_record, model_options[SAMPLED_KEY] = record, True
+                if joined is None:
+                    with log_and_ignore("report a pass"):
+                        watch.report(*this_pass.close())
 
 
-def _install(run: ComfyRun, options: dict[str, Any], model_options: dict[str, Any], previous: Override | None) -> None:
-    options[RUNNING_KEY] = True
-    breaks_graphs = must_break_graphs(model_options, previous)
+def _install(
+    run: ComfyRun,
+    patcher: ModelPatcher,
+    options: dict[str, Any],
+    model_options: dict[str, Any],
+    previous: Override | None,
+) -> None:
+    rival = previous or next(iter(named_attentions(patcher)), None)
+    breaks_graphs = must_break_graphs(model_options, rival)
     if breaks_graphs and forbids_breaks(model_options):
-        options[SLOT] = previous or _no_override
-        run.record.winner = "cudagraphs" if previous is None else name_of(previous)
+        put_override(options, previous)
+        run.record.winner = "cudagraphs" if rival is None else name_of(rival)
         run.record.note(f"Winnow did not run: beside {run.record.winner} it needs fullgraph turned off when compiling.")
         return
     options[SLOT] = run.override = override_for(run.attention, breaks_graphs)
@@ -122,13 +155,9 @@ def _install(run: ComfyRun, options: dict[str, Any], model_options: dict[str, An
     backend = comfy.ldm.modules.attention.optimized_attention
     if run.record.family is not None and hasattr(backend, "container_function"):
         options[SLOT].container_function = container_function_for(options[SLOT], run.attend_containers, backend)
-    add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, run.apply_model, options)
+    add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, for_own_model(run, patcher, previous), options)
     if COMPILE_KEY in model_options and run.record.family is not None:
         add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, functools.partial(with_own_graphs, breaks_graphs), options)
-
-
-def _no_override(backend: AttentionFn, *args: Any, **kwargs: Any) -> Tensor:
-    return backend(*args, **kwargs)
 
 
 class PassthroughOverride:

@@ -29,6 +29,7 @@ from .families import CallResolver, family_of, layers_of, resolver_for
 from .families.context_windows import clip_frames, window_of
 from .families.layout import ForwardInputs
 from .history import Captures
+from .own_attention import choosing_modules, following_choices, own_attention
 from .patch_names import name_of
 from .timing import Timing, start_stopwatch
 
@@ -51,6 +52,8 @@ class ComfyRun:
         self._model, self._previous, self._family = model, previous, family_of(model)
         # Found now, as some block caches swap the model's list of blocks during each forward.
         self._block_of = functools.cache(lambda module: RunningBlock(layers_of(module)))
+        # Without Winnow too, another node's override would take the place of the checkpoint's own attention.
+        self._choosing_in = functools.cache(lambda module: choosing_modules(module) if previous is None else [])
         blocks = self._block_of(uncompiled(model)).layers
         layers, self.takeover = len(blocks), Takeover(blocks)
         self.override: Override | None = None  # Winnow's override, as it was put in the options
@@ -85,13 +88,14 @@ class ComfyRun:
         block = self._block_of(model)
         marks = marking_patches(options) if self._run.settings.sparsity or self._recorders else {}
         marked = options | {FORWARD_KEY: ComfyForward(forward, resolve, block)} | marks
-        with block.following(), active_override(self.attention, marked):
+        with block.following(), following_choices(self._choosing_in(model)), active_override(self.attention, marked):
             out = executor(x, t, c_concat, c_crossattn, control, marked, **kwargs)
         self.takeover.after_forward(model, options, self.override)
         return out
 
     def attention(self, backend: AttentionFn, *args: Any, **kwargs: Any) -> Tensor:
         """ComfyUI's attention override. A call that is passed through must cost only microseconds."""
+        backend = own_attention() or backend
         out, (args, kwargs), watch = self._offer(backend, args, kwargs)
         if out is None:
             out = pass_through(self._previous, backend, args, kwargs)
@@ -105,14 +109,17 @@ class ComfyRun:
         `backend` is the user's, still inside ComfyUI's wrapper, which hands it containers or tensors as it needs.
         """
         containers, rest = args[:3], args[3:]
-        out, (args, kwargs), watch = self._offer(backend.__wrapped__, (*(x.peek() for x in containers), *rest), kwargs)
+        own = own_attention()
+        out, (args, kwargs), watch = self._offer(
+            own or backend.__wrapped__, (*(x.peek() for x in containers), *rest), kwargs
+        )
         args = args[3:]  # no reference to q, k or v may stay here
         if out is not None:
             for container in containers:
                 container.take()
             return out
         if self._previous is None:
-            out = backend(*containers, *args, **kwargs)
+            out = (own or backend)(*containers, *args, **kwargs)
         elif hasattr(self._previous, "container_function"):
             out = self._previous.container_function(*containers, *args, **kwargs)
         else:
