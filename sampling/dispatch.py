@@ -69,8 +69,8 @@ class Dispatcher:
             return self._refuse(kind, Reason.UNSUPPORTED, unsupported)
         recovery = self._retrying if self._hooks.survives_out_of_memory() else self._not_retrying
         try:
-            call, planned = self._with_plan(call, site, recovery)
             call, first_use_note = first_use.checked(call, recovery, self._hooks.lasting_allocations)
+            call, planned = self._with_plan(call, site, recovery)
             result = recovery.run_with_retry(attend.run, call)
         except Cancelled:
             return None, Outcome(Reason.CANCELLED)

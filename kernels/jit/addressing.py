@@ -15,6 +15,11 @@ def storage_type(dtype: torch.dtype, beside: Tensor) -> torch.dtype:
     return INTERPRETER_TYPES.get(dtype, dtype) if beside.is_cpu else dtype
 
 
+def scratch(beside: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An empty tensor on the same device."""
+    return beside.new_empty(shape, dtype=storage_type(dtype, beside))
+
+
 def readable(x: Tensor) -> Tensor:
     """A caller's tensor as a kernel's argument. On a GPU it is x itself."""
     return x.to(INTERPRETER_TYPES[FP8]) if x.is_cpu and x.dtype == FP8 else x

@@ -12,14 +12,13 @@ from torch import Tensor
 from ..device.ladder import hardware_of
 from ..spec.kernel_config import KernelConfig
 from ..spec.operands import AttendAux, Operands, TailTerms, cdiv
-from .addressing import head_start, is_finite, load_channels, strides_of
+from .addressing import head_start, is_finite, load_channels, scratch, strides_of
 from .first_order import add_first_order
 from .key_loops import any_tiles, pv_loop, whole_tiles, with_first_shift
 from .kv import KVSource, formats, kv_arguments_for_tma, kv_offsets
 from .launch import Launch, launch_on_ladder
 from .products import held_in_registers
 from .queries import as_operand, load_queries, q_arguments, through_memory, tokens_at
-from .replay import scratch
 from .softmax import VANISHED, Softmax, empty_state, kept_if, log_sum, no_overflow, normalized
 
 LN_2 = tl.constexpr(0.6931471805599453)

@@ -14,6 +14,7 @@ from .addressing import (
     is_finite,
     load_channels,
     load_rows,
+    scratch,
     storage_type,
     store_channels,
     strides_of,
@@ -21,7 +22,6 @@ from .addressing import (
 from .launch import launch
 from .products import rounded
 from .quantize import magnitude_bits, rotated
-from .replay import scratch
 
 FEW = tl.constexpr(8)
 SMALLEST, NONE, INFINITY_BITS = tl.constexpr(TINY), tl.constexpr(NO_TOKEN), tl.constexpr(0x7F800000)

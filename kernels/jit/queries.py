@@ -7,11 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..spec.operands import Queries, cdiv, padded_width
-from .addressing import finite, head_start, load_channels, load_rows, readable, store_channels, strides_of
+from .addressing import finite, head_start, load_channels, load_rows, readable, scratch, store_channels, strides_of
 from .launch import launch
 from .products import rounded
 from .quantize import rotated, row_amax
-from .replay import scratch
 
 
 class QSource(NamedTuple):

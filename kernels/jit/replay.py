@@ -1,42 +1,50 @@
-"""Launches a piece of work from a cached description of it, in place of the Python that would describe it again.
+"""Repeats a function's kernel launches from a recording, without the Python that worked out their arguments.
 
-A sparse call is some twenty launches. Working out their arguments, and Triton's binding of them, takes longer than a
-short clip's kernels do. But from one call to the next, only the addresses change.
+A sparse call is some twenty launches, and that Python takes longer than a short clip's kernels do. From one call to
+the next, only the addresses change.
+
+A replay cannot differ from the function. Its key holds every argument, and the function can see nothing else. A
+recording that meets any PyTorch operation other than an allocation or a view is never replayed.
 """
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import logging
+import traceback
+from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import triton
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..device.ladder import hardware_of
 from ..spec.operands import cdiv
 
-MOST_DESCRIPTIONS = 256
+MOST_RECORDINGS = 256
 SMALL, ALIGNMENT = 32 * 2**20, 256  # bytes
-UNSEEN: Any = object()
 T = TypeVar("T")
+logger = logging.getLogger("winnow")
 
 
-class Slot(NamedTuple):
-    """Stands for a tensor."""
+class Address(NamedTuple):
+    """Stands for a tensor in a recorded launch."""
 
-    place: int  # among the work's inputs, then its scratch
+    buffer: int  # an index into the function's tensor arguments, followed by what it allocated
+    offset: int  # in bytes
 
 
 class Descriptor(NamedTuple):
-    """Stands for a TMA descriptor."""
+    """Stands for a TMA descriptor, which needs a tensor and not an address."""
 
     without_base: TensorDescriptor
-    base: Slot
+    buffer: int
 
     def bound(self, tensors: dict[int, Tensor], addresses: list[int]) -> TensorDescriptor:
         descriptor = copy.copy(self.without_base)
-        descriptor.base = tensors[self.base.place]
+        descriptor.base = tensors[self.buffer]
         return descriptor
 
 
@@ -45,108 +53,149 @@ class Arguments:
 
     def __init__(self, values: Iterable[Any]) -> None:
         self._values = list(values)
-        self._slots = [(at, x.place) for at, x in enumerate(self._values) if isinstance(x, Slot)]
+        self._tensors = [(at, *x) for at, x in enumerate(self._values) if isinstance(x, Address)]
         self._nested = [(at, x) for at, x in enumerate(self._values) if isinstance(x, Descriptor | Arguments)]
 
     def bound(self, tensors: dict[int, Tensor], addresses: list[int]) -> tuple:
         values = self._values.copy()
-        for at, place in self._slots:
-            values[at] = addresses[place]  # Triton would ask the driver about a tensor, but takes an int as it is
+        for at, buffer, offset in self._tensors:
+            values[at] = addresses[buffer] + offset  # Triton would ask the driver about a tensor, but not about an int
         for at, nested in self._nested:
             values[at] = nested.bound(tensors, addresses)
         return tuple(values)
 
 
-class Description(NamedTuple):
-    scratch: dict[int, tuple[torch.Size, torch.dtype]]  # by place
-    offsets: list[int | None]  # of the other scratch tensors, which are small, and share one allocation
+class Recording(NamedTuple):
+    own: dict[int, tuple[torch.Size, torch.dtype]]  # the buffers that get an allocation each
+    offsets: list[int | None]  # of the others, which are small, in the one allocation that they share
     shared_bytes: int
     launches: list[tuple[Callable[..., None], Arguments]]  # a compiled kernel on its grid, and all its arguments
     result: Any
 
 
-class Recorder:
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self.tensors, self.launches, self.descriptor_bases, self.complete = list(inputs), [], [], True
+class Recorder(TorchDispatchMode):
+    def __init__(self, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.buffers, self.inputs, self.launches, self.tma_buffers = list(inputs), len(inputs), [], set()
+        self.obstacle: str | None = None  # what a replay would get wrong
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        if operation is torch.ops.aten.new_empty.default:
+            self.buffers.append(result)
+        elif not (operation.is_view and isinstance(result, Tensor) and _share_memory(result, args[0])):
+            self.obstacle = f"PyTorch runs {operation}"
+        return result
 
     def add_launch(self, compiled: Any, programs: int, arguments: tuple) -> None:
-        self.complete &= bool(getattr(compiled, "function", None))  # the interpreter compiles nothing
-        if self.complete:
-            self.launches.append((compiled[(programs, 1, 1)], Arguments(map(self.described, arguments))))
+        if getattr(compiled, "function", None):
+            self.launches.append((compiled[(programs, 1, 1)], Arguments(map(self._recorded, arguments))))
+        else:
+            self.obstacle = "the kernels are interpreted"
 
-    def described(self, value: Any) -> Any:
+    def finish(self, result: Any) -> Recording | str:
+        if _holds_tensors(result):
+            self.obstacle = "it returns a tensor"
+        own, offsets, shared_bytes = {}, [], 0
+        for buffer, x in list(enumerate(self.buffers))[self.inputs :]:
+            if x.nbytes > SMALL or buffer in self.tma_buffers:
+                own[buffer] = x.shape, x.dtype
+            offsets.append(None if buffer in own else shared_bytes)
+            shared_bytes += 0 if buffer in own else cdiv(x.nbytes, ALIGNMENT) * ALIGNMENT
+        return self.obstacle or Recording(own, offsets, shared_bytes, self.launches, result)
+
+    def _recorded(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            addresses = [tensor.data_ptr() for tensor in self.tensors]
-            self.complete &= value.data_ptr() in addresses
-            return Slot(addresses.index(value.data_ptr()) if self.complete else 0)
+            return self._address(value)
         if isinstance(value, TensorDescriptor):
-            without_base = copy.copy(value)
+            without_base, (buffer, offset) = copy.copy(value), self._address(value.base)
             without_base.base = None
-            self.descriptor_bases.append(self.described(value.base))
-            return Descriptor(without_base, self.descriptor_bases[-1])
-        if isinstance(value, tuple) and any(isinstance(item, Tensor) for item in value):
-            return Arguments(map(self.described, value))
+            self.tma_buffers.add(buffer)
+            if offset:
+                self.obstacle = "a TMA descriptor starts inside a tensor"
+            return Descriptor(without_base, buffer)
+        if _holds_tensors(value):
+            return Arguments(map(self._recorded, value))
         return value
+
+    def _address(self, x: Tensor) -> Address:
+        """Arguments may overlap, as q, k and v often do. So only what the function allocated may be sliced."""
+        for buffer, known in enumerate(self.buffers):
+            if x.data_ptr() == known.data_ptr() or (buffer >= self.inputs and _share_memory(x, known)):
+                return Address(buffer, x.data_ptr() - known.data_ptr())
+        self.obstacle = "a kernel takes a tensor that is neither an argument nor allocated with new_empty"
+        return Address(0, 0)
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
-descriptions: dict[Hashable, Description | None] = {}  # None for work that cannot be replayed
+recordings: dict[Hashable, Recording | str] = {}  # a string says why that work cannot be replayed
 
 
-def scratch(beside: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """An empty tensor that only kernels write."""
-    tensor = beside.new_empty(shape, dtype=dtype)
-    if (recording := recorder.get()) is not None:
-        recording.tensors.append(tensor)
-    return tensor
-
-
-def replayed(key: Hashable, inputs: Sequence[Tensor], work: Callable[[], T]) -> T:
-    """Returns `work()`. `key` and the inputs' layouts must decide every launch, and every argument but the addresses.
-
-    Only launches are repeated, so `work` must not write to `inputs` or `scratch` with PyTorch. If a kernel takes any
-    other tensor, the work runs anew each time.
-    """
-    if inputs[0].is_meta:  # precompiling
-        return work()
+def replayed(work: Callable[..., T], backend: object, *arguments: Any) -> T:
+    """Returns `work(backend, *arguments)`. The arguments are tensors, hashable values, and tuples of these."""
+    assert work.__closure__ is None, "a value from an enclosing scope would be missing from the key"
+    inputs: list[Tensor] = []
+    described = _flatten(arguments, inputs)
+    device = inputs[0].device
+    if device.type == "meta":  # precompiling
+        return work(backend, *arguments)
     addresses = [x.data_ptr() for x in inputs]
-    layouts = [
-        (x.shape, x.stride(), x.dtype, at % 16, addresses.index(at)) for x, at in zip(inputs, addresses, strict=True)
-    ]
-    key = key, inputs[0].device, *layouts
-    description = descriptions.get(key, UNSEEN)  # in one look, as another GPU's thread may clear them
-    if description is UNSEEN:
-        return _record(key, inputs, work)
-    if description is None:
-        return work()
-
-    tensors = dict(enumerate(inputs))
-    tensors |= {at: inputs[0].new_empty(shape, dtype=dtype) for at, (shape, dtype) in description.scratch.items()}
-    shared = inputs[0].new_empty(description.shared_bytes, dtype=torch.uint8)
-    base = shared.data_ptr()
-    addresses += [
-        tensors[at].data_ptr() if x is None else base + x for at, x in enumerate(description.offsets, len(inputs))
-    ]
-    stream = triton.runtime.driver.active.get_current_stream(inputs[0].device.index)
-    for start, arguments in description.launches:
-        start(*arguments.bound(tensors, addresses), stream=stream)
-    return tensors[description.result.place] if type(description.result) is Slot else description.result
+    key = work, described, device, hardware_of(device), *((at % 16, addresses.index(at)) for at in addresses)
+    recording = recordings.get(key)
+    if recording is None:
+        return _record(key, inputs, lambda: work(backend, *arguments))
+    if isinstance(recording, Recording):
+        try:
+            return _replay(recording, inputs, addresses)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # Triton's launcher is not a public interface, and may have changed
+            recordings[key] = traceback.format_exc()
+            logger.debug("Winnow could not replay its launches:\n%s", traceback.format_exc())
+    return work(backend, *arguments)
 
 
-def _record(key: Hashable, inputs: Sequence[Tensor], work: Callable[[], T]) -> T:
-    token = recorder.set(recording := Recorder(inputs))
+def _record(key: Hashable, inputs: list[Tensor], work: Callable[[], T]) -> T:
+    token = recorder.set(watching := Recorder(inputs))
     try:
-        result = work()
+        with watching:
+            result = work()
     finally:
         recorder.reset(token)
-    described, apart, offsets, shared_bytes = recording.described(result), {}, [], 0
-    for place, x in list(enumerate(recording.tensors))[len(inputs) :]:
-        if x.nbytes > SMALL or Slot(place) in (described, *recording.descriptor_bases):
-            apart[place] = x.shape, x.dtype
-        offsets.append(None if place in apart else shared_bytes)
-        shared_bytes += 0 if place in apart else cdiv(x.nbytes, ALIGNMENT) * ALIGNMENT
-    description = Description(apart, offsets, shared_bytes, recording.launches, described)
-    if len(descriptions) >= MOST_DESCRIPTIONS:
-        descriptions.clear()
-    descriptions[key] = description if recording.complete else None
+    if len(recordings) >= MOST_RECORDINGS:
+        recordings.clear()
+    recordings[key] = watching.finish(result)
     return result
+
+
+def _replay(recording: Recording, inputs: list[Tensor], addresses: list[int]) -> Any:
+    tensors = dict(enumerate(inputs))
+    tensors |= {buffer: inputs[0].new_empty(shape, dtype=dtype) for buffer, (shape, dtype) in recording.own.items()}
+    shared = inputs[0].new_empty(recording.shared_bytes, dtype=torch.uint8)
+    base = shared.data_ptr()
+    addresses += [
+        tensors[buffer].data_ptr() if offset is None else base + offset
+        for buffer, offset in enumerate(recording.offsets, len(inputs))
+    ]
+    stream = triton.runtime.driver.active.get_current_stream(inputs[0].device.index)
+    for start, arguments in recording.launches:
+        start(*arguments.bound(tensors, addresses), stream=stream)
+    return recording.result
+
+
+def _flatten(value: Any, tensors: list[Tensor]) -> Hashable:
+    """`value` with a layout in the place of each tensor. The tensors are added to the list."""
+    if isinstance(value, tuple):
+        return tuple([_flatten(item, tensors) for item in value])
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return value.shape, value.stride(), value.dtype
+    return value
+
+
+def _holds_tensors(value: Any) -> bool:
+    return any(map(_holds_tensors, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()

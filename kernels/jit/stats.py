@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ..spec.constants import MAX_SMOOTH_SCALE, NO_TOKEN, SMOOTHING_ROWS, TINY, TRIM, V_ROWS
 from ..spec.operands import ChannelStats, padded_width
-from .addressing import finite, head_start, is_finite, load_rows, spread_rows, store_channels, strides_of
+from .addressing import finite, head_start, is_finite, load_rows, scratch, spread_rows, store_channels, strides_of
 from .launch import launch
-from .replay import scratch
 
 SAMPLE, V_SAMPLE, TILE = tl.constexpr(SMOOTHING_ROWS), tl.constexpr(V_ROWS), tl.constexpr(64)
 FLOOR, SMALLEST = tl.constexpr(MAX_SMOOTH_SCALE**-2), tl.constexpr(TINY)

@@ -1,19 +1,22 @@
 """The entry point. `_run_chunk` is the whole path of a call: prepare, rank, audit, guard, attend, finish."""
 
-import functools
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from ..device.ladder import hardware_of, resolve_auto
+from ..device.ladder import resolve_auto
 from ..spec.call import USUAL, Call, Execution, Result, SparseStats
 from ..spec.kernel_config import KernelConfig
 from ..spec.operands import Audit, BlockTables, Keys, Operands, Queries
+from ..spec.precision import Mode
+from ..spec.sparsity import SparsityConfig
 from . import chunking
 from .backend import KernelSet, backend_for, on_device
 from .chunking import HeadChunk
-from .inputs import HeadChunkInputs, in_key_order, inputs_by_chunk, tensors_in
+from .inputs import HeadChunkInputs, in_key_order, inputs_by_chunk
 from .methods import METHODS
 from .orders import orders_for
 from .planner import make_plan
@@ -29,41 +32,51 @@ def run(call: Call, execution: Execution = USUAL) -> Result:
     result, orders = _empty_result(call), orders_for(call)
     tables = None if sparsity is None else block_tables(sparsity, call.q.shape[2], call.k.shape[2], call.q.device)
     backend = backend_for(call, execution)
-    key = call.precision, call.softmax_scale, call.causal, sparsity, call.audit, hardware_of(call.q.device)
-    # With any of these, PyTorch does part of a chunk's work, and a replay repeats only Triton's launches.
-    can_replay = call.mask is None and call.pattern is None and call.scales is None and not call.return_lse
+    block_size = call.block_size or (128, 64 if call.mode.pv == torch.int8 else 128)
+    options = Options(call.mode, sparsity, block_size, call.causal, call.normalize, call.is_audited)
     with on_device(call.q.device):
         for chunk, inputs in inputs_by_chunk(call, chunking.for_attending(call, execution), orders):
-            part = _part_of(result, chunk)
-            work = functools.partial(_run_chunk, backend, call, chunk, inputs, tables, part)
-            tensors = tensors_in(*inputs, part.out, *(part.stats or ()), *(tables or ()))
-            config = backend.replayed(key, tensors, work) if can_replay else work()
+            sink = call.sink and prepare_sink(inputs, call.sink, chunk, block_size)
+            pattern = call.pattern and torch.where(chunk.of_q(call.pattern.kept), math.inf, 0.0).float().contiguous()
+            config = backend.replayed(
+                _run_chunk, backend, options, inputs, tables, sink, pattern, _part_of(result, chunk)
+            )
     return result._replace(config=config)
+
+
+class Options(NamedTuple):
+    mode: Mode
+    sparsity: SparsityConfig | None
+    block_size: tuple[int, int]
+    causal: bool
+    normalize: bool
+    is_audited: bool
 
 
 def _run_chunk(
     backend: KernelSet,
-    call: Call,
-    chunk: HeadChunk,
+    options: Options,
     inputs: HeadChunkInputs,
     tables: BlockTables | None,
+    sink: Prepared | None,
+    pattern: Tensor | None,
     result: Result,
 ) -> KernelConfig | None:
     """`result` is this chunk's part."""
-    sparsity, block_size = call.sparsity, call.block_size or (128, 64 if call.mode.pv == torch.int8 else 128)
-    if call.sink is not None:
-        prepared = prepare_sink(inputs, call.sink, chunk, block_size)
+    sparsity, block_size = options.sparsity, options.block_size
+    if sink is not None:
+        prepared = sink
     elif sparsity is None:
-        prepared = prepare(backend, inputs, call.mode, block_size)
+        prepared = prepare(backend, inputs, options.mode, block_size)
     else:
-        moments = METHODS[sparsity.method].MOMENTS | ({"v_mean"} if call.is_audited else set())
-        prepared = prepare(backend, inputs, call.mode, block_size, moments)
-    operands = prepared.operands._replace(causal=call.causal, normalize=call.normalize, tables=tables)
+        moments = METHODS[sparsity.method].MOMENTS | ({"v_mean"} if options.is_audited else set())
+        prepared = prepare(backend, inputs, options.mode, block_size, moments)
+    operands = prepared.operands._replace(causal=options.causal, normalize=options.normalize, tables=tables)
 
     audit = guarded = None
     if sparsity is not None:
         scores, tail = METHODS[sparsity.method].rank(backend, inputs, prepared, sparsity)
-        if call.is_audited:
+        if options.is_audited:
             audit = _audit(backend, inputs, prepared, tables)
         if tail is None and not sparsity.limit:
             operands = operands._replace(lookup=backend.select(scores, tables))
@@ -72,13 +85,12 @@ def _run_chunk(
             operands = operands._replace(
                 lookup=guarded.lookup, extra_kv=tail and tail.keys, tail_terms=guarded.tail_terms
             )
-    elif call.pattern is not None:
-        scores = torch.where(chunk.of_q(call.pattern.kept), math.inf, 0.0).float().contiguous()
-        operands = operands._replace(lookup=backend.select(scores, None))
+    elif pattern is not None:
+        operands = operands._replace(lookup=backend.select(pattern, None))
 
     if inputs.quantized is not None:
         operands = operands._replace(q=given_queries(operands.q, inputs.quantized[0]))
-    aux = backend.attend(operands, result.out, call.return_lse)
+    aux = backend.attend(operands, result.out, result.lse is not None)
     if prepared.stats is not None:
         backend.finish(operands, prepared.stats.non_finite, audit, guarded, result.out, aux.lse, result.stats)
     if result.lse is not None and aux.lse is not None:

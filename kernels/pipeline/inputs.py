@@ -60,10 +60,6 @@ def _with_aligned_rows(q: Tensor) -> Tensor:
     return q.new_empty(*q.shape[:3], cdiv(q.shape[3], 16) * 16)[..., : q.shape[3]].copy_(q)
 
 
-def tensors_in(*values: object) -> list[Tensor]:
-    return [value for value in values if isinstance(value, Tensor)]
-
-
 class KeyBias(NamedTuple):
     values: Tensor  # float32 (batch, heads or 1, kv_len) in log2 units: at most 0, and -inf for a hidden key
     offset: Tensor  # (batch, heads or 1, 1), natural log: what was subtracted, which changes only the LSE

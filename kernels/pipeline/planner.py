@@ -5,14 +5,13 @@ on part of the call. Later plans take the kind from the one before: a third of t
 but trying again gains under 0.3 dB, and the same time gains more if spent on blocks.
 """
 
-import functools
 import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..device.ladder import hardware_of, resolve_auto
+from ..device.ladder import resolve_auto
 from ..spec.call import USUAL, Call, Execution
 from ..spec.constants import LOG2_E, PLAN_ROWS, PROBES, SINKS
 from ..spec.layout import for_heads
@@ -21,7 +20,7 @@ from ..spec.precision import Mode
 from ..spec.sparsity import Plan, SparsityConfig
 from . import chunking
 from .backend import KernelSet, backend_for, on_device
-from .inputs import HeadChunkInputs, inputs_by_chunk, tensors_in
+from .inputs import HeadChunkInputs, inputs_by_chunk
 from .methods import clustered
 from .orders import Tokens, natural_plan, tokens_of
 from .prepare import prepare
@@ -46,7 +45,7 @@ def make_plan(call: Call, execution: Execution = USUAL) -> Plan:
     if not (skippable and len(queries.natural)):
         return natural_plan(sparsity, q, k)
 
-    call = resolve_auto(replace(call, precision="auto"))
+    call = resolve_auto(call if call.precision == "16-bit" else replace(call, precision="auto"))
     q_order, k_order = (x.new_empty(x.shape[:3], dtype=torch.int32) for x in (q, k))
     q_order[:, :, : len(queries.protected)], k_order[:, :, len(keys.natural) :] = queries.protected, keys.protected
     known = None if call.plan is None else call.plan.kinds
@@ -159,9 +158,7 @@ def _best_kind(
         return backend.guard(operands, *clustered.rank(backend, inputs, prepared, sparsity), audit, 0.0).error
 
     for q_order, k_order in parts:
-        inputs = inputs._replace(q_order=q_order, k_order=k_order)
-        key = "trial", mode, inputs.scale, sparsity, hardware_of(q_order.device)
-        errors.append(backend.replayed(key, tensors_in(*inputs, *stats, *tables), functools.partial(error_of, inputs)))
+        errors.append(error_of(inputs._replace(q_order=q_order, k_order=k_order)))
     errors[CLUSTERED] *= LOCAL_MARGIN
     # `Tensor.sum` picks its order of adding by the whole shape, which would tie heads together.
     first, *others = torch.stack(errors).square().unflatten(2, (inputs.k.shape[1], -1)).unbind(3)

@@ -17,6 +17,7 @@ from .backend import release_frames
 from .precompile import precompile_once
 
 WORKSPACE_FRACTIONS: tuple[float, ...] = (1.0, 0.25, 0.0)  # of the usual budget; the last is one head at a time
+CALLS_BEFORE_GROWING = 16
 RETRY_AFTER = 600  # seconds, for callers that have no next prompt
 
 T = TypeVar("T")
@@ -47,8 +48,9 @@ _failed: dict[Hashable, _Remembered] = {}  # by kind of call: a compile can take
 
 
 class Recovery:
-    """Out of memory, runs fewer heads at a time, which changes no bit. Later calls start from the size that fitted.
+    """Out of memory, runs fewer heads at a time, which changes no bit.
 
+    The next call starts from the size that fitted. After every few calls that fit, one tries the next larger size.
     Without `retry_out_of_memory`, PyTorch's error is raised as it came, for an allocator that cannot go on after one.
     """
 
@@ -58,18 +60,22 @@ class Recovery:
         cancelled: Callable[[], bool] | None = None,
         retry_out_of_memory: bool = True,
     ) -> None:
-        self._fractions, self._make_room, self._cancelled = WORKSPACE_FRACTIONS, make_room, cancelled
-        self._retry_out_of_memory = retry_out_of_memory
+        self._make_room, self._cancelled, self._retry_out_of_memory = make_room, cancelled, retry_out_of_memory
+        self._size = self._fitted = 0  # an index into WORKSPACE_FRACTIONS, and the calls that have fitted at it
 
     def run_with_retry(self, work: Callable[[Call, Execution], T], call: Call) -> T:
         """Returns `work(call, execution)`, or raises KernelFailure."""
         kind = kind_of(call)
         if (message := earlier_failure(call)) is None:
-            precompile_once(work, call, Execution(self._fractions[0], self._cancelled), kind)
+            precompile_once(work, call, Execution(WORKSPACE_FRACTIONS[self._size], self._cancelled), kind)
+        if self._size and self._fitted >= CALLS_BEFORE_GROWING:
+            self._size, self._fitted = self._size - 1, 0
+        size = self._size
         while message is None:
-            fraction, *smaller = self._fractions
             try:
-                return work(call, Execution(fraction, self._cancelled))
+                result = work(call, Execution(WORKSPACE_FRACTIONS[size], self._cancelled))
+                self._size, self._fitted = size, self._fitted + 1
+                return result
             except Exception as error:
                 # As text: a log handler may keep its records, and one that held the exception would hold its tensors.
                 logger.debug("Winnow's kernels failed:\n%s", traceback.format_exc())
@@ -81,9 +87,9 @@ class Recovery:
                 release_frames(error)
             if message is None:
                 self._make_room()
-                if not smaller:
+                size, self._fitted = size + 1, 0
+                if size == len(WORKSPACE_FRACTIONS):
                     raise KernelFailure("out of memory", Failure.OUT_OF_MEMORY)
-                self._fractions = tuple(smaller)
         raise KernelFailure(message)
 
 

@@ -1,12 +1,10 @@
-"""PyTorch has no launches to cache."""
+"""PyTorch has no launches to record."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
-
-from torch import Tensor
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-def replayed(key: Hashable, inputs: Sequence[Tensor], work: Callable[[], T]) -> T:
-    return work()
+def replayed(work: Callable[..., T], backend: object, *arguments: Any) -> T:
+    return work(backend, *arguments)

@@ -34,7 +34,7 @@ def test_a_failed_kernel_is_not_tried_again_in_a_later_run_or_at_another_size(
 
 def never_replay(monkeypatch):
     """On a GPU a repeated call skips the Python that these tests hook."""
-    monkeypatch.setattr("winnow_attention.kernels.jit.replayed", lambda key, inputs, work: work())
+    monkeypatch.setattr("winnow_attention.kernels.jit.replayed", lambda work, *arguments: work(*arguments))
 
 
 def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, monkeypatch):
@@ -43,11 +43,11 @@ def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, mo
     patched = toy.patch(quality="custom", density=0.4, error_limit=0)
     expected, run_chunk, heads, left = toy.sample(patched), attend._run_chunk, [], []
 
-    def one_head_fits(backend, call, chunk, inputs, *rest):
+    def one_head_fits(backend, options, inputs, *rest):
         heads.append(inputs.q.shape[1])
         if len(heads) > 3 and heads[-1] > 1:
             raise torch.OutOfMemoryError
-        return run_chunk(backend, call, chunk, inputs, *rest)
+        return run_chunk(backend, options, inputs, *rest)
 
     clear = PlanCache.clear
     monkeypatch.setattr(attend, "_run_chunk", one_head_fits)

@@ -14,7 +14,9 @@ def poisoned(monkeypatch):
     def poisoning(allocate):
         def allocate_and_poison(*args, **kwargs):
             x = allocate(*args, **kwargs)
-            return x.fill_(float("nan") if x.is_floating_point() else torch.iinfo(x.dtype).max // 2)
+            with torch._C._DisableTorchDispatch():  # or replay would take this for a write that it must not drop
+                x.fill_(float("nan") if x.is_floating_point() else torch.iinfo(x.dtype).max // 2)
+            return x
 
         return allocate_and_poison
 
@@ -29,26 +31,19 @@ def kernels(monkeypatch, poisoned):
     from winnow_attention.kernels import jit, reference
     from winnow_attention.kernels.jit import replay
     from winnow_attention.kernels.library import eager
-    from winnow_attention.kernels.pipeline import attend
 
-    launched, run_chunk = [], attend._run_chunk
+    launched = []
 
-    def noting(work):
-        """A chunk of heads runs anew, or is replayed."""
-
-        def noted(*args):
-            before, result = len(launched), work(*args)
-            if isinstance(result, KernelConfig) and len(launched) == before and jit.launch.precompiled.get() is None:
-                launched.append(result)
-            return result
-
-        return noted
+    def noted(*args):
+        result = replay.replayed(*args)
+        if isinstance(result, KernelConfig) and jit.launch.precompiled.get() is None:
+            launched.append(result)
+        return result
 
     if not GPU:
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(replay, "descriptions", {})
-    monkeypatch.setattr(attend, "_run_chunk", noting(run_chunk))
-    monkeypatch.setattr(jit, "replayed", noting(jit.replayed))
+    monkeypatch.setattr(replay, "recordings", {})
+    monkeypatch.setattr(jit, "replayed", noted)
     monkeypatch.setattr(eager, "run_in_pytorch", lambda call: pytest.fail("the call ran in PyTorch"))
     monkeypatch.setattr(reference, "attend", lambda *args: pytest.fail("the call ran on the reference"))
     yield launched

@@ -227,3 +227,21 @@ def test_a_sparse_call_that_runs_dense_warns_once_and_a_dense_one_never(cause):
     with pytest.warns(RuntimeWarning, match=f"dense in PyTorch: .*{cause.split()[0]}"):
         attend_to(q, k, v, sparsity=Sparsity())
     attend_to(q, k, v, sparsity=Sparsity("sla"))
+
+
+def test_a_run_plans_after_the_comparison_and_in_16_bit_nothing_is_quantised(monkeypatch):
+    from winnow_attention import SamplingRun
+    from winnow_attention.kernels import reference
+    from winnow_attention.kernels.pipeline import planner
+
+    packed, compared, pack, make_plan = [], [], reference.pack, planner.make_plan
+    monkeypatch.setattr(first_use, "DEVICE_TYPES", ("cpu",))
+    monkeypatch.setattr(reference, "pack", lambda *args: packed.append(args[-1].k_dtype) or pack(*args))
+    monkeypatch.setattr(
+        planner, "make_plan", lambda *args: compared.append(len(first_use.comparisons)) or make_plan(*args)
+    )
+    q, k, v = qkv(900, device="cpu")
+    with SamplingRun(steps=1, layers=1, precision="16-bit", min_tokens=0) as run:
+        run.begin_forward(0, v)
+        run.attention(q, k, v, layer=0)
+    assert compared[-1] == 1 and set(packed) == {q.dtype}

@@ -63,7 +63,7 @@ def test_a_tile_may_be_a_fraction_of_a_block(kernels, main_loop, monkeypatch, co
     options = {"precision": precision, "sparsity": Sparsity("sla", 0.8)}
     whole = attention(q, k, v, **options)
     monkeypatch.setattr(ladder, "_config_cache", {})
-    monkeypatch.setattr("winnow_attention.kernels.jit.replay.descriptions", {})
+    monkeypatch.setattr("winnow_attention.kernels.jit.replay.recordings", {})
     monkeypatch.setattr(ladder, "configs", lambda *args: [config])
     assert error(attention(q, k, v, **options), whole) < TOLERANCE[precision] / 2
     assert kernels[-1] == config

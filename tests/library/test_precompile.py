@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(triton_is_before(3, 6), reason="older Tritons co
 def forget_kernels(jit):
     import triton
 
-    jit.replay.descriptions.clear()
+    jit.replay.recordings.clear()
     for name, module in list(sys.modules.items()):
         for kernel in vars(module).values() if name.startswith(jit.__name__) else ():
             if isinstance(kernel, triton.JITFunction):

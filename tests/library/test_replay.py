@@ -40,7 +40,7 @@ def launches(jit, monkeypatch):
     monkeypatch.setattr(
         triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_stream=lambda _: 0))
     )
-    monkeypatch.setattr(jit.replay, "descriptions", {})
+    monkeypatch.setattr(jit.replay, "recordings", {})
     monkeypatch.setattr(ladder, "_config_cache", {})
     return noted
 
@@ -81,9 +81,9 @@ def test_a_replayed_call_has_the_bits_of_a_fresh_one_whatever_came_before(kernel
     q, k, v = qkv(3000, dim=128)
     calls = [(q, q, q), (q, k, v), (v, q, k), (k, k, v)]
     replayed = [attention(*inputs, precision="auto", sparsity=sparsity) for inputs in calls * 2]
-    assert jit.replay.descriptions and all(jit.replay.descriptions.values())
+    assert jit.replay.recordings and not any(isinstance(x, str) for x in jit.replay.recordings.values())
     for inputs, out in zip(calls * 2, replayed, strict=True):
-        jit.replay.descriptions.clear()
+        jit.replay.recordings.clear()
         assert torch.equal(attention(*inputs, precision="auto", sparsity=sparsity), out)
 
 
@@ -95,16 +95,49 @@ def test_a_scale_in_a_tensor_that_has_changed_is_not_replayed(launches):
         assert value * LOG2_E in [x for x in launches[-1][3] if isinstance(x, float)]
 
 
-@pytest.mark.skipif(GPU, reason="it counts launches that never run")
-def test_a_call_survives_another_thread_emptying_the_full_cache(launches, jit, monkeypatch):
-    class EmptiedAfterEachLook(dict):
-        def __contains__(self, key):
-            found = super().__contains__(key)
-            self.clear()
-            return found
+def with_write(backend, x):
+    x.zero_()
 
-    monkeypatch.setattr(jit.replay, "descriptions", EmptiedAfterEachLook())
+
+def with_copy(backend, x):
+    backend.select(x.mT.contiguous(), None)
+
+
+def with_read(backend, x):
+    return float(x.sum())
+
+
+def with_slice_of_an_argument(backend, x):
+    backend.select(x[:, :, 1:], None)
+
+
+def with_tensor_for_a_result(backend, x):
+    return backend.select(x, None)
+
+
+@pytest.mark.parametrize(
+    "work", [with_write, with_copy, with_read, with_slice_of_an_argument, with_tensor_for_a_result]
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_work_that_a_replay_would_change_is_never_replayed(launches, jit, work, mode):
+    with mode():
+        for _ in range(2):
+            jit.replayed(work, jit, x := torch.ones(1, 1, 4, 4))
+    assert [type(recording) for recording in jit.replay.recordings.values()] == [str]
+    assert all(launch[0] for launch in launches) and bool(x.any()) == (work is not with_write)
+
+
+def test_work_that_could_read_more_than_its_arguments_is_refused(jit):
+    x = torch.ones(1)
+    with pytest.raises(AssertionError, match="missing from the key"):
+        jit.replayed(lambda backend, y: x, jit, x)
+
+
+@pytest.mark.skipif(GPU, reason="it counts launches that never run")
+def test_after_an_error_in_a_replay_the_kernels_are_launched_the_ordinary_way(launches, jit, monkeypatch):
     q, k, v = qkv(200)
+    attention(q, k, v, strict=True)
+    monkeypatch.setattr(triton.runtime.driver.active, "get_current_stream", None)
     for _ in range(2):
         attention(q, k, v, strict=True)
-    assert len(launches) == 2
+    assert [launch[0] for launch in launches] == [True] * 3

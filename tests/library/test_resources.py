@@ -11,7 +11,7 @@ from numerics import GPU, MODES, TOLERANCE, error, exact, qkv
 
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels.device import ladder, support
-from winnow_attention.kernels.pipeline import attend, backend, chunking
+from winnow_attention.kernels.pipeline import attend, backend, chunking, retry
 from winnow_attention.kernels.spec.call import Call, Execution
 from winnow_attention.kernels.spec.sparsity import METHODS
 
@@ -73,16 +73,31 @@ def test_out_of_memory_runs_fewer_heads_at_a_time_with_the_same_bits(full_speed,
     inputs, options = qkv(700, heads=4, dim=128), {"precision": "int8", "sparsity": Sparsity(), "strict": True}
     expected, run_chunk, heads = attention(*inputs, **options), attend._run_chunk, []
 
-    def one_head_fits(backend, call, chunk, inputs, *rest):
+    def one_head_fits(backend, options, inputs, *rest):
         heads.append(inputs.q.shape[1])
         if heads[-1] > 1:
             raise torch.OutOfMemoryError
-        return run_chunk(backend, call, chunk, inputs, *rest)
+        return run_chunk(backend, options, inputs, *rest)
 
     monkeypatch.setattr(attend, "_run_chunk", one_head_fits)
-    monkeypatch.setattr("winnow_attention.kernels.jit.replay.descriptions", {})
+    monkeypatch.setattr("winnow_attention.kernels.jit.replay.recordings", {})
     assert torch.equal(attention(*inputs, **options), expected)
     assert heads[0] == 4 and heads[-4:] == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("failures", [2, 3])
+def test_a_shortage_of_memory_that_passes_does_not_slow_the_rest_of_the_run(failures):
+    call, recovery, fractions = Call(*qkv(9)), retry.Recovery(), []
+
+    def work(call, execution):
+        fractions.append(execution.workspace_fraction)
+        if len(fractions) <= failures:
+            raise torch.OutOfMemoryError
+
+    for _ in range(40):
+        with contextlib.suppress(retry.KernelFailure):
+            recovery.run_with_retry(work, call)
+    assert fractions[:4] == [1, 0.25, 0, 0 if failures == 2 else 1] and fractions[-1] == 1
 
 
 @contextlib.contextmanager
@@ -165,7 +180,7 @@ def test_every_operation_runs_with_the_tensors_device_current(monkeypatch):
 
 @pytest.mark.parametrize("after", [0, 3, 20])
 def test_a_cancelled_call_starts_no_further_operation(monkeypatch, after):
-    monkeypatch.setattr("winnow_attention.kernels.jit.replay.descriptions", {})
+    monkeypatch.setattr("winnow_attention.kernels.jit.replay.recordings", {})
     asked = []
     call = Call(*qkv(700, dim=128), precision="int8", sparsity=Sparsity())
     with pytest.raises(backend.Cancelled):

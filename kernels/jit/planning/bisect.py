@@ -12,7 +12,6 @@ from ...spec.constants import PLAN_DIMS, TINY
 from ...spec.operands import cdiv
 from ..addressing import spread_rows
 from ..launch import launch
-from ..replay import replayed
 
 DIMS, SMALLEST, BINS = tl.constexpr(PLAN_DIMS), tl.constexpr(TINY), tl.constexpr(128)
 LARGE, SMALL = (1024, 512, 8), (128, 128, 1)  # tokens at a time, tokens that find the direction, and warps
@@ -22,18 +21,14 @@ def bisect(features: Tensor, order: Tensor, block: int) -> Tensor:
     batch, heads, length = order.shape
     source, target = order.clone(memory_format=torch.contiguous_format), order.new_empty(order.shape)
     bins = order.new_empty(order.shape, dtype=torch.uint8)
-
-    def split_each_level(source: Tensor = source, target: Tensor = target) -> Tensor:
-        for level in range((max(1, cdiv(length, block)) - 1).bit_length()):
-            tile, sample, warps = LARGE if length >> level > 2 * LARGE[0] else SMALL
-            launch(
-                _split, batch * heads << level, features, source, target, bins, features.shape[2], length, block, level,
-                TILE=tile, SAMPLE=sample, num_warps=warps, num_stages=1,
-            )  # fmt: skip
-            source, target = target, source
-        return source
-
-    return replayed(("bisect", block), (features, source, target, bins), split_each_level)
+    for level in range((max(1, cdiv(length, block)) - 1).bit_length()):
+        tile, sample, warps = LARGE if length >> level > 2 * LARGE[0] else SMALL
+        launch(
+            _split, batch * heads << level, features, source, target, bins, features.shape[2], length, block, level,
+            TILE=tile, SAMPLE=sample, num_warps=warps, num_stages=1,
+        )  # fmt: skip
+        source, target = target, source
+    return source
 
 
 @triton.jit(do_not_specialize=["tokens", "length", "block", "level"])

@@ -13,12 +13,11 @@ from ...device.ladder import hardware_of
 from ...spec.constants import AUDIT_PARTS
 from ...spec.kernel_config import KernelConfig
 from ...spec.operands import Operands, Tail, cdiv, padded_width
-from ..addressing import head_start, load_channels, load_rows
+from ..addressing import head_start, load_channels, load_rows, scratch
 from ..key_loops import RowMask, add_values, any_tiles, pv_loop, whole_tiles, with_first_shift
 from ..kv import formats, kv_arguments, kv_offsets, score_tile
 from ..launch import Launch, launch_on_ladder
 from ..queries import as_operand, load_queries, q_arguments, through_memory, tokens_at
-from ..replay import scratch
 from ..softmax import UNSET, VANISHED, empty_state, kept_if, log_sum, no_overflow, normalized
 from .select import NO_GUARD, GuardState
 

@@ -7,12 +7,11 @@ from torch import Tensor
 from ...spec.constants import MASS_ROWS
 from ...spec.kernel_config import KernelConfig
 from ...spec.operands import Keys, Operands, cdiv
-from ..addressing import finite, load_channels
+from ..addressing import finite, load_channels, scratch
 from ..kv import block_scale, column_bias, formats, kv_arguments, kv_offsets, load_tile, tile_logits
 from ..launch import Launch, launch_on_ladder
 from ..products import product, row_sums
 from ..queries import as_operand, load_queries, q_arguments, tokens_at
-from ..replay import scratch
 from ..softmax import UNSET
 
 HEADROOM = tl.constexpr(15.0)  # masses are summed from float16, so they fill its range

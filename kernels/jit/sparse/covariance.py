@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ...spec.constants import COVARIANCE_ROWS
 from ...spec.operands import KeyMoments, padded_width
-from ..addressing import finite, head_start, load_rows, spread_rows, storage_type, strides_of
+from ..addressing import finite, head_start, load_rows, scratch, spread_rows, storage_type, strides_of
 from ..launch import launch
-from ..replay import scratch
 
 PARTS = tl.constexpr(4)
 

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from ...spec.constants import AUDIT_PARTS, AUDIT_ROWS, GUARD_ROUNDS, LEVELS_PER_OCTAVE, LOG2_E, MAX_GAIN, TINY
 from ...spec.operands import Audit, Guarded, Operands, Tail, TailTerms, padded_width
-from ..addressing import finite, is_finite, load_channels, storage_type
+from ..addressing import finite, is_finite, load_channels, scratch, storage_type
 from ..first_order import add_first_order
 from ..launch import launch
 from ..queries import q_arguments, tokens_at
-from ..replay import scratch
 from .audit import audit_scale, in_units, relative_error
 from .audit_rows import attend_rows, empty_rows, join_parts
 from .select import GuardState, empty_lookup, select_round

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...device.ladder import hardware_of
 from ...spec.operands import BlockTables, Lookup, cdiv, index_mask
+from ..addressing import scratch
 from ..launch import launch
-from ..replay import scratch
 
 TILE, STEP = tl.constexpr(64), tl.constexpr(32)
 HELD, CHUNK = tl.constexpr(1024), tl.constexpr(128)  # key blocks whose scores stay in registers, and read at a time

@@ -10,12 +10,11 @@ from torch import Tensor
 from ...spec.constants import LOG2_E
 from ...spec.kernel_config import KernelConfig
 from ...spec.operands import Keys, Operands, cdiv
-from ..addressing import load_rows, storage_type
+from ..addressing import load_rows, scratch, storage_type
 from ..kv import TRITON_TYPES, formats, kv_arguments, kv_offsets, score_tile, tile_logits
 from ..launch import Launch, launch_on_ladder
 from ..products import row_sums
 from ..queries import as_operand
-from ..replay import scratch
 from ..softmax import UNSET
 
 GROUP = tl.constexpr(32)  # key blocks that one program weighs
