@@ -20,6 +20,7 @@ COMMANDS = {  # Each module has `run`, and `add_arguments` if it takes any.
     "errors": (".errors", "the error and density of single calls, also on a model that Winnow was not tuned on"),
     "calls": (".speed.calls", "time, memory and kernels of single calls"),
     "project": (".speed.projection", "the same calls, projected onto an RTX 3090, 4090 and 5090"),
+    "templates": (".speed.templates", "a block's attention at the templates' sizes, projected, beside the rivals'"),
     "count": (".speed.count", "the process that project runs under Nsight Compute"),
     "step": (".speed.step", "whole sampling steps in ComfyUI, with random weights at real sizes"),
     "diffusers": (".speed.diffusers_step", "whole steps of diffusers' Wan 1.3B, with and without patch_diffusers"),

@@ -5,18 +5,19 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import comfy.model_management
+
 from ..kernels.pipeline.chunking import scratch_bytes
 from ..sampling.errors import log_and_ignore
-from ..sampling.int8_speed import INT8_MIN_TOKENS
+from ..sampling.int8_speed import architecture, int8_is_faster
 from ..sampling.layers import Layers
 from ..sampling.plan_cache import DEVICE_BUDGET
 from ..sampling.settings import Settings
 from .families import layers_of
-from .families.layout import grid_of
+from .families.layout import grid_of, patch_of
 
 USUAL_HEAD_DIM = 128
 ORDER_BYTES = 8  # a plan holds two int32 for each token and head: its place among the queries and among the keys
-FEWEST_FOR_AUTO = min(tokens for by_head_dim in INT8_MIN_TOKENS.values() for tokens in by_head_dim.values())
 
 
 @contextlib.contextmanager
@@ -30,7 +31,7 @@ def reserving_memory(base_model: Any, settings: Settings, latent_shape: Sequence
         extra = 0
         with log_and_ignore("estimate its memory"):
             # A latent with audio is flat, and ComfyUI's estimate is then for the whole clip.
-            grid = grid_of(input_shape if len(input_shape) > 3 else latent_shape, getattr(model, "patch_size", 1))
+            grid = grid_of(input_shape if len(input_shape) > 3 else latent_shape, patch_of(model))
             extra = _extra_bytes(settings, layers, input_shape[0], math.prod(grid)) if sampling else 0
         return comfyuis_estimate(input_shape, *args, **kwargs) + extra
 
@@ -45,12 +46,14 @@ def reserving_memory(base_model: Any, settings: Settings, latent_shape: Sequence
 
 
 def _extra_bytes(settings: Settings, layers: Layers, batch: int, tokens: int) -> int:
-    """Text and references are left out of `tokens`, so half of `min_tokens` may already make a sparse call."""
-    is_sparse = settings.sparsity is not None and 2 * tokens >= settings.min_tokens
-    is_8_bit = any(name != "16-bit" and (name != "auto" or tokens >= FEWEST_FOR_AUTO) for name in settings.precisions)
+    """Text and audio are left out of `tokens`, so three quarters of `min_tokens` may already make a sparse call."""
+    heads, head_dim = _heads_of(layers)
+    gpu = architecture(comfy.model_management.get_torch_device())
+    auto_acts = int8_is_faster(gpu, batch * heads, tokens, tokens, head_dim)
+    is_sparse = settings.sparsity is not None and tokens >= 0.75 * settings.min_tokens
+    is_8_bit = any(auto_acts if name == "auto" else name != "16-bit" for name in settings.precisions)
     if not (is_sparse or is_8_bit):
         return 0
-    heads, head_dim = _heads_of(layers)
     plans = min(DEVICE_BUDGET, len(layers) * batch * tokens * heads * ORDER_BYTES) if is_sparse else 0
     return scratch_bytes(2 * batch * tokens * heads * head_dim) + plans
 

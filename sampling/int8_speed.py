@@ -1,26 +1,34 @@
-"""Where dense `int8` beats PyTorch's attention by a twentieth or more. An unmeasured shape counts as slower."""
+"""Where a dense call in 8 bits beats PyTorch's attention by a twentieth or more. Any other shape counts as slower."""
+
+from typing import NamedTuple
 
 import torch
 
 from ..kernels.device.ladder import hardware_of
-from .call import AttentionCall
 
 CPU, HOPPER, GEFORCE, UNMEASURED = "CPU", "Hopper", "GeForce", "unmeasured"
-# By head dim, from `winnow bench --only int8`. GeForce's row is from the proxy, against FlashAttention.
-INT8_MIN_TOKENS = {
-    HOPPER: {80: 16384, 96: 16384, 128: 16384},
-    GEFORCE: {40: 8192, 64: 8192, 128: 8192},
+
+
+class CallSize(NamedTuple):
+    queries: int  # with few, quantising k and v costs more than it saves
+    keys: int  # with few, the time goes to reading q and writing the output
+    work: float  # batch * heads * queries * keys * head_dim; with little, the time goes to launching
+
+
+# The least call that gains, by head dim: from `winnow bench` on Hopper, and `benchmarks/run templates` for GeForce.
+GAINS_FROM = {
+    HOPPER: dict.fromkeys((80, 96, 128), CallSize(16384, 16384, 8.5e10)),
+    GEFORCE: {40: CallSize(8192, 8192, 8.5e10), **dict.fromkeys((64, 96, 128), CallSize(1024, 256, 8e9))},
 }
-# The least batch * q_len * kv_len * width. In a call of under a millisecond, launching costs more than 8 bits save.
-INT8_MIN_WORK = 2 * 8192**2 * 10 * 64
 
 
 def architecture(device: torch.device) -> str:
     return CPU if device.type == "cpu" else hardware_of(device).measured_as
 
 
-def int8_is_faster(gpu: str, call: AttentionCall) -> bool:
-    min_tokens = INT8_MIN_TOKENS.get(gpu, {}).get(call.head_dim)
-    if min_tokens is None or min(call.q_len, call.kv_len) < min_tokens:
+def int8_is_faster(gpu: str, heads: int, q_len: int, kv_len: int, head_dim: int) -> bool:
+    """`heads` counts those of every item of the batch."""
+    least = GAINS_FROM.get(gpu, {}).get(head_dim)
+    if least is None:
         return False
-    return call.q.numel() * call.kv_len >= INT8_MIN_WORK
+    return q_len >= least.queries and kv_len >= least.keys and heads * q_len * kv_len * head_dim >= least.work

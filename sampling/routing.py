@@ -15,6 +15,10 @@ from .record import Route
 from .settings import Settings
 from .tokens import TokenLayout
 
+# What a key that every query keeps costs a sparse call, over its cost in a dense call in 8 bits. The keys of long
+# references cannot be skipped, so this many times their number is taken off before a call is held against min_tokens.
+KEPT_KEY_COST = 1.5
+
 NOTHING_PROTECTED = (
     "Winnow does not know the order of this model's tokens, so nothing could be protected: check that the prompt "
     "still acts."
@@ -62,6 +66,10 @@ def _why_dense(settings: Settings, layers: int, call: AttentionCall, site: CallS
         return site.tokens
     if min(call.q_len, call.kv_len) < settings.min_tokens:
         return Cause.UNDER_MIN_TOKENS
+    if "reference" in settings.protect and (references := site.tokens.long_references(call.kv_len)):
+        cost = KEPT_KEY_COST if call.may_quantize else 1
+        if max(0, call.kv_len - cost * references) < settings.min_tokens:
+            return Cause.MOSTLY_REFERENCES
     if site.forward.why_dense is not None:
         return site.forward.why_dense
     if site.layer is None:
@@ -90,13 +98,13 @@ def _fit_sparsity(
 
 def _dense_precision(settings: Settings, call: AttentionCall, site: CallSite, gpu: str) -> str | Reason:
     """The first precision that takes a dense call, from the last node to the first, or why none does."""
-    reason = Reason.NO_EMPHASIS
+    reason, heads = Reason.NO_EMPHASIS, len(call.q) * call.heads
     for precision in settings.precisions:
         if precision == "16-bit":
             reason = Reason.IN_16_BIT
         elif precision == "auto" and site.other_backend:
             reason = Reason.OTHER_BACKEND
-        elif precision == "auto" and not int8_is_faster(gpu, call):
+        elif precision == "auto" and not int8_is_faster(gpu, heads, call.q_len, call.kv_len, call.head_dim):
             reason = Reason.NO_GAIN
         else:
             return mode_for(precision, call.q.device)

@@ -39,7 +39,8 @@ _DENSE: dict[str, list[bool | str]] = {"sparsity": [False]}
 # An input has no effect while any of the other inputs listed for it has one of the listed values.
 IGNORED_WHEN: dict[str, dict[str, list[bool | str]]] = {
     **{field.name: _DENSE for field in fields(NodeInputs) if field.name not in ("sparsity", "precision")},
-    **dict.fromkeys(("density", "error_limit"), _DENSE | {"quality": list(PRESETS)}),
+    "density": _DENSE | {"quality": list(PRESETS)},
+    "error_limit": _DENSE | {"quality": list(PRESETS), "method": ["sla"]},
 }
 
 
@@ -119,8 +120,8 @@ def _sparsity(inputs: NodeInputs) -> SparsityConfig:
         density, error_limit = inputs.density, inputs.error_limit
     else:
         density, error_limit = PRESETS[inputs.quality]
-        if inputs.method == "sla":
-            error_limit = 0.0  # SLA-distilled LoRAs are trained at one fixed density
+    if inputs.method == "sla":
+        error_limit = 0.0  # SLA-distilled LoRAs are trained at one fixed density
     block_size = BLOCK_SIZE_NAMES[inputs.block_size]
     return SparsityConfig(method=inputs.method, density=density, error_limit=error_limit, block_size=block_size)
 

@@ -19,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(session: Session, args: argparse.Namespace) -> None:
-    mark = torch.zeros(1, device=session.device).erfinv_()
     with session.table("counted") as table:
         for source in args.input:
             with table.guard(input=source):
@@ -31,20 +30,21 @@ def run(session: Session, args: argparse.Namespace) -> None:
                         require_finite(candidate.start(options)(q, k, v))  # The first call compiles.
                         attend = candidate.start(options)
                         row |= {"tokens": q.shape[1], "heads": q.shape[2], "calls": candidate.period}
-                        with _counting(mark) if session.on_gpu else nullcontext():
+                        with counting(session.device) if session.on_gpu else nullcontext():
                             for _ in range(candidate.period):
                                 attend(q, k, v)
 
 
 @contextmanager
-def _counting(mark: torch.Tensor) -> Iterator[None]:
-    now(mark.device)
+def counting(device: torch.device) -> Iterator[None]:
+    mark = torch.zeros(1, device=device).erfinv_()
+    now(device)
     torch.cuda.empty_cache()  # Nsight Compute saves all allocated memory before it replays a kernel.
     torch.cuda.profiler.start()
     try:
         yield
         mark.erfinv_()
-        now(mark.device)
+        now(device)
     except Exception as error:  # Its kernels have no mark, and would be counted for the next row.
         raise SystemExit(f"A counted call failed: {error}") from error
     finally:

@@ -51,24 +51,32 @@ def run(session: Session, args: argparse.Namespace) -> None:
     names = [candidate.name for candidate in args.only]
     if emulated := [name for name in names if name.startswith("fp8")]:
         raise ValueError(f"{emulated[0]} cannot be projected: Hopper emulates a GeForce card's FP8 products.")
-    session.cache.mkdir(parents=True, exist_ok=True)
-    counted, profile = session.cache / "counted.jsonl", session.cache / "counters.csv"
-    for path in (counted, profile):
-        path.write_text("")
-    child = session.command("--geforce", "count", "--input", *args.input, "--only", *names, results=counted)
     with session.table("projected", NOTE) as table, table.guard():
-        ncu = [*NCU.split(), "--metrics", ",".join(METRICS), "--log-file", str(profile)]
-        subprocess.run([*ncu, *child], stdout=subprocess.DEVNULL)
-        lines, rows = profile.read_text().splitlines(), read_rows(counted)
-        calls = read_calls(lines)
-        for row in rows:
+        for row, launches in counted(session, "count", "--input", *args.input, "--only", *names):
             fields = {key: value for key, value in row.items() if key not in (*CONTEXT, "calls")}
-            if "failure" in row:
-                table.add(**fields)
-            elif launches := next(calls, None):
-                table.add(**fields, **project(launches, row["calls"], fp16_sums=row["name"] in FP16_SUMS))
-        if len(table.rows) < len(args.input) * len(args.only):
-            raise RuntimeError(f"Some calls were not counted. {' '.join(x for x in lines if x.startswith('==ERROR'))}")
+            table.add(**fields, **project(launches, row["calls"], row["name"] in FP16_SUMS) if launches else {})
+
+
+def counted(session: Session, *command: str) -> Iterator[tuple[Row, list[Launch]]]:
+    """Runs a command under Nsight Compute. Gives each of its rows with its launches, or with none if it failed."""
+    session.cache.mkdir(parents=True, exist_ok=True)
+    results, profile = session.cache / "counted.jsonl", session.cache / "counters.csv"
+    for path in (results, profile):
+        path.write_text("")
+    ncu = [*NCU.split(), "--metrics", ",".join(METRICS), "--log-file", str(profile)]
+    done = subprocess.run([*ncu, *session.command("--geforce", *command, results=results)], stdout=subprocess.DEVNULL)
+    lines, rows = profile.read_text().splitlines(), read_rows(results)
+    calls, failed = read_calls(lines), sum("failure" in row for row in rows)
+    is_whole = bool(rows) and (done.returncode == 0 or failed > 0)
+    for row in rows:
+        if "failure" in row:
+            yield row, []
+        elif launches := next(calls, None):
+            yield row, launches
+        else:
+            is_whole = False
+    if not is_whole:
+        raise RuntimeError(f"Some calls were not counted. {' '.join(x for x in lines if x.startswith('==ERROR'))}")
 
 
 def read_calls(profile: Iterable[str]) -> Iterator[list[Launch]]:

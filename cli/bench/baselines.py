@@ -33,7 +33,7 @@ def kitchen_sparse(options: CallOptions, *, reorder: bool = False, **settings: A
     if options.mask is not None:  # Its key_bias does not reach the blocks that it pools.
         raise Unavailable("it cannot apply this call's mask")
     blocks = math.ceil(dict(options.protected).get(0, 0) / KITCHEN_BLOCK)
-    settings |= {"scale": options.scale, "sink_blocks": [0, blocks], "sink_q": [0, blocks]}
+    settings = {"scale": options.scale, "sink_blocks": [0, blocks], "sink_q": [0, blocks]} | settings
     if reorder:
         settings["key_order_from"] = blocks * KITCHEN_BLOCK
 

@@ -139,3 +139,14 @@ def test_comfyui_leaves_room_for_the_workspace_and_the_plans_only_when_they_are_
     assert sparse - plain == pytest.approx(scratch_bytes(2 * rows * head_dim) + 2 * 8 * rows)
     assert plain == too_short == plain_again
     assert "memory_required" not in vars(tiny.model.model)
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("Krea 2", 437), ("Cosmos Predict2", 462)])
+def test_a_model_without_a_patch_size_is_counted_in_tokens_and_not_in_latent_pixels(
+    tensor_options, asked_for, name, tokens
+):
+    tiny = tiny_of(name, tensor_options["dtype"])
+    for model in (tiny.model, tiny.patch(min_tokens=2 * tokens), tiny.patch(min_tokens=tokens, dense_steps="0")):
+        tiny.sample(model)
+    plain, idle, sparse = asked_for
+    assert plain == idle < sparse

@@ -11,7 +11,7 @@ from winnow_attention.sampling.int8_speed import CPU, GEFORCE, HOPPER, UNMEASURE
 from winnow_attention.sampling.record import Route
 from winnow_attention.sampling.routing import route
 from winnow_attention.sampling.schedule import Schedule
-from winnow_attention.sampling.settings import NodeInputs, Settings
+from winnow_attention.sampling.settings import NodeInputs, Settings, ignored_inputs
 from winnow_attention.sampling.tokens import Span, TokenLayout
 
 
@@ -29,8 +29,12 @@ def dense_route(chosen, q_len=8192, kv_len=8192, heads=24, dim=128, gpu=GEFORCE,
     ("precision", "call", "expected"),
     [
         ("auto", {}, "int8"),
-        ("auto", {"q_len": 8191}, None),
-        ("auto", {"kv_len": 512}, None),
+        ("auto", {"q_len": 4608, "kv_len": 4608}, "int8"),  # Flux at 1 MP
+        ("auto", {"q_len": 2860, "kv_len": 2860, "heads": 32}, "int8"),  # LTX's first stage
+        ("auto", {"q_len": 2860, "kv_len": 1024, "heads": 32}, "int8"),
+        ("auto", {"q_len": 32760, "kv_len": 512, "heads": 40}, "int8"),  # Wan's cross-attention
+        ("auto", {"q_len": 99999, "kv_len": 77}, None),
+        ("auto", {"q_len": 126, "kv_len": 99999}, None),
         ("auto", {"other_backend": True}, None),
         ("fp8", {"other_backend": True, "kv_len": 512}, "fp8"),
         ("int8", {"gpu": CPU}, None),
@@ -38,7 +42,7 @@ def dense_route(chosen, q_len=8192, kv_len=8192, heads=24, dim=128, gpu=GEFORCE,
         ("auto", {"gpu": HOPPER, "q_len": 16384, "kv_len": 16384}, "int8"),
         ("auto", {"gpu": UNMEASURED, "q_len": 99999, "kv_len": 99999}, None),
         ("auto", {"dim": 160, "q_len": 99999, "kv_len": 99999}, None),
-        ("auto", {"heads": 2}, None),
+        ("auto", {"heads": 2, "q_len": 2048, "kv_len": 2048}, None),
         ("16-bit", {"emphasised": (Span(0, 7, "text"),)}, "16-bit"),
         ("auto", {"emphasised": (Span(0, 7, "text"),), "other_backend": True}, "16-bit"),
         ("16-bit", {}, None),
@@ -59,11 +63,64 @@ def test_the_earlier_node_gets_only_what_the_later_passes_through(later, q_len, 
 
 
 @pytest.mark.parametrize(
-    ("quality", "expected"), [("draft", (0.06, 0)), ("balanced", (0.1, 0)), ("high", (0.2, 0)), ("custom", (0.5, 0.3))]
+    ("quality", "expected"), [("draft", (0.06, 0)), ("balanced", (0.1, 0)), ("high", (0.2, 0)), ("custom", (0.5, 0))]
 )
-def test_with_sla_a_preset_sets_density_alone(quality, expected):
+def test_with_sla_only_the_density_is_set(quality, expected):
     sparsity = node(quality=quality, method="sla", density=0.5, error_limit=0.3, block_size="64x128").sparsity
     assert (sparsity.density, sparsity.error_limit, sparsity.block_size) == (*expected, (64, 128))
+
+
+@pytest.mark.parametrize("method", ["clustered", "sla", "window"])
+def test_error_limit_is_greyed_out_under_sla_alone_and_the_librarys_sla_keeps_its_guard(method):
+    from winnow_attention import Sparsity
+
+    assert ignored_inputs({"sparsity": True, "quality": "custom", "method": method}) == ["error_limit"] * (
+        method == "sla"
+    )
+    assert Sparsity(method=method, error_limit=0.3).limit == 0.3
+
+
+def main_route(chosen, picture, reference, may_quantize=True):
+    """Of H3's call, which has 100 tokens of text, the reference, 400 of audio, then the picture."""
+    spans = (
+        Span(0, 100, "text"),
+        Span(100, 100 + reference, "reference"),
+        Span(100 + reference, 500 + reference, "audio"),
+    )
+    q = torch.empty(1, 56, 500 + reference + picture, 128, device="meta")
+    call, site = AttentionCall(q, q, q), CallSite(Forward(0, None, None), 0, TokenLayout(spans))
+    call.may_quantize = may_quantize
+    return route(chosen, 1, call, site, GEFORCE)
+
+
+@pytest.mark.parametrize(
+    ("protect", "reference", "queries", "keys"),
+    [
+        ("all", 1000, ((0, 1500),), ((0, 1500),)),  # exactly a twentieth
+        ("all", 1001, ((0, 100), (1101, 1501)), ((0, 1501),)),
+        ("text and audio", 1001, ((0, 100), (1101, 1501)), ((0, 100), (1101, 1501))),
+        ("off", 1001, (), ()),
+    ],
+)
+def test_references_over_a_twentieth_of_the_tokens_are_protected_as_keys_alone(protect, reference, queries, keys):
+    sparsity = main_route(node(protect=protect), 19500 - reference, reference).sparsity
+    assert (sparsity.query_spans(20000), sparsity.key_spans(20000)) == (queries, keys)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "picture", "may_quantize", "path"),
+    [
+        ({}, 5000, True, Route.DENSE),
+        ({}, 30000, True, Route.SPARSE),
+        ({}, 12000, True, Route.DENSE),
+        ({}, 12000, False, Route.SPARSE),  # the dense call would be in 16 bits, as beside LTX's weak guides
+        ({"protect": "text and audio"}, 5000, True, Route.SPARSE),
+        ({"min_tokens": 0}, 1000, True, Route.SPARSE),
+    ],
+)
+def test_a_call_that_is_mostly_kept_references_stays_dense_in_8_bits(inputs, picture, may_quantize, path):
+    decision = main_route(node(**inputs), picture, 12000, may_quantize)
+    assert (decision.path, decision.why_dense) == (path, None if path is Route.SPARSE else Cause.MOSTLY_REFERENCES)
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)

@@ -118,6 +118,7 @@ def test_targets_that_share_a_measurement_share_one_process():
         "clips --study quality lengths audit --jobs toy --only 0.3:0.2 --seeds 0",
         "clips --study start-frame batching --seeds 0",
         "--geforce calls --input ltx tenfold --only sdpa balanced 0.3:0 --rounds 1",
+        "templates",
         "count --only sdpa balanced",
         "errors --only sdpa balanced",
         "step --models wan1.3b h3 --layers 1 --only unpatched winnow winnow-sla",
