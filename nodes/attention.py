@@ -13,7 +13,6 @@ from ..sampling.settings import (
     PRECISIONS,
     PROTECTED_KINDS,
     QUALITIES,
-    VIDEO_MIN_TOKENS,
     NodeInputs,
     Settings,
 )
@@ -76,7 +75,7 @@ def _widgets() -> list[io.Input]:
             io.Float,
             "error_limit",
             "With quality custom: a head whose measured relative error is above this gets 1.5 times the blocks "
-            "until it is under. 0.2 is balanced, and 0 keeps the density fixed.",
+            "until it is under. 0.2 is balanced, and 0 keeps the density fixed. sla ignores it.",
             **fraction,
         ),
         _advanced(
@@ -98,8 +97,8 @@ def _widgets() -> list[io.Input]:
         _advanced(
             io.Int,
             "min_tokens",
-            f"Nothing is skipped in a clip or picture with fewer tokens. For video, use {VIDEO_MIN_TOKENS}. 81 frames "
-            "of Wan at 480p are 32,760 tokens; a 1 MP Flux image is 4,608.",
+            "Nothing is skipped in a clip or picture with fewer tokens. The default is where skipping starts to pay. "
+            "81 frames of Wan at 480p are 32,760 tokens; a 1 MP Flux image is 4,608.",
             min=0,
             max=2**24,
         ),
@@ -113,8 +112,8 @@ def _widgets() -> list[io.Input]:
         _advanced(
             io.Combo,
             "protect",
-            "Tokens that are never skipped, on top of the density. all is text, audio and references. With a long "
-            "reference clip, text and audio is faster: protecting 10% of the tokens computes 19% of the scores.",
+            "Tokens that every other token attends to in full, on top of the density. all is text, audio and "
+            "references. With a long reference clip, text and audio is faster.",
             options=list(PROTECTED_KINDS),
         ),
     ]

@@ -1,8 +1,8 @@
 """Other patches that keep Winnow from acting: which one wins, and what the user can do about it."""
 
+import inspect
 import logging
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -130,7 +130,7 @@ def _advice(winner: str, share: str = "") -> str:
 
 def _attention_functions(modules: Sequence[nn.Module]) -> Iterator[Any]:
     """Some packs rebind `optimized_attention` in the file that defines the model."""
-    return (getattr(sys.modules.get(type(module).__module__), "optimized_attention", None) for module in modules)
+    return (getattr(inspect.getmodule(type(module)), "optimized_attention", None) for module in modules)
 
 
 def _is_stock(patch: Any) -> bool:

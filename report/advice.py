@@ -6,7 +6,7 @@ from statistics import fmean
 
 from ..sampling.causes import Cause, Reason
 from ..sampling.record import CallRecord, Route, RunRecord
-from ..sampling.settings import VIDEO_MIN_TOKENS
+from ..sampling.settings import NodeInputs
 from .answer import counted
 from .closeness import grade_of_error
 from .speed import AttentionTimes, SamplerFacts, Speed
@@ -91,10 +91,10 @@ def _too_short(record: RunRecord, facts: SamplerFacts) -> str | None:
         return None
     what = "Each context window" if facts.has_context_windows else "This clip or picture"
     fact = f"{what} has {tokens:,} tokens, too few for min_tokens, so nothing was skipped."
-    if tokens >= VIDEO_MIN_TOKENS:
-        return f"{fact} For a video, set min_tokens to {VIDEO_MIN_TOKENS}."
+    if tokens >= NodeInputs.min_tokens:
+        return f"{fact} Its default is {NodeInputs.min_tokens}."
     larger = "longer windows" if facts.has_context_windows else "a longer or larger clip"
-    return f"{fact} Skipping gains only from about {VIDEO_MIN_TOKENS:,} tokens, with {larger}."
+    return f"{fact} Skipping gains only from about {NodeInputs.min_tokens:,} tokens, with {larger}."
 
 
 def _time_goes_elsewhere(facts: SamplerFacts, speed: Speed) -> str | None:
@@ -119,8 +119,10 @@ def _fix_for_slowness(sparse: list[CallRecord], dense: list[CallRecord]) -> str:
         fixes.append("Set precision to 16-bit, which leaves dense calls to your own attention backend.")
     if AttentionTimes.of(sparse).slower:
         longest = max(entry.tokens for entry in sparse if AttentionTimes.of([entry]).slower)
-        if longest < VIDEO_MIN_TOKENS:
-            fixes.append(f"At {longest:,} tokens this clip is too short to gain: set min_tokens to {VIDEO_MIN_TOKENS}.")
+        if longest < NodeInputs.min_tokens:
+            fixes.append(
+                f"At {longest:,} tokens this clip is too short to gain: min_tokens is {NodeInputs.min_tokens} by default."
+            )
         elif fmean(entry.raised_heads / max(1, entry.heads) for entry in sparse) > 0.5:
             fixes.append("Little could be skipped at this quality: choose a lower one, or a higher error_limit.")
         else:

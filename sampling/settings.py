@@ -13,7 +13,6 @@ QUALITIES = (*PRESETS, "custom")
 BLOCK_SIZE_NAMES = {f"{q}x{k}": (q, k) for q, k in BLOCK_SIZES}
 # Learned padding tokens are few, and may act as sinks.
 PROTECTED_KINDS = {"all": ("text", "audio", "reference", "padding"), "text and audio": ("text", "audio"), "off": ()}
-VIDEO_MIN_TOKENS = 9216  # from here a video gains by sparsity: the templates set it, and the report suggests it
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class NodeInputs:
     end_percent: float = 1.0
     dense_steps: str = ""
     dense_layers: str = ""
-    min_tokens: int = 12288
+    min_tokens: int = 8192  # where sparse starts to beat dense 8 bits, by `benchmarks/run templates`
     block_size: str = next(iter(BLOCK_SIZE_NAMES))
     protect: str = "all"
 

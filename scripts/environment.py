@@ -83,6 +83,10 @@ def add_oldest_torch(*tools: str) -> Path:
 def add_newest_torch(*tools: str) -> Path | None:
     """As `add_oldest_torch`, but None where .venv has the newest PyTorch and Triton already."""
     stack = ["torch", *["triton"] * (sys.platform == "linux")]
+    configured = subprocess.check_output([tool("python"), "-I", "-m", "pip", "config", "list"], text=True)
+    for line in configured.splitlines():
+        if ".constraint=" in line:
+            _say(f"pip is configured with {line}. If that caps torch or triton, the newest PyTorch is not tested.")
     asking = ["install", "--quiet", "--dry-run", "--report=-", "--upgrade", "--no-deps", *stack]
     if not json.loads(subprocess.check_output([tool("python"), "-I", "-m", "pip", *asking]))["install"]:
         return None

@@ -16,7 +16,9 @@ WINDOWS = sys.platform == "win32"
 # Each PyTorch works with one series of Triton. Another can break torch.compile for every node pack.
 TRITON_FOR_TORCH = {
     (2, 8): "3.4", (2, 9): "3.5", (2, 10): "3.6", (2, 11): "3.6", (2, 12): "3.7", (2, 13): "3.7", (2, 14): "3.8",
+    (2, 15): "3.9", (2, 16): "3.9",
 }  # fmt: skip
+NEWEST_ON_WINDOWS = "3.8"  # triton-windows follows Triton some time later
 OLDEST_TORCH = min(TRITON_FOR_TORCH)
 OLDEST_TRITON = TRITON_FOR_TORCH[OLDEST_TORCH]
 REINSTALL = "--force-reinstall --no-deps"
@@ -147,22 +149,32 @@ def _install_triton(options: str = "-U") -> str:
     if torch.version.hip and not WINDOWS:  # its Triton is a build of its own, which PyPI does not have
         return "reinstall PyTorch for ROCm, which brings its own Triton, and restart"
     package = "triton-windows" if WINDOWS else "triton"
-    series = next((f"=={triton}.*" for known, triton in TRITON_FOR_TORCH.items() if known == found), "")
     python = f'"{sys.executable}"' if " " in sys.executable else sys.executable  # PowerShell runs no quoted path
-    return f'run {python} -m pip install {options} "{package}{series}" and restart'
+    return f'run {python} -m pip install {options} "{package}{_series_for(found)}" and restart'
+
+
+def _series_for(pytorch: tuple[int, ...]) -> str:
+    """As pip reads it. Where Windows may lack the matching Triton, the newest that it has will do until then."""
+    series = next((triton for known, triton in TRITON_FOR_TORCH.items() if known == pytorch), None)
+    if series is None:
+        return ""
+    if WINDOWS and minor_version(series) > minor_version(NEWEST_ON_WINDOWS):
+        major, minor = minor_version(series)
+        return f">={NEWEST_ON_WINDOWS},<{major}.{minor + 1}"
+    return f"=={series}.*"
 
 
 def _get_headers() -> str:
     version = sysconfig.get_python_version()
     if WINDOWS:
         return f"put the folders include and libs of Python {version}, from {HEADERS_PAGE}, in {sys.base_prefix}"
-    return f"install Python's headers (on Debian or Ubuntu: sudo apt install python{version}-dev)"
+    return f"install Python's headers (on Debian or Ubuntu, as root: apt install python{version}-dev)"
 
 
 def _no_libcuda(error: BaseException) -> str | None:
     if re.search(r"libcuda\.so cannot found|libcuda\.so\.1: cannot open|/sbin/ldconfig", str(error)):
         return (
-            "Triton cannot find the NVIDIA driver's libcuda.so.1; run sudo ldconfig, or set TRITON_LIBCUDA_PATH to "
+            "Triton cannot find the NVIDIA driver's libcuda.so.1; run ldconfig as root, or set TRITON_LIBCUDA_PATH to "
             "the folder that holds it"
         )
     return None
@@ -214,7 +226,7 @@ def _bad_compiler(error: BaseException) -> str | None:
 def _no_compiler() -> str:
     if (named := _named_compiler()) is not None:
         return f'Triton needs a C compiler, and CC names "{named}", which is none; unset CC, or set it to one'
-    fix = _install_triton(REINSTALL) if WINDOWS else "install gcc (sudo apt install gcc)"
+    fix = _install_triton(REINSTALL) if WINDOWS else "install gcc (as root: apt install gcc)"
     return f"Triton needs a C compiler and finds none; {fix}, or set CC to one"
 
 

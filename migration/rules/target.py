@@ -18,7 +18,7 @@ DEFAULTS: dict[str, Any] = {
     "end_percent": 1.0,
     "dense_steps": "",
     "dense_layers": "",
-    "min_tokens": 12288,
+    "min_tokens": 8192,
     "block_size": "128x64",
     "protect": "all",
 }

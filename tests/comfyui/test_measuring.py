@@ -8,7 +8,7 @@ from winnow_attention.kernels.pipeline import attend
 from winnow_attention.patches.call import ComfyCall
 from winnow_attention.report.passes import PassReport
 from winnow_attention.sampling.record import CallRecord, Route, RunRecord
-from winnow_attention.sampling.settings import VIDEO_MIN_TOKENS
+from winnow_attention.sampling.settings import NodeInputs
 
 pytestmark = pytest.mark.usefixtures("comfyui")
 
@@ -61,7 +61,7 @@ def test_the_details_give_the_mean_and_worst_error_and_the_raised_heads():
     assert "error 0.150 on average, 0.300 at worst (step 1, layer 5). 1 of 4 heads" in line
 
 
-@pytest.mark.parametrize("method", ["clustered", "sla"])
+@pytest.mark.parametrize("method", ["clustered", "window"])
 def test_the_guard_trades_density_for_error_and_the_record_shows_it(toy, method):
     free, guarded = (
         toy.run(toy.patch(method=method, error_limit=limit, **FEW_BLOCKS), steps=1).on(Route.SPARSE)
@@ -70,6 +70,12 @@ def test_the_guard_trades_density_for_error_and_the_record_shows_it(toy, method)
     assert sum(entry.raised_heads for entry in free) == 0 < sum(entry.raised_heads for entry in guarded)
     assert sum(entry.density for entry in free) < sum(entry.density for entry in guarded)
     assert sum(entry.error for entry in free) > sum(entry.error for entry in guarded)
+
+
+def test_sla_keeps_its_density_whatever_the_nodes_error_limit(toy):
+    free, limited = (toy.patch(method="sla", error_limit=limit, **FEW_BLOCKS) for limit in (0, 0.02))
+    assert torch.equal(toy.sample(free, steps=1), toy.sample(limited, steps=1))
+    assert max(entry.worst_error for entry in toy.record(limited).on(Route.SPARSE)) > 0.02
 
 
 def test_a_slow_first_call_counts_as_warming_up(toy, clock, monkeypatch):
@@ -159,7 +165,7 @@ def test_a_pass_in_which_winnow_did_nothing_warns_with_the_fix(toy, caplog, inpu
         ({"path": Route.SPARSE, "triton": False}, "use an NVIDIA or AMD GPU"),
         ({"path": Route.SPARSE, "triton": True}, "min_tokens above 9500"),
         ({"path": Route.SPARSE, "triton": True, "raised_heads": 2}, "a higher error_limit"),
-        ({"path": Route.SPARSE, "triton": True, "tokens": 900}, f"set min_tokens to {VIDEO_MIN_TOKENS}"),
+        ({"path": Route.SPARSE, "triton": True, "tokens": 900}, f"{NodeInputs.min_tokens} by default"),
         ({"path": Route.DENSE, "triton": True}, "Set precision to 16-bit"),
     ],
 )

@@ -267,7 +267,7 @@ def fresh_toolchain(monkeypatch, tmp_path):
         (cache_cut_short, "cache is damaged", "delete {}"),
         (cache_unwritable, "cannot write its cache, {}", "set TRITON_CACHE_DIR"),
         (disk_full, "the disk is full", "free some space"),
-        (no_libcuda, "cannot find the NVIDIA driver's libcuda", "sudo ldconfig"),
+        (no_libcuda, "cannot find the NVIDIA driver's libcuda", "ldconfig as root"),
         (ptxas_too_old, "too old for this GPU", "unset TRITON_PTXAS_PATH"),
         (no_config_fits, "bytes of shared memory", "try precision int8"),
     ],

@@ -28,7 +28,7 @@ def test_saved_workflows_keep_their_order_and_defaults(pack):
         ("end_percent", 1.0),
         ("dense_steps", ""),
         ("dense_layers", ""),
-        ("min_tokens", 12288),
+        ("min_tokens", 8192),
         ("block_size", "128x64"),
         ("protect", "all"),
     ]

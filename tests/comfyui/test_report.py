@@ -21,7 +21,7 @@ from winnow_attention.report.speed import SamplerFacts
 from winnow_attention.report.summary import Report
 from winnow_attention.sampling.causes import Cause, Reason
 from winnow_attention.sampling.record import CallRecord, Route, RunRecord, Vram
-from winnow_attention.sampling.settings import VIDEO_MIN_TOKENS, NodeInputs
+from winnow_attention.sampling.settings import NodeInputs
 
 SPARSE = CallRecord(0, 0, Route.SPARSE, tokens=32760, precision="int8", triton=True, heads=2, density=0.25)
 VERY_CLOSE = GRADES[1].max_error
@@ -140,7 +140,7 @@ def too_short(tokens):
     [
         (sparse(), {"seconds": 400}, "goes to the model's other layers. Winnow gains more"),
         (sparse(), {"seconds": 400, "offloaded": 0.4}, "offloading: 40% of the model did not fit"),
-        (too_short(VIDEO_MIN_TOKENS), {}, f"For a video, set min_tokens to {VIDEO_MIN_TOKENS}."),
+        (too_short(NodeInputs.min_tokens), {}, f"Its default is {NodeInputs.min_tokens}."),
         (too_short(1000), {}, "with a longer or larger clip"),
         (too_short(1000), {"has_context_windows": True}, "Each context window has 1,000 tokens"),
     ],
@@ -194,11 +194,9 @@ def test_a_node_inside_a_bypassed_subgraph_is_called_bypassed_by_that_subgraphs_
 
 
 def test_the_manual_and_the_help_pages_give_the_same_thresholds_as_the_code():
-    manual, compare, attention = (
-        (PACK / name).read_text(encoding="utf-8")
-        for name in ("docs/nodes.md", "web/docs/WinnowCompare.md", "web/docs/WinnowAttention.md")
+    manual, compare = (
+        (PACK / name).read_text(encoding="utf-8") for name in ("docs/nodes.md", "web/docs/WinnowCompare.md")
     )
     for grade in GRADES[:-1]:
         assert f"| {grade.words} | {grade.max_error} | {grade.min_psnr} dB |" in manual
         assert re.search(rf"\| {grade.min_psnr} [^|]*\| {grade.words} \|", compare)
-    assert all(f"For video use {VIDEO_MIN_TOKENS}" in text for text in (manual, attention))

@@ -145,6 +145,10 @@ def test_the_doctor_works_with_a_broken_triton_and_a_wrong_comfyui(doctor, no_gp
     ("windows", "python", "version", "said"),
     [
         (False, "/venv/bin/python", "2.14.1+cu130", 'run /venv/bin/python -m pip install -U "triton==3.8.*"'),
+        (False, "/venv/bin/python", "2.15.0", 'install -U "triton==3.9.*"'),
+        (False, "/venv/bin/python", "2.16.0+cu130", 'install -U "triton==3.9.*"'),
+        (True, PORTABLE, "2.14.1+cu130", 'install -U "triton-windows==3.8.*"'),
+        (True, PORTABLE, "2.16.0+cu130", 'install -U "triton-windows>=3.8,<3.10"'),
         (False, "/my venv/python", "2.11.0", 'run "/my venv/python" -m pip install -U "triton==3.6.*"'),
         (True, PORTABLE, "2.12.0+cu130", f'run {PORTABLE} -m pip install -U "triton-windows==3.7.*"'),
         (True, "python.exe", "9.0.0a0+git1234", 'install -U "triton-windows" and restart'),

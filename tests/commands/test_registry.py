@@ -12,6 +12,7 @@ from winnow_attention.cli.find_comfyui import PACK
 # The scanner matches text, in comments too. These are the matches that its public findings show.
 SCANNER = {
     "starts a process": r"\bsubprocess\b|\bos\.(system|popen|spawn|exec)|multiprocessing|child_process",
+    "asks for root": r"\bsudo\b",
     "runs pip": r"""["']pip3?["']|ensurepip|import pip\b""",
     "uses the network": r"urllib\.request|urlopen|\brequests\.\w+\(|ClientSession|import socket|\.(connect|bind)\(",
     "runs text as code": r"(?<![.\w`])(eval|exec|compile)\(|new Function|\brunpy\b|__import__|\bmarshal\b",

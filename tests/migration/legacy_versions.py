@@ -7,7 +7,7 @@ def dense(precision):
     return {"sparsity": False, "precision": precision}
 
 
-def share(density, precision, block_size, protect, min_tokens=12288, **others):
+def share(density, precision, block_size, protect, min_tokens=8192, **others):
     fixed = {"sparsity": True, "quality": "custom", "method": "sla", "error_limit": 0, "density": density}
     return (
         fixed
@@ -95,7 +95,7 @@ VERSIONS = [
     ("SolAttnMiniMax", ["adaptive tau", 1.3, *MINIMAX_12], SOL | {"dense_layers": "3"}),
     ("SolAttnMiniMax", ["top-k (SLA)", 20, *MINIMAX_12], TOP_K | {"dense_layers": "3"}),
     ("SolAttnMiniMax", ["top-k (SLA)", 20, *MINIMAX_12[:5]], TOP_K | {"dense_layers": ""}),
-    ("SolAttentionPatch", [True, 1.0], threshold("16-bit", "all", 12288)),
+    ("SolAttentionPatch", [True, 1.0], threshold("16-bit", "all", 8192)),
     ("SolAttentionPatch", [False, 1.0, "triton"], dense("16-bit")),
     ("SolAttentionPatch", [True, 1.0, "flex", 0.3, 0.7], {"start_percent": 0.3, "block_size": "128x128"}),
     (

@@ -7,18 +7,18 @@ import pytest
 from live_server import FOLDER, NEEDS_SERVER
 
 from winnow_attention.cli.find_comfyui import PACK
-from winnow_attention.sampling.settings import VIDEO_MIN_TOKENS
+from winnow_attention.sampling.settings import NodeInputs
 
 pytestmark = NEEDS_SERVER
 
 EXAMPLES = {file.stem: json.loads(file.read_text(encoding="utf-8")) for file in PACK.glob("example_workflows/*.json")}
-SPARSE = {"sparsity": True, "precision": "auto", "quality": "balanced", "min_tokens": VIDEO_MIN_TOKENS}
+SPARSE = {"sparsity": True, "precision": "auto", "quality": "balanced", "min_tokens": NodeInputs.min_tokens}
 WITH_MODEL_FILES = {  # the inputs due in each of its Winnow Attention nodes
     "winnow_wan_2_2_four_steps": [SPARSE, SPARSE],
     "winnow_wan_2_2_image_to_video": [SPARSE, SPARSE],
     "winnow_ltx_2_with_audio": [SPARSE | {"protect": "all"}],
     "winnow_minimax_h3_with_audio": [SPARSE | {"protect": "all"}],
-    "winnow_flux_fp8": [{"sparsity": False, "precision": "fp8"}],
+    "winnow_flux": [SPARSE],
 }
 WITH_THE_TOY = {
     "winnow_demo": 0,

@@ -1,0 +1,29 @@
+"""The node's defaults need no advice."""
+
+import json
+import re
+
+import pytest
+
+from winnow_attention.cli.find_comfyui import PACK
+from winnow_attention.sampling.settings import NodeInputs
+
+TEMPLATES = sorted(PACK.glob("example_workflows/*.json"))
+PAGES = [PACK / "README.md", *PACK.glob("docs/*.md"), *PACK.glob("web/docs/*.md")]
+
+
+@pytest.mark.parametrize("file", [file for file in TEMPLATES if "demo" not in file.stem], ids=lambda file: file.stem)
+def test_a_real_models_template_has_the_default_precision_and_min_tokens(file):
+    nodes = [
+        node for node in json.loads(file.read_text(encoding="utf-8"))["nodes"] if node["type"] == "WinnowAttention"
+    ]
+    assert nodes
+    for node in nodes:
+        values = dict(zip(vars(NodeInputs()), node["widgets_values"], strict=False))
+        assert (values["sparsity"], values["precision"], values["min_tokens"]) == (True, "auto", NodeInputs.min_tokens)
+
+
+def test_no_page_or_template_tells_the_user_to_change_min_tokens():
+    advice = re.compile(r"\b(set|lower|raise|change)\W+min_tokens|for video,? use", re.IGNORECASE)
+    assert [file.name for file in [*PAGES, *TEMPLATES] if advice.search(file.read_text(encoding="utf-8"))] == []
+    assert f"| `min_tokens` | {NodeInputs.min_tokens} |" in (PACK / "docs" / "nodes.md").read_text(encoding="utf-8")
