@@ -21,7 +21,7 @@ COMMANDS = {  # Each module has `run`, and `add_arguments` if it takes any.
     "calls": (".speed.calls", "time, memory and kernels of single calls"),
     "project": (".speed.projection", "the same calls, projected onto an RTX 3090, 4090 and 5090"),
     "templates": (".speed.templates", "a block's attention at the templates' sizes, projected, beside the rivals'"),
-    "count": (".speed.count", "the process that project runs under Nsight Compute"),
+    "count": (".speed.count", "what project runs under Nsight Compute; alone, it compiles those calls"),
     "step": (".speed.step", "whole sampling steps in ComfyUI, with random weights at real sizes"),
     "diffusers": (".speed.diffusers_step", "whole steps of diffusers' Wan 1.3B, with and without patch_diffusers"),
     "overhead": (".speed.overhead", "the time added to a call that the node passes on"),
@@ -29,7 +29,7 @@ COMMANDS = {  # Each module has `run`, and `add_arguments` if it takes any.
     "library": (".speed.library", "the FP8 modes and FusedSelfAttention"),
     "bench": (".user_bench", "winnow bench, for use with --geforce"),
     "show": (".show", "print the tables and targets in a file of results, or plot them"),
-    "blocks": (".blocks", "draw the blocks that one head keeps"),
+    "blocks": (".blocks", "draw the keys that one head's blocks of queries need"),
     "train-photo": (".photo.train", "train the photo model"),
 }
 # cuDNN's attention would use Hopper's own instructions.
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("benchmarks/run", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--geforce", action="store_true", help="use a GeForce card's instructions, tiles and auto")
     cache = Path.home() / ".cache" / "winnow-benchmarks"
-    parser.add_argument("--cache", type=Path, default=cache, metavar="DIR", help=f"for dense clips (default: {cache})")
+    parser.add_argument("--cache", type=Path, default=cache, metavar="DIR", help=f"for references (default: {cache})")
     parser.add_argument("--json", type=Path, metavar="FILE", help="gets a line for each result (default: in the cache)")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below; each has --help")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)

@@ -20,7 +20,7 @@ from ..cli.bench.tables import markdown_table
 
 Row = dict[str, Any]  # Lists in it are for the JSON only. "kernels" is printed below the table.
 CONTEXT = ("table", "device", "geforce")  # the keys that all the rows of a table share
-SHOWN_KERNELS = 8
+SHOWN_KERNELS = 12
 
 
 @dataclass

@@ -40,8 +40,8 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     clips = [row for row in rows if row["table"] == "clips" and "psnr" in row]
     for row in sorted(clips, key=lambda row: row["geforce"]):  # The GeForce path's clips replace Hopper's.
         with contextlib.suppress(KeyError):
-            ms = projected(TIMED_AS.get(row["name"], row["name"])).read(rows)
-            points.setdefault(row["job"], {})[row["name"]] = ms, row["psnr"]
+            name: str = row["name"]
+            points.setdefault(row["job"], {})[name] = projected(TIMED_AS.get(name, name)).read(rows), row["psnr"]
     if not points:
         raise ValueError(
             "No attention has both a clip and a projected time. Run clips and project with the same --json."

@@ -15,7 +15,7 @@ from .clips.jobs import JOBS, Sampler, dense
 from .clips.scoring import Scorer, psnr, sample_with
 from .names import add_only, candidate_named
 from .session import Row, Session
-from .speed.activations import SHORT_CLIPS
+from .speed.activations import SHARP, SHORT_CLIPS
 
 STAND_INS = "Both models are small stand-ins. PSNR is in dB against the dense clip, and no step is dense."
 
@@ -75,27 +75,32 @@ def batching(session: Session, args: argparse.Namespace) -> None:
 
 
 def audit(session: Session, args: argparse.Namespace) -> None:
-    note = "Each head of each call. Within is the share whose audited error is within a quarter of the true one."
-    note += " Low, median and high are the 5th, 50th and 95th centile of their ratio."
+    note = (
+        "Each head of each call, for the first seed. Within is the share whose audited error is within a third of the "
+        "true one. Low, median and high are the 5th, 50th and 95th centile of their ratio."
+    )
     with session.table("audit", note) as table:
-        for job, candidate in itertools.product(args.jobs or ("turbo", "toy"), args.only):
-            with table.row(job=job, name=candidate.name) as row:
+        jobs = args.jobs or ("turbo", "toy")
+        cases = [(job, 1.0) for job in jobs] + [(job, SHARP) for job in jobs if JOBS[job].model == "photo"]
+        for (job, q_scale), candidate in itertools.product(cases, args.only):
+            with table.row(job=job, q=f"x {q_scale:g}", name=candidate.name) as row:
                 if candidate.inputs is None:
                     raise ValueError(f"{candidate.name} has no audit. Give a preset, sla or DENSITY:LIMIT.")
                 sampler = Sampler(session, JOBS[job].fitted(session), args.seeds[:1])
-                row |= _agreement(*_both_errors(sampler, candidate.inputs))
+                row |= _agreement(*_both_errors(sampler, candidate.inputs, q_scale))
 
 
-def _both_errors(sampler: Sampler, inputs: Row) -> tuple[Tensor, Tensor]:
+def _both_errors(sampler: Sampler, inputs: Row, q_scale: float) -> tuple[Tensor, Tensor]:
     """The audited error of each head of each call of a dense clip, and its true error on every row."""
     job, true = sampler.job, []
     winnow = SparseRun(inputs, job.options, job.steps, LAYERS)
 
     def attention_for(step: int, x: Tensor) -> Attention:
         def attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-            for head in zip(*(part.bfloat16().split(1, dim=2) for part in (q, k, v)), strict=True):
-                out = winnow.attend(*head, layer)  # The record has one error for a call, so each head gets its own.
-                true.append(exact_sample(head, job.options, job.tokens).error_of(out.transpose(1, 2)).mean())
+            for head in range(q.shape[2]):  # The record has one error for a call, so each head gets a call.
+                q_head, k_head, v_head = qkv = [part[:, :, head, None].bfloat16() for part in (q * q_scale, k, v)]
+                out = winnow.attend(q_head, k_head, v_head, layer).transpose(1, 2)
+                true.append(exact_sample(qkv, job.options, job.tokens).error_of(out).mean())
             return dense(step, x)(q, k, v, layer)
 
         winnow.run.begin_forward(step, x)
@@ -110,7 +115,7 @@ def _agreement(audited: Tensor, true: Tensor) -> Row:
     ratio = audited / true
     low, median, high = ratio.nanquantile(ratio.new_tensor([0.05, 0.5, 0.95])).tolist()
     row = {"heads": len(ratio), "audited": float(audited.mean()), "true": float(true.mean())}
-    row |= {"worst_true": float(true.max()), "within": float(((ratio - 1).abs() <= 0.25).float().mean())}
+    row |= {"worst_true": float(true.max()), "within": float(((ratio - 1).abs() <= 1 / 3).float().mean())}
     return row | {"low": low, "median": median, "high": high}
 
 

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from ..cli.bench.candidates import CANDIDATES
 from .clips.jobs import JOBS
 from .session import Row, Session, read_rows
-
-UNTIMED = ("clips", "errors")  # These commands can share the GPU.
 
 
 class Figure(NamedTuple):
@@ -67,7 +66,7 @@ def _quality(flag: str, path: str) -> Iterator[Target]:
 
     def gain(code: str, name: str, summary: Callable[..., float], goal: float, beyond: float) -> Target:
         what = f"{path}: {name}, dB above spark-20, {summary.__name__} of four jobs"
-        figures = psnr(f"{flag}clips", name) + psnr("clips --study quality", "spark-20")
+        figures = psnr(f"{flag}clips", name) + psnr("clips", "spark-20")
         return Target(code, what, f"at least {goal}", beyond, figures, lambda *x: summary(map(operator.sub, x, x[4:])))
 
     yield gain("Q1", "balanced", statistics.mean, 6, 9)
@@ -147,13 +146,28 @@ def run(session: Session, args: argparse.Namespace) -> None:
 
 
 def stages(targets: Iterable[Target]) -> list[list[str]]:
-    """The command lines to run. Those of one stage run side by side."""
-    names: dict[str, dict[str | None, None]] = {}
+    """The command lines to run. Those of one stage run side by side, and whatever is timed has a stage of its own."""
+    names: dict[tuple[str, bool], list[str]] = {}  # by command, and by whether these are rivals in an untimed one
     for figure in (figure for target in targets for figure in target.figures):
-        names.setdefault(figure.command, {})[figure.only] = None
-    lines = [line if None in only else f"{line} --only {' '.join(map(str, only))}" for line, only in names.items()]
-    untimed = [line for line in lines if line.removeprefix("--geforce ").startswith(UNTIMED)]
-    return [untimed] * bool(untimed) + [[line] for line in lines if line not in untimed]
+        are_rivals = _is_untimed(figure.command) and not CANDIDATES[str(figure.only)].ours
+        only = names.setdefault((figure.command, are_rivals), [])
+        only += [figure.only] if figure.only and figure.only not in only else []
+    beside_first_run, untimed, alone = list[str](), list[str](), list[str]()
+    for (command, are_rivals), only in names.items():
+        line = " ".join([command, *["--only"] * bool(only), *only])
+        if command == "first-run" or (are_rivals and ("first-run", False) in names):  # Rivals compile nothing.
+            beside_first_run.append(line)
+        else:
+            (untimed if _is_untimed(command) else alone).append(line)
+    for flag, kind in ("", "calls"), ("--geforce ", "project"):  # What these need is compiled and cached meanwhile.
+        needed = {command.split()[-1]: only for (command, _), only in names.items() if command.startswith(kind)}
+        if ours := dict.fromkeys(name for only in needed.values() for name in only if CANDIDATES[name].ours):
+            untimed.append(f"{flag}count --input {' '.join(needed)} --only {' '.join(ours)}")
+    return [stage for stage in (beside_first_run, untimed) if stage] + [[line] for line in alone]
+
+
+def _is_untimed(command: str) -> bool:
+    return command.removeprefix("--geforce ").startswith(("clips", "errors"))
 
 
 def judge(targets: Iterable[Target], rows: Sequence[Row]) -> Iterator[Row]:

@@ -37,7 +37,7 @@ SHAPES = {
     "tenfold": Shape(GRID, LAYERS, repeats=10),
     **SHORT_CLIPS,
 }
-DINOV2 = {"dinov2": 3}  # One head in so many is taken.
+DINOV2 = {"dinov2": 3, "dinov2-8": 9}  # One of its 72 heads in so many is taken. Eight make a file of under 25 MB.
 STEPS, TAKEN_STEPS, MAX_HEADS = 12, (3, 8), 2 * LAYERS * HEADS
 
 

@@ -1,4 +1,4 @@
-"""Runs each call once while Nsight Compute counts. `projection` starts this, and pairs its rows with the counters."""
+"""Runs calls while Nsight Compute counts, for `projection`. Alone, it only compiles them and caches their inputs."""
 
 import argparse
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from ..session import Session
 from .activations import activations, add_choices
 from .calls import USUAL
 
-MARK = "erfinv"  # Nothing else launches this kernel, so it can end each row's part of the profile.
+MARK = "erfinv"  # Nothing else launches this kernel, so it can end each counted call's part of the profile.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,20 +19,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(session: Session, args: argparse.Namespace) -> None:
+    """Counting is slow, so it takes the last call of a run, and for the first preset also the call that plans."""
     with session.table("counted") as table:
         for source in args.input:
             with table.guard(input=source):
-                qkv, options = activations(session, source)
+                (q, k, v), options = activations(session, source)
+                has_plan = False
                 for candidate in args.only:
                     with table.row(input=source, name=candidate.name) as row:
-                        q, k, v = qkv
-                        k = k.clone() if candidate.overwrites_k else k
-                        require_finite(candidate.start(options)(q, k, v))  # The first call compiles.
-                        attend = candidate.start(options)
-                        row |= {"tokens": q.shape[1], "heads": q.shape[2], "calls": candidate.period}
-                        with counting(session.device) if session.on_gpu else nullcontext():
-                            for _ in range(candidate.period):
-                                attend(q, k, v)
+                        keys, attend = k.clone() if candidate.overwrites_k else k, candidate.start(options)
+                        for _ in range(candidate.period):  # The first run compiles.
+                            require_finite(attend(q, keys, v))
+                        first, last = candidate.start(options), candidate.start(options)
+                        for _ in range(candidate.period - 1):
+                            last(q, keys, v)
+                        counted = [last] if has_plan or candidate.period == 1 else [first, last]
+                        for attend in counted:
+                            with counting(q.device) if q.is_cuda else nullcontext():
+                                attend(q, keys, v)
+                        row |= {"tokens": q.shape[1], "heads": q.shape[2], "period": candidate.period}
+                        row["counted"], has_plan = len(counted), has_plan or candidate.period > 1
 
 
 @contextmanager

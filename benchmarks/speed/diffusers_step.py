@@ -8,10 +8,10 @@ from diffusers import WanTransformer3DModel
 from ...cli.bench.measure import now, require_finite
 from ...diffusers_adapter.api import patch_diffusers
 from ..session import Row, Session
-from .model_sizes import FIXED_TENTH, MODELS, STEPS, ModelSize, served
+from .model_sizes import FIXED_DENSITY, MODELS, STEPS, ModelSize, served
 
 NOTE = (
-    "Random weights, so this shows speed and not quality; Winnow's density is fixed at a tenth, and its audit runs. "
+    "Random weights, so this shows speed and not quality; Winnow keeps balanced's density, and its audit runs. "
     "All layers, bf16, CFG 1, the mean of four steps after the first. VRAM is PyTorch's peak, in GB."
 )
 
@@ -42,17 +42,16 @@ def _random_wan(size: ModelSize, device: torch.device) -> WanTransformer3DModel:
 
 
 def _sample_with_winnow(model: WanTransformer3DModel, size: ModelSize) -> Row:
-    with patch_diffusers(model, **FIXED_TENTH) as patch:
+    with patch_diffusers(model, **FIXED_DENSITY) as patch:
         _sample(model, size)  # This compiles the kernels, those of a later step's plan included.
         row = _sample(model, size)
-    return row | served(patch.record, size.tokens, size.layers)
+    return row | served(patch.record, size.layers)
 
 
 def _sample(model: WanTransformer3DModel, size: ModelSize) -> Row:
     device, dtype = model.patch_embedding.weight.device, model.patch_embedding.weight.dtype
-    frames, rows, columns = size.grid
     torch.manual_seed(0)
-    latent = torch.randn(1, 16, frames, 2 * rows, 2 * columns, device=device)
+    latent = torch.randn(size.latent, device=device)
     text, step_ends = torch.randn(1, *size.text, device=device, dtype=dtype), []
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

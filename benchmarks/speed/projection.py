@@ -7,10 +7,13 @@ memory traffic at the card's bandwidth). This knows nothing of the card's smalle
 
 import argparse
 import csv
+import itertools
 import math
 import subprocess
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from ..session import CONTEXT, Row, Session, read_rows
@@ -37,12 +40,16 @@ RATES = {  # operations a clock on each multiprocessor, with 32-bit sums
     "sm__ops_path_tensor_src_tf32_dst_fp32.sum": 256,
     "sm__ops_path_tensor_src_int8.sum": 2048,
 }
-# The counters cannot tell that these candidates sum their fp16 products in fp16, at twice the rate.
-FP16_SUMS = ("sage",)
+# The counters cannot tell how a kernel sums its float16 products. A card runs these kernels' at so many times the rate
+# above: 2 for float16 sums. They are our main loop and SageAttention's.
+FP16_RATES = {"_attend": 2, "_attn_fwd": 2}
 CYCLES, BYTES, NANOSECONDS = "sm__cycles_active.sum", "dram__bytes.sum", "gpu__time_duration.sum"
 METRICS = (*RATES, CYCLES, BYTES, NANOSECONDS)
 NCU = "ncu --profile-from-start off --clock-control none --cache-control none --csv --page raw --print-units base"
-NOTE = "Projected ms, good to about a fifth. Proxy is the kernels' time on this GPU. Kernels are in projected 4090 ms."
+NOTE = (
+    "Projected ms, good to about a fifth. A preset's is a later call, plus a quarter of what planning adds to the "
+    "first preset's call. later, planning and the kernels are for the 4090; launches are all that were counted."
+)
 
 add_arguments = count.add_arguments
 
@@ -51,32 +58,46 @@ def run(session: Session, args: argparse.Namespace) -> None:
     names = [candidate.name for candidate in args.only]
     if emulated := [name for name in names if name.startswith("fp8")]:
         raise ValueError(f"{emulated[0]} cannot be projected: Hopper emulates a GeForce card's FP8 products.")
-    with session.table("projected", NOTE) as table, table.guard():
-        for row, launches in counted(session, "count", "--input", *args.input, "--only", *names):
-            fields = {key: value for key, value in row.items() if key not in (*CONTEXT, "calls")}
-            table.add(**fields, **project(launches, row["calls"], row["name"] in FP16_SUMS) if launches else {})
+    for source in args.input:  # Nsight Compute prints nothing until its process ends, so each input has its own.
+        with session.table("projected", NOTE) as table, table.guard(input=source):
+            for row in projected_rows(counted(session, "count", "--input", source, "--only", *names)):
+                table.add(**row)
 
 
-def counted(session: Session, *command: str) -> Iterator[tuple[Row, list[Launch]]]:
-    """Runs a command under Nsight Compute. Gives each of its rows with its launches, or with none if it failed."""
-    session.cache.mkdir(parents=True, exist_ok=True)
-    results, profile = session.cache / "counted.jsonl", session.cache / "counters.csv"
-    for path in (results, profile):
-        path.write_text("")
-    ncu = [*NCU.split(), "--metrics", ",".join(METRICS), "--log-file", str(profile)]
-    done = subprocess.run([*ncu, *session.command("--geforce", *command, results=results)], stdout=subprocess.DEVNULL)
-    lines, rows = profile.read_text().splitlines(), read_rows(results)
-    calls, failed = read_calls(lines), sum("failure" in row for row in rows)
-    is_whole = bool(rows) and (done.returncode == 0 or failed > 0)
+def counted(session: Session, *command: str) -> Iterator[tuple[Row, list[list[Launch]]]]:
+    """Runs a command under Nsight Compute. Gives each of its rows, with the launches of each call that it counted."""
+    with TemporaryDirectory() as folder:
+        results, profile = Path(folder, "counted.jsonl"), Path(folder, "counters.csv")
+        ncu = [*NCU.split(), "--metrics", ",".join(METRICS), "--log-file", str(profile)]
+        child = session.command("--geforce", *command, results=results)
+        status = subprocess.call([*ncu, *child], stdout=subprocess.DEVNULL)
+        lines, rows = profile.read_text().splitlines(), read_rows(results)
+    calls, errors = read_calls(lines), " ".join(line for line in lines if line.startswith("==ERROR"))
     for row in rows:
+        due = 0 if "failure" in row else row.get("counted", 1)
+        if len(found := list(itertools.islice(calls, due))) < due:
+            raise RuntimeError(f"Some calls were not counted. {errors}")
+        yield row, found
+    if status and not any("failure" in row for row in rows):
+        raise RuntimeError(f"Counting stopped early. {errors}")
+
+
+def projected_rows(counted: Iterable[tuple[Row, list[list[Launch]]]]) -> Iterator[Row]:
+    """A row of figures for each row of the `count` command."""
+    planning: list[tuple[Launch, float]] = []
+    for row, found in counted:
+        fields = {key: value for key, value in row.items() if key not in (*CONTEXT, "period", "counted")}
         if "failure" in row:
-            yield row, []
-        elif launches := next(calls, None):
-            yield row, launches
-        else:
-            is_whole = False
-    if not is_whole:
-        raise RuntimeError(f"Some calls were not counted. {' '.join(x for x in lines if x.startswith('==ERROR'))}")
+            yield fields
+            continue
+        later = [(launch, 1.0) for launch in found[-1]]
+        if len(found) > 1:
+            planning = [(launch, 1.0) for launch in found[0]] + [(launch, -1.0) for launch in found[1]]
+        own_planning = planning if row["period"] > 1 else []
+        mean = later + [(launch, weight / row["period"]) for launch, weight in own_planning]
+        parts = {card: (mean, card) for card in CARDS} | {"later": (later, "4090"), "planning": (own_planning, "4090")}
+        totals = {column: math.fsum(milliseconds(*part).values()) for column, part in parts.items()}
+        yield fields | totals | {"launches": sum(map(len, found)), "kernels": milliseconds(mean, "4090")}
 
 
 def read_calls(profile: Iterable[str]) -> Iterator[list[Launch]]:
@@ -91,19 +112,18 @@ def read_calls(profile: Iterable[str]) -> Iterator[list[Launch]]:
             launches.append(Launch(kernel_name(row["Kernel Name"]), counters))
 
 
-def project(launches: list[Launch], calls: int, fp16_sums: bool) -> Row:
-    """The figures for one of the `calls` that made these launches."""
-    rates = RATES | {FP16: 2 * RATES[FP16]} if fp16_sums else RATES
-    by_card = {name: defaultdict[str, float](float) for name in CARDS}
-    for kernel, counters in launches:
-        for name, card in CARDS.items():
-            cycles_a_second = card.multiprocessors * card.clock
-            tensor = sum(counters[kind] / rate for kind, rate in rates.items()) / cycles_a_second
-            rest = max(counters[CYCLES] / cycles_a_second, counters[BYTES] / card.bandwidth)
-            by_card[name][kernel] += 1000 * math.hypot(tensor, rest) / calls
-    return {
-        "proxy": sum(launch.counters[NANOSECONDS] for launch in launches) / 1e6 / calls,
-        **{name: sum(kernels.values()) for name, kernels in by_card.items()},
-        "launches": round(len(launches) / calls),
-        "kernels": by_card["4090"],
-    }
+def project(launches: Sequence[Launch]) -> dict[str, float]:
+    """The time of these launches on each card, and as `proxy` their measured time on this GPU."""
+    times = {card: sum(milliseconds(((launch, 1) for launch in launches), card).values()) for card in CARDS}
+    return {"proxy": sum(launch.counters[NANOSECONDS] for launch in launches) / 1e6} | times
+
+
+def milliseconds(weighted: Iterable[tuple[Launch, float]], card: str) -> dict[str, float]:
+    """Each kernel's time on this card, as the weighted sum over its launches."""
+    (multiprocessors, clock, bandwidth), by_kernel = CARDS[card], defaultdict[str, float](float)
+    for (kernel, counters), weight in weighted:
+        rates = RATES | {FP16: RATES[FP16] * FP16_RATES.get(kernel, 1)}
+        tensor = sum(counters[kind] / rate for kind, rate in rates.items()) / (multiprocessors * clock)
+        rest = max(counters[CYCLES] / (multiprocessors * clock), counters[BYTES] / bandwidth)
+        by_kernel[kernel] += weight * 1000 * math.hypot(tensor, rest)
+    return by_kernel

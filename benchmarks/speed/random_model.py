@@ -13,17 +13,18 @@ from comfy.nested_tensor import NestedTensor
 from torch import Tensor
 
 from ...cli.bench.call_options import CallOptions
-from ...cli.bench.candidates import CANDIDATES
+from ...cli.bench.candidates import CANDIDATES, SLA
 from ...cli.bench.measure import now, require_finite
 from ...nodes import WinnowAttention
+from ...patches.families import layers_of
 from ...patches.install import last_record
 from ..session import Row
-from .model_sizes import FIXED_TENTH, STEPS, ModelSize, served
+from .model_sizes import FIXED_DENSITY, STEPS, ModelSize, served
 from .overhead import OVERRIDE
 
 NODE_INPUTS: dict[str, dict[str, Any]] = {
-    "winnow": FIXED_TENTH,
-    "winnow-sla": FIXED_TENTH | {"method": "sla", "error_limit": 0.0},
+    "winnow": FIXED_DENSITY,
+    "winnow-sla": FIXED_DENSITY | SLA,
     "winnow-dense": {"sparsity": False},
 }
 
@@ -45,7 +46,8 @@ class RandomModel:
                 weight.fill_(0 if name.endswith("bias") else 1)
             else:  # Each layer keeps its input's variance, so the activations stay finite at any depth.
                 weight.normal_(0, weight[0].numel() ** -0.5, generator=generator)
-        self._patcher, self._blocks = ModelPatcher(model, device, device), model.diffusion_model.blocks
+        self._patcher = ModelPatcher(model, device, device)
+        self._blocks = torch.nn.ModuleList(block for block, *_ in layers_of(model.diffusion_model))
 
     def measure(self, name: str) -> Row:
         """A row gets figures only if every self-attention call took its path."""
@@ -61,7 +63,7 @@ class RandomModel:
             return figures
         patched = WinnowAttention.execute(self._patcher, **NODE_INPUTS[name])[0]
         self._sample(patched)  # This compiles the kernels, those of a later step's plan included.
-        return self._sample(patched) | served(last_record(patched), self._size.tokens, self._layers)
+        return self._sample(patched) | served(last_record(patched), self._layers)
 
     def unload(self) -> None:
         comfy.model_management.unload_all_models()
@@ -75,10 +77,9 @@ class RandomModel:
         def read_clock(*_: Any) -> None:
             block_times.append(now(device))
 
-        frames, rows, columns = size.grid
-        empty: Any = torch.zeros(1, 24 if size.audio_frames else 16, frames, 2 * rows, 2 * columns)
-        if size.audio_frames:
-            empty = NestedTensor((empty, torch.zeros(1, 32, 2, size.audio_frames)))
+        empty: Any = torch.zeros(size.latent)
+        if size.audio:
+            empty = NestedTensor((empty, torch.zeros(1, *size.audio)))
         text = [[torch.randn(1, *size.text, generator=torch.Generator().manual_seed(0)), {}]]
         options = {"callback": lambda *_: step_ends.append(now(device)), "disable_pbar": True, "seed": 0}
         gc.collect()
@@ -108,7 +109,7 @@ class _Rival:
         self._tokens, self.calls = size.tokens, 0
 
     def __call__(self, backend: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
-        if k.shape[-2] != self._tokens:
+        if not q.shape[-2] == k.shape[-2] == self._tokens:
             return backend(q, k, v, heads, **options)
         self.calls += 1
         if options.get("skip_reshape"):

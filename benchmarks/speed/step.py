@@ -8,7 +8,7 @@ from .model_sizes import MODELS
 
 ROWS = ("unpatched", "sage", "kitchen-int8", "kitchen-top20", "winnow", "winnow-dense", "winnow-sla")
 NOTE = (
-    "Random weights, so this shows speed and not quality; Winnow's density is fixed at a tenth, and its audit runs. "
+    "Random weights, so this shows speed and not quality; Winnow keeps balanced's density, and its audit runs. "
     "bf16, CFG 1, the mean of four steps after the first. Where fewer layers ran than the model has, their time and "
     "weights are scaled up, but not their plans. VRAM is PyTorch's peak over all five steps, in GB."
 )

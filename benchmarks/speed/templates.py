@@ -133,18 +133,21 @@ def _count(session: Session) -> None:
 
 def _ratios(session: Session) -> dict[tuple[str, Shape], Ratios]:
     found = {}
-    with session.table("template calls counted", projection.NOTE) as table, table.guard():
-        for row, launches in projection.counted(session, "templates", "--count"):
+    with (
+        session.table("template calls counted", "Projected ms; proxy is this GPU's.") as table,
+        table.guard(),
+    ):
+        for row, calls in projection.counted(session, "templates", "--count"):
             way, shape = COUNTED[row["number"]]
-            if not launches:
+            if not calls:
                 table.add(call=str(shape), way=way, failure=row["failure"])
                 continue
-            project = partial(projection.project, calls=1, fp16_sums=way in projection.FP16_SUMS)
-            table.add(call=str(shape), way=way, **project(launches))
+            (launches,) = calls
+            table.add(call=str(shape), way=way, **projection.project(launches))
             by_kernel = defaultdict(list, {"": launches})
             for launch in launches:
                 by_kernel[launch.name].append(launch)
-            figures = {name: project(own) for name, own in by_kernel.items()}
+            figures = {name: projection.project(own) for name, own in by_kernel.items()}
             found[way, shape] = {card: {name: x[card] / x["proxy"] for name, x in figures.items()} for card in CARDS}
     return found
 

@@ -1,10 +1,13 @@
 """The maintainers' benchmarks, on inputs whose answer is known. The exhaustive test runs every command."""
 
 import importlib.util
+import itertools
+import json
 import math
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,7 +68,7 @@ def test_a_clip_is_sampled_through_the_nodes_core_where_conditions_share_a_plan(
     assert {(call.density, call.protected) for call in records[0].entries} == {(1, ((0, 77),))}
 
 
-def test_counters_are_projected_at_each_instructions_rate_and_split_at_the_marks():
+def test_counters_are_projected_at_each_instructions_rate_and_split_at_the_marks(session, monkeypatch):
     def line(*cells):
         return ",".join(f'"{cell}"' for cell in cells)
 
@@ -75,12 +78,32 @@ def test_counters_are_projected_at_each_instructions_rate_and_split_at_the_marks
     cycles = 128 * 2.52e6  # of a 4090's multiprocessors in a millisecond
     mark = launch("erfinv_kernel_vectorized4_kernel")
     profile = ["==PROF== Connected", line("Kernel Name", *projection.METRICS), line("", *["unit"] * 7)]
-    profile += [launch("attend", int8=3 * 2048 * cycles, cycles=4 * cycles), launch("pack", dram=2 * 1008e6), mark]
+    loop = launch("_attend", int8=2048 * cycles, fp16=2 * 1024 * cycles, cycles=4 * cycles)  # hypot(1 + 2, 4) is 5
+    profile += [launch("sort", dram=8 * 1008e6), loop, mark, loop, mark]  # a call that plans, and a later one
     profile += [launch("void <unnamed>::rival<128, (bool)1>(ns::Params)", fp16=6 * 512 * cycles), mark]
-    ours, rival = projection.read_calls(profile)
-    assert projection.project(ours, 1, fp16_sums=False)["kernels"] == pytest.approx({"attend": 5, "pack": 2})
-    assert projection.project(ours, 2, fp16_sums=False)["4090"] == pytest.approx(3.5)
-    assert projection.project(rival, 1, fp16_sums=True)["kernels"] == pytest.approx({"rival": 3})
+    profile += [loop, loop, mark]
+    counted = [
+        {"name": "balanced", "period": 4, "counted": 2},
+        {"name": "broken", "failure": "it crashed"},
+        {"name": "rival", "period": 1, "counted": 1},
+        {"name": "high", "period": 4, "counted": 1},
+        {"name": "cut off", "period": 1, "counted": 1},
+    ]
+
+    def ncu(command, stdout):
+        Path(command[command.index("--log-file") + 1]).write_text("\n".join(profile))
+        (results,) = (word.removeprefix("--json=") for word in command if word.startswith("--json="))
+        Path(results).write_text("\n".join(map(json.dumps, counted)))
+        return 1
+
+    monkeypatch.setattr(subprocess, "call", ncu)
+    rows = projection.projected_rows(projection.counted(session, "count"))
+    balanced, broken, rival, high = itertools.islice(rows, 4)
+    with pytest.raises(RuntimeError, match="not counted"):
+        next(rows)
+    assert balanced["kernels"] == pytest.approx({"_attend": 5, "sort": 2})
+    assert [row["4090"] for row in (balanced, rival, high)] == pytest.approx([5 + 8 / 4, 6, 10 + 8 / 4])
+    assert broken == counted[1]
 
 
 def test_each_target_is_judged_on_its_own_rows_and_never_on_missing_or_failed_ones():
@@ -103,9 +126,15 @@ def test_each_target_is_judged_on_its_own_rows_and_never_on_missing_or_failed_on
     ]
 
 
-def test_targets_that_share_a_measurement_share_one_process():
-    stages = targets.stages(target for target in targets.TARGETS if target.code in ("G1", "G4", "S2", "S3"))
-    assert stages[-2:] == [
+def test_targets_share_processes_and_only_what_is_not_timed_runs_side_by_side():
+    assert targets.stages(target for target in targets.TARGETS if target.code in ("H1", "G1", "G4", "S2", "N5")) == [
+        ["errors --input sharp --only spark-20", "first-run"],
+        [
+            "errors --input sharp --only balanced",
+            "--geforce errors --input sharp --only balanced",
+            "count --input ltx --only balanced",
+            "--geforce count --input long --only balanced draft",
+        ],
         ["project --input long --only balanced kitchen-top20 draft"],
         ["calls --input ltx --only balanced kitchen-top20"],
     ]
@@ -121,7 +150,7 @@ def test_targets_that_share_a_measurement_share_one_process():
         "templates",
         "count --only sdpa balanced",
         "errors --only sdpa balanced",
-        "step --models wan1.3b h3 --layers 1 --only unpatched winnow winnow-sla",
+        "step --models wan1.3b h3 ltx2 --layers 1 --only unpatched winnow winnow-sla",
         "diffusers",
         "overhead",
         "first-run",
