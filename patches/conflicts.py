@@ -63,7 +63,10 @@ class Takeover:
         self.reached: set[int | None] = set()  # the layers that have made a call of the main attention
         self._layers = layers
         self._winner: str | None = None
-        self._has_looked = self._has_warned = False
+        self._has_looked = False
+        self.may_warn = (
+            True  # false once the user has been told, or if the pass may be a replay that attends to nothing
+        )
 
     def before_sampling(self, object_patches: Mapping[str, Any]) -> None:
         """A self-attention that has its own kernel and never mentions ComfyUI's hook is certain to win."""
@@ -116,8 +119,8 @@ class Takeover:
 
     def _warn(self, winner: str) -> None:
         """Warn at once, so that the user can cancel a long render."""
-        if not self._has_warned:
-            self._has_warned = True
+        if self.may_warn:
+            self.may_warn = False
             logger.warning("%s", _advice(winner))
 
 

@@ -116,6 +116,7 @@ class SamplingWrapper:
         schedule = Schedule(settings, sigmas.tolist(), patcher.get_model_object("model_sampling").percent_to_sigma)
         run = ComfyRun(settings, schedule, patcher.model.diffusion_model, previous)
         run.record.notes += notes
+        run.takeover.may_warn = not model_options.get(SAMPLED_KEY)
         run.takeover.before_sampling(patcher.object_patches)
         options[RUNNING_KEY] = this_pass = joined or Pass()
         this_pass.runs[self] = run

@@ -121,7 +121,7 @@ def _fix_for_slowness(sparse: list[CallRecord], dense: list[CallRecord]) -> str:
         longest = max(entry.tokens for entry in sparse if AttentionTimes.of([entry]).slower)
         if longest < NodeInputs.min_tokens:
             fixes.append(
-                f"At {longest:,} tokens this clip is too short to gain: min_tokens is {NodeInputs.min_tokens} by default."
+                f"At {longest:,} tokens this clip is too short: min_tokens is {NodeInputs.min_tokens} by default."
             )
         elif fmean(entry.raised_heads / max(1, entry.heads) for entry in sparse) > 0.5:
             fixes.append("Little could be skipped at this quality: choose a lower one, or a higher error_limit.")

@@ -88,6 +88,21 @@ def test_sparse_calls_are_timed_against_the_choice_and_auto_leaves_dense_calls_t
     assert own.queries and sparse.dense_seconds > 0 and cross.queries == [462]
 
 
+def test_a_call_in_containers_reaches_the_choice_in_its_containers(comfyui):
+    from test_host_calls import in_forward, randn, start_run
+    from test_memory import Container
+
+    class Attention(nn.Module):
+        def forward(self, options):
+            containers = [Container(randn(1, 70, 128)) for _ in range(3)]
+            return run.attend_containers(None, *containers, 2, transformer_options=options)
+
+    module = Attention()
+    module.comfy_attention = ComfyAttention(lambda q, *args, **kwargs: type(q))
+    run = start_run(module, min_tokens=9999)
+    assert in_forward(run, module, module) is Container
+
+
 def test_another_nodes_override_still_takes_the_place_of_the_choice(tiny):
     own = scaled_attention(2)
     model = with_choices(tiny.model, own=own)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from other_packs import whole, with_attention
 from tiny_sampling import Tiny
 from tiny_workflows import WORKFLOWS
 from workflow_parts import noise
@@ -95,7 +96,8 @@ def sampling_twice(model, replays):
 
 @pytest.mark.parametrize(("replays", "passes"), [(True, 1), (False, 2)])
 def test_a_replay_of_stored_outputs_is_not_reported_and_a_real_second_pass_is(first, winnow_log, replays, passes):
-    model = first.patch(sampling_twice(first.model, replays), **SPARSE)
+    bystander = with_attention(first.model, "Wan Camera", lambda layer: whole)  # which a replay must not blame
+    model = first.patch(sampling_twice(bystander, replays), **SPARSE)
     for run in (1, 2):
         first.sample(model)
         assert len(winnow_log()) == run * passes and "saw no attention" not in " ".join(winnow_log())

@@ -175,6 +175,8 @@ def test_ignored_inputs_are_grey_in_both_renderers_and_still_queued(ui, demo):
 
     ui.open(demo(widgets_values=[True, "auto", "custom"]))
     assert grey() == set()
+    ui.page.evaluate(f"{NODE}.widgets[3].setValue('sla', {{node: {NODE}, canvas: app.canvas}})")
+    assert grey() == {"error_limit"}
     ui.page.evaluate(f"{NODE}.widgets[2].setValue('high', {{node: {NODE}, canvas: app.canvas}})")
     assert grey() == {"density", "error_limit"}
     (before,) = ui.winnow_inputs()
