@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .diffusers_adapter.api import patch_diffusers
+    from .diffusers_adapter.families import Family
+    from .diffusers_adapter.layout import Tokens
+    from .diffusers_adapter.patch import DiffusersPatch, patch_diffusers
     from .kernels.library.api import (
         Sparsity,
         attention,
@@ -22,19 +24,30 @@ if TYPE_CHECKING:
         unsupported_reason,
     )
     from .kernels.library.module import FusedSelfAttention
+    from .kernels.library.sdpa import scaled_dot_product_attention
+    from .kernels.library.stats import Stats
     from .kernels.spec.precision import Quantized
     from .kernels.spec.sparsity import Plan
     from .migration import Migration, migrate_workflow
     from .nodes import WinnowExtension
-    from .sampling.api import SamplingRun
+    from .sampling.record import CallRecord, Route, RunRecord
+    from .serving.sampling_run import SamplingRun
 
+__version__ = "0.2.0"
 __all__ = [
+    "CallRecord",
+    "DiffusersPatch",
+    "Family",
     "FusedSelfAttention",
     "Migration",
     "Plan",
     "Quantized",
+    "Route",
+    "RunRecord",
     "SamplingRun",
     "Sparsity",
+    "Stats",
+    "Tokens",
     "attention",
     "block_sparse_attention",
     "comfy_entrypoint",
@@ -42,11 +55,14 @@ __all__ = [
     "migrate_workflow",
     "patch_diffusers",
     "quantize_fp8",
+    "scaled_dot_product_attention",
     "sink_attention",
     "unsupported_reason",
 ]
 _HOMES = {
-    ".diffusers_adapter.api": ("patch_diffusers",),
+    ".diffusers_adapter.families": ("Family",),
+    ".diffusers_adapter.layout": ("Tokens",),
+    ".diffusers_adapter.patch": ("DiffusersPatch", "patch_diffusers"),
     ".kernels.library.api": (
         "Sparsity",
         "attention",
@@ -57,10 +73,13 @@ _HOMES = {
         "unsupported_reason",
     ),
     ".kernels.library.module": ("FusedSelfAttention",),
+    ".kernels.library.sdpa": ("scaled_dot_product_attention",),
+    ".kernels.library.stats": ("Stats",),
     ".kernels.spec.precision": ("Quantized",),
     ".kernels.spec.sparsity": ("Plan",),
     ".migration": ("Migration", "migrate_workflow"),
-    ".sampling.api": ("SamplingRun",),
+    ".sampling.record": ("CallRecord", "Route", "RunRecord"),
+    ".serving.sampling_run": ("SamplingRun",),
 }
 
 WEB_DIRECTORY = "web"

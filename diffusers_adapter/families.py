@@ -1,34 +1,43 @@
 """The transformers that the adapter knows: where their main attention is, and what their inputs say of its tokens."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..sampling.layers import uncompiled
 from ..sampling.tokens import Grid, Kind
 from .layout import Part, Tokens, grid_of, longest_ascent, parts_of
 
-Inputs = Mapping[str, Tensor]  # the forward's arguments by name, less those that are None
+Inputs = Mapping[str, Any]  # the tensors and the ints among the forward's arguments, by name
 MOST_VACE_REFERENCES = 8
 
 
 class Family(NamedTuple):
+    """Describes a transformer whose forward takes `hidden_states` and `timestep`."""
+
     name: str
-    stacks: tuple[str, ...]  # the lists of blocks, numbered as one
-    attention: str  # in each block
+    stacks: Sequence[str]  # the attributes that hold its lists of blocks, which are numbered as one
+    attention: str  # the attribute of each block that holds its main attention
     tokens: Callable[[Any, Inputs], Tokens]  # takes the model's config and inputs
-    reads: tuple[str, ...] = ()  # the arguments that `tokens` needs, besides hidden_states and timestep
     # The timestep, in the scheduler's units. The largest counts, as a start frame has less noise than the rest.
     timestep: Callable[[Inputs], float] = lambda inputs: float(inputs["timestep"].max())
     noise: Callable[[float], float] = lambda timestep: timestep / 1000  # falls from 1 to 0
 
-    def attention_modules(self, model: Any) -> list[list[nn.Module]]:
+    def attention_modules(self, model: Any) -> list[list[Any]]:
         """The attention modules of each layer. A VACE block shares the number of the block that it follows."""
-        layers = [[block] for stack in self.stacks for block in getattr(model, stack)]
-        for layer, block in zip(model.config.get("vace_layers", ()), getattr(model, "vace_blocks", ()), strict=True):
-            layers[layer].append(block)
-        return [[getattr(block, self.attention) for block in blocks] for blocks in layers]
+        try:
+            layers = [[block] for stack in self.stacks for block in getattr(model, stack)]
+            vace_layers = model.config.get("vace_layers", ())
+            for layer, block in zip(vace_layers, getattr(model, "vace_blocks", ()), strict=True):
+                layers[layer].append(block)
+            modules = [[getattr(block, self.attention) for block in blocks] for blocks in layers]
+            if modules and all(module.processor for layer in modules for module in layer):
+                return modules
+        except AttributeError as error:
+            raise ValueError(f"The family {self.name} does not fit this model: {error}.") from error
+        raise ValueError(f"The family {self.name} does not fit this model: its stacks hold no attention processor.")
 
 
 def _wan(config: Any, inputs: Inputs) -> Tokens:
@@ -63,12 +72,12 @@ def _ltx(config: Any, inputs: Inputs) -> Tokens:
 
 
 def _flux(config: Any, inputs: Inputs) -> Tokens:
-    """The first coordinate numbers the pictures: all but the first are references."""
+    """The first coordinate numbers the pictures: all but the first are references, which klein can cache."""
     ids = inputs["img_ids"]
     positions = (ids if ids.ndim == 2 else ids[0])[:, :3].float().cpu()
     is_reference = positions[:, 0] != positions[:, 0].min()
     parts = parts_of(["reference" if flag else None for flag in is_reference.tolist()])
-    return Tokens([[_text(inputs)], parts], grid_of(positions[~is_reference]))
+    return Tokens([[_text(inputs)], parts], grid_of(positions[~is_reference]), caches_references=True)
 
 
 def _minimax_h3(config: Any, inputs: Inputs) -> Tokens:
@@ -90,22 +99,13 @@ def _patch_grid(latent: Tensor, patch: Grid) -> Grid:
 
 
 _JOINT_STACKS = ("transformer_blocks", "single_transformer_blocks")
-_WAN = Family("Wan", ("blocks",), "attn1", _wan, ("control_hidden_states",))
-_LTX = Family("LTX", ("transformer_blocks",), "attn1", _ltx, ("video_coords", "num_frames", "height", "width"))
-_FLUX = Family(
-    "Flux",
-    _JOINT_STACKS,
-    "attn",
-    _flux,
-    ("encoder_hidden_states", "img_ids"),
-    timestep=lambda inputs: 1000 * float(inputs["timestep"].max()),
-)
+_WAN = Family("Wan", ("blocks",), "attn1", _wan)
+_LTX = Family("LTX", ("transformer_blocks",), "attn1", _ltx)
+_FLUX = Family("Flux", _JOINT_STACKS, "attn", _flux, timestep=lambda inputs: 1000 * float(inputs["timestep"].max()))
 FAMILIES = {
     "WanTransformer3DModel": _WAN,
     "WanVACETransformer3DModel": _WAN,
-    "HunyuanVideoTransformer3DModel": Family(
-        "HunyuanVideo", _JOINT_STACKS, "attn", _hunyuan_video, ("encoder_hidden_states",)
-    ),
+    "HunyuanVideoTransformer3DModel": Family("HunyuanVideo", _JOINT_STACKS, "attn", _hunyuan_video),
     "LTXVideoTransformer3DModel": _LTX,
     "LTX2VideoTransformer3DModel": _LTX,
     "FluxTransformer2DModel": _FLUX,
@@ -115,12 +115,24 @@ FAMILIES = {
         ("transformer_blocks",),
         "attn",
         _minimax_h3,
-        ("position_ids", "text_indices", "audio_indices", "timestep_indices"),
         timestep=lambda inputs: float(inputs["timestep"][inputs["timestep_indices"][-1]]),
         noise=lambda timestep: 1 - timestep,
     ),
 }
 
 
-def family_of(model: object) -> Family | None:
-    return next((FAMILIES[base.__name__] for base in type(model).__mro__ if base.__name__ in FAMILIES), None)
+def transformers_in(target: Any, given: Family | None) -> dict[nn.Module, Family]:
+    """A transformer itself, or those of a pipeline, each with the family that was given or else with its own."""
+    parts = {"transformer": target} if isinstance(target, nn.Module) else getattr(target, "components", {})
+    found = {}
+    for name, part in parts.items():
+        model = uncompiled(part)
+        known = next((FAMILIES[base.__name__] for base in type(model).__mro__ if base.__name__ in FAMILIES), None)
+        if family := given if given and model is not None and name.startswith("transformer") else known:
+            found[model] = family
+    if not found:
+        raise TypeError(
+            f"Winnow cannot patch a {type(target).__name__}. Describe its transformer with family=Family(...), or give "
+            f"one of these, or a pipeline that has loaded one: {', '.join(FAMILIES)}."
+        )
+    return found

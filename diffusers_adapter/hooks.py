@@ -1,143 +1,120 @@
 """Intercepts the SDPA calls that a transformer's attention processors make.
 
-The processors stay, so fused projections, adapters and Ulysses' exchange of heads all still run. Under torch.compile
-each hook becomes an op that finds the hook by number as it runs: a graph holds nothing of a step, a layer or a patch.
+The processors stay, so fused projections, adapters and Ulysses' exchange of heads all still run. Nothing here touches a
+module's `forward`, which diffusers' caches and offloading wrap and unwrap. Instead each attention module gets a
+subclass with another `__call__`, as `torch.nn.utils.parametrize` would give it. A copy of the model has none of this.
 """
 
+import contextlib
+import copy
 import functools
 import inspect
-import itertools
-import weakref
+import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from diffusers.hooks import HookRegistry, ModelHook
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry, dispatch_attention_fn
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from ..kernels.library.ops import NAMESPACE
+from ..kernels.library.autocast import autocast_inputs
+from ..kernels.library.ops import empty_out
 from ..kernels.spec.call import wants_gradients
 from ..sampling.call import AttentionCall
-from .families import Family, Inputs
+from ..serving.tracing import marker_for, owner_of, stateful_op, token_major
+from .families import Family
+from .layout import parallel_degrees
 
 NATIVE = AttentionBackendName.NATIVE.value
-_TAGS = (torch.Tag.cudagraph_unsafe,)  # a CUDA graph would replay one step's route
-_numbers = itertools.count()
-_hooks: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-
-
-class Listener(Protocol):
-    def begin_forward(self, hooks: "TransformerHooks", inputs: Inputs) -> None: ...
-    def attend(self, call: AttentionCall, layer: int, other_backend: bool) -> Tensor | None: ...
-    def finish_run(self) -> None: ...
-    def remove(self) -> None: ...
 
 
 class TransformerHooks:
-    def __init__(self, model: Any, family: Family, listener: Listener) -> None:
-        self.model, self.family, self.listener = model, family, listener
-        self.layers = family.attention_modules(model)
-        self.in_forward = False  # still True after a forward that raised
-        self.marker = self.token = _marker_for(self)
-        self._parameters = list(inspect.signature(type(model).forward).parameters)[1:]
-        self._names = ("hidden_states", "timestep", *family.reads)
+    """Tells `patch`, a `DiffusersPatch`, of one transformer's forwards and attention calls."""
 
-        # A list of blocks is never called, so a hook on it is only ever reset, which marks the end of a run.
-        stack = getattr(model, family.stacks[0])
-        if earlier := HookRegistry.check_if_exists_or_initialize(stack).get_hook(_RunEnd.name):
-            earlier.listener.remove()
-        self._registered: list[tuple[Any, Any]] = [(stack, _RunEnd(listener))]
+    def __init__(self, model: Any, family: Family, patch: Any) -> None:
+        self.model, self.family, self.patch = model, family, patch
+        self.layers, self.marker = family.attention_modules(model), marker_for(self)
+        self._parameters = list(inspect.signature(type(model).forward).parameters)[1:]
+        if earlier := vars(self.layers[0][0]).get("_winnow"):
+            earlier.transformer.patch.remove()
+        self._classes: dict[Any, Any] = {module: type(module) for modules in self.layers for module in modules}
         for layer, modules in enumerate(self.layers):
-            self._registered += [(module, _AttentionHook(self, layer, module)) for module in modules]
-        for module, hook in self._registered:
-            HookRegistry.check_if_exists_or_initialize(module).register_hook(hook, hook.name)
-            module.forward = _as_function(module.forward)
+            for module in modules:
+                module._winnow, module.__class__ = _AttentionHook(self, layer), _hooked_class(self._classes[module])
         # PyTorch's own hooks run outside those of diffusers, so these see the inputs before they are split among GPUs.
         self._handles = [
             model.register_forward_pre_hook(self._before_forward, with_kwargs=True),
-            model.register_forward_hook(self._after_forward),
+            model.register_forward_hook(lambda *hook_arguments: _end_forward(self.marker)),
         ]
+        model.__getstate__ = self._state_without_hooks
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-        for module, hook in self._registered:
-            hook.is_removed = True
-            # Taking a hook from beneath a later one would cut that one's `new_forward` out too, so it is left idle.
-            if list(module._diffusers_hook.hooks)[-1] == hook.name:
-                module._diffusers_hook.remove_hook(hook.name, recurse=False)
-                if _uses_class_forward(module):
-                    del module.forward
+        for module, own_class in self._classes.items():
+            module.__class__ = own_class
+            del module._winnow
+        del self.model.__getstate__
 
-    def begin_forward(self, values: list[Tensor | None]) -> None:
-        inputs = {name: value for name, value in zip(self._names, values, strict=True) if value is not None}
-        self.listener.begin_forward(self, inputs)
-        self.in_forward = True
+    def _state_without_hooks(self) -> dict[str, Any]:
+        """What `copy.deepcopy` and `torch.save` take from the model."""
+        state, ours = self.model.__class__.__getstate__(self.model), [handle.id for handle in self._handles]
+        del state["__getstate__"]
+        for name in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks"):
+            state[name] = type(state[name])(item for item in state[name].items() if item[0] not in ours)
+        return state
 
     def _before_forward(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = {name: args[index] for index, name in enumerate(self._parameters[: len(args)])} | kwargs
-        values = [_as_tensor(given.get(name)) for name in self._names]
-        if torch.compiler.is_compiling():
-            self.token = _begin_forward(self.marker, values)  # the attention op takes this, so it must run later
+        tensors = {name: value.detach() for name, value in given.items() if isinstance(value, Tensor)}
+        numbers = {name: value for name, value in given.items() if isinstance(value, int) and type(value) is not bool}
+        if is_dynamo_compiling():
+            _begin_forward(self.marker, " ".join([*tensors, *numbers]), [*tensors.values()], [*numbers.values()])
         else:
-            self.begin_forward(values)
-
-    def _after_forward(self, *hook_arguments: object) -> None:
-        self.in_forward = False
+            self.patch.begin_forward(self, tensors | numbers)
 
 
-class _RunEnd(ModelHook):
-    """A pipeline resets its stateful hooks when it has finished."""
+@functools.cache  # blocks must share a class to share a compiled graph
+def _hooked_class(base: type[nn.Module]) -> type[nn.Module]:
+    own_call = base.__call__
 
-    name = "winnow"
-    _is_stateful = True
+    def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+        return module._winnow.call(own_call, module, args, kwargs)
 
-    def __init__(self, listener: Listener) -> None:
-        super().__init__()
-        self.listener = listener
+    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return object.__new__, (base,), {name: x for name, x in module.__getstate__().items() if name != "_winnow"}
 
-    def reset_state(self, module: nn.Module) -> None:
-        self.listener.finish_run()
+    return type(base.__name__, (base,), {"__call__": call, "__reduce_ex__": reduce})
 
 
-class _AttentionHook(ModelHook):
-    def __init__(self, transformer: TransformerHooks, layer: int, module: nn.Module) -> None:
-        super().__init__()
-        self.transformer, self.layer, self.is_removed = transformer, layer, False
-        # Looked up here, since torch.compile cannot trace the attributes of a class marked `allow_in_graph`.
-        self.class_forward = type(module).forward if _uses_class_forward(module) else None
-        self.marker = _marker_for(self)
-        self.name = f"winnow_{int(self.marker)}"
+class _AttentionHook:
+    def __init__(self, transformer: TransformerHooks, layer: int) -> None:
+        self.transformer, self._lock = transformer, threading.RLock()
+        with torch.inference_mode(False):
+            self.layer = torch.tensor(layer, device="cpu")  # as an int, it would get a compiled graph for each block
 
-    def new_forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
-        # PyTorch 2.8 would compile the block again for each bound method.
-        forward = functools.partial(self.class_forward, module) if self.class_forward else self.fn_ref.original_forward
-        processor = module.processor
+    def call(self, own_call: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        if self.is_removed or wants_gradients(*tensors) or parallel_degrees(module)[1] > 1:
-            return forward(*args, **kwargs)
-        chosen = getattr(processor, "_attention_backend", None)
-        backend = chosen or _AttentionBackendRegistry.get_active_backend()[0]
-        backend = backend.value if isinstance(backend, AttentionBackendName) else backend
-        if backend != NATIVE:  # another backend may not call SDPA, so it gets only the calls that are passed through
-            processor._attention_backend = NATIVE
-        try:
-            with _TakeSdpa(self, backend):
-                return forward(*args, **kwargs)
-        finally:
-            if backend != NATIVE:
-                processor._attention_backend = chosen
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, backend: str) -> Tensor:
-        call = AttentionCall(q, k, v, mask, scale)
-        out = self.transformer.listener.attend(call, self.layer, other_backend=NATIVE not in backend)
-        if out is not None:
-            return out
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return dispatch_attention_fn(q, k, v, mask, scale=scale, backend=backend).transpose(1, 2)
+        if wants_gradients(*tensors) or parallel_degrees(module)[1] > 1:
+            return own_call(module, *args, **kwargs)
+        with contextlib.nullcontext() if is_dynamo_compiling() else self._lock:
+            processor = native = module.processor
+            chosen = getattr(processor, "_attention_backend", None)
+            backend = chosen or _AttentionBackendRegistry.get_active_backend()[0]
+            backend = backend.value if isinstance(backend, AttentionBackendName) else backend
+            if backend != NATIVE:  # that backend may not call SDPA, so it gets only the calls that are passed through
+                # Other modules, in other threads, may share the processor. A graph changes nothing as it runs.
+                module.processor = native = processor if is_dynamo_compiling() else copy.copy(processor)
+                native._attention_backend = NATIVE
+            try:
+                with _TakeSdpa(self, backend):
+                    return own_call(module, *args, **kwargs)
+            finally:
+                if backend != NATIVE:
+                    module.processor, native._attention_backend = processor, chosen
 
 
 class _TakeSdpa(TorchFunctionMode):
@@ -156,71 +133,36 @@ class _TakeSdpa(TorchFunctionMode):
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
         is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
     ) -> Tensor:  # fmt: skip
-        q, k, v, mask = query, key, value, attn_mask
+        q, k, v, mask = autocast_inputs(query, key, value, attn_mask)
         if dropout_p or is_causal or enable_gqa or q.ndim != 4 or wants_gradients(q, k, v, mask):
             return scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-        if torch.is_autocast_enabled(q.device.type):  # autocast would have cast them inside SDPA
-            q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-        if torch.compiler.is_compiling():
-            return _attention(self.hook.marker, self.hook.transformer.token, q, k, v, mask, scale, self.backend)
-        return self.hook.attend(q, k, v, mask, scale, self.backend)
+        attend = _attention if is_dynamo_compiling() else _attend
+        return attend(self.hook.transformer.marker, q, k, v, mask, scale, self.hook.layer, self.backend)
 
 
-def parallel_degrees(attention: Any) -> tuple[int, int]:
-    """Among how many ranks Ulysses splits this module's heads, and ring attention its keys."""
-    config = getattr(attention.processor, "_parallel_config", None)
-    if config is None or config.context_parallel_config is None:
-        return 1, 1
-    return config.context_parallel_config.ulysses_degree, config.context_parallel_config.ring_degree
-
-
-def _uses_class_forward(module: nn.Module) -> bool:
-    return getattr(module.forward, "__func__", None) is type(module).forward
-
-
-def _as_function(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """diffusers makes a partial, for each of which PyTorch 2.8 would compile the block again."""
-
-    @functools.wraps(forward)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return forward(*args, **kwargs)
-
-    return call
-
-
-def _as_tensor(value: Any) -> Tensor | None:
-    if isinstance(value, Tensor):
-        return value.detach()
-    return None if value is None else torch.scalar_tensor(value, device="cpu")
-
-
-def _marker_for(hook: object) -> Tensor:
-    """torch.compile would bake an int into the graph, and trace again for every block. A tensor is an input."""
-    _hooks[number := next(_numbers)] = hook
-    with torch.inference_mode(False):
-        return torch.tensor(number, device="cpu")
-
-
-@torch.library.custom_op(f"{NAMESPACE}::diffusers_begin_forward", mutates_args=(), tags=_TAGS)
-def _begin_forward(marker: Tensor, values: list[Tensor | None]) -> Tensor:
-    _hooks[int(marker)].begin_forward(values)
-    return marker.clone()
-
-
-@_begin_forward.register_fake
-def _(marker: Tensor, values: list[Tensor | None]) -> Tensor:
-    return torch.empty_like(marker)
-
-
-@torch.library.custom_op(f"{NAMESPACE}::diffusers_attention", mutates_args=(), tags=_TAGS)
-def _attention(
-    marker: Tensor, token: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None,
+def _attend(
+    marker: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, layer: Tensor,
     backend: str,
 ) -> Tensor:  # fmt: skip
-    out: Tensor = _hooks[int(marker)].attend(q, k, v, mask, scale, backend)
-    return out.to(v.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+    run = owner_of(marker).patch.thread.run
+    out = run and run.offer(AttentionCall(q, k, v, mask, scale), int(layer), other_backend=NATIVE not in backend)
+    if out is None:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = dispatch_attention_fn(q, k, v, mask, scale=scale, backend=backend).transpose(1, 2)
+    return token_major(out.to(v.dtype))
 
 
-@_attention.register_fake
-def _(marker: Tensor, token: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: object) -> Tensor:
-    return v.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+_attention = stateful_op("diffusers_attention")(_attend)
+_attention.register_fake(lambda marker, q, k, v, *options: empty_out(q, v))
+
+
+@stateful_op("diffusers_begin_forward")
+def _begin_forward(marker: Tensor, names: str, tensors: list[Tensor], numbers: list[int]) -> None:
+    hooks = owner_of(marker)
+    hooks.patch.begin_forward(hooks, dict(zip(names.split(), [*tensors, *numbers], strict=True)))
+
+
+@stateful_op("diffusers_end_forward")
+def _end_forward(marker: Tensor) -> None:
+    if run := owner_of(marker).patch.thread.run:
+        run.current = None

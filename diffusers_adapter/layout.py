@@ -1,7 +1,7 @@
 """The order in which attention sees a forward's tokens, on one GPU or after Ulysses has gathered them."""
 
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +15,17 @@ class Tokens(NamedTuple):
     """A stream is a tensor of tokens that the model joins to the others only for attention, as Flux does its text."""
 
     streams: list[list[Part]]
-    grid: Grid | None
+    grid: Grid | None = None  # the frames, rows and columns of the tokens whose kind is None
+    caches_references: bool = False  # if so, a call may have their keys, after the first stream's, but no queries
 
     @property
     def length(self) -> int:
         return sum(count for stream in self.streams for _, count in stream)
+
+    def cached_keys_at(self, q_len: int, kv_len: int) -> int | None:
+        """Where the references' keys begin, if this is a main call that lacks their queries."""
+        queries = sum(count for stream in self.streams for kind, count in stream if kind != "reference")
+        return self.streams[0][0][1] if self.caches_references and queries == q_len < kv_len else None
 
     def layout(self, ranks: int) -> TokenLayout:
         """Ulysses splits each stream among the ranks, and attention sees all of one rank's tokens before the next's."""
@@ -31,6 +37,14 @@ class Tokens(NamedTuple):
                         spans.append(Span(at, at + count, kind))
                     at += count
         return TokenLayout(tuple(spans), self.grid)
+
+
+def parallel_degrees(attention: Any) -> tuple[int, int]:
+    """Among how many ranks Ulysses splits this module's heads, and ring attention its keys."""
+    config = getattr(attention.processor, "_parallel_config", None)
+    if config is None or config.context_parallel_config is None:
+        return 1, 1
+    return config.context_parallel_config.ulysses_degree, config.context_parallel_config.ring_degree
 
 
 def parts_of(kinds: list[Kind | None]) -> list[Part]:

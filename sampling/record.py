@@ -42,6 +42,8 @@ class CallRecord:
     density: float | None = None  # of a sparse call: the mean over heads
     error: float | None = None  # the audited error: the mean over heads
     worst_error: float | None = None
+    item_densities: tuple[float, ...] = ()  # for each item of the batch, the mean over its heads
+    item_errors: tuple[float, ...] = ()
     heads: int = 0
     raised_heads: int = 0  # those to which the guard gave more blocks
     seconds: float | None = None  # without warming up; None for a call that was not timed
@@ -83,17 +85,18 @@ class RunRecord:
 
     def defer_stats(self, entry: CallRecord, density: Tensor, error: Tensor, guard_level: Tensor) -> None:
         """Keep a copy of these (batch, heads) tensors for `close`: reading now would wait for the GPU on every call."""
-        self._unread.append((entry, torch.stack((density, error, guard_level)).flatten(1)))
+        self._unread.append((entry, torch.stack((density, error, guard_level))))
 
     def close(self) -> None:
         """Read the deferred stats, in one transfer from each device."""
         unread, self._unread = self._unread, []
         for device in {stats.device for _, stats in unread}:
             here = [(entry, stats) for entry, stats in unread if stats.device == device]
-            table = torch.cat([stats for _, stats in here], dim=1).cpu()
-            parts = table.split([stats.shape[1] for _, stats in here], dim=1)
-            for (entry, _), part in zip(here, parts, strict=True):
+            table = torch.cat([stats.flatten(1) for _, stats in here], dim=1).cpu()
+            parts = table.split([stats[0].numel() for _, stats in here], dim=1)
+            for (entry, stats), part in zip(here, parts, strict=True):
                 density, error, guard_levels = part.tolist()
                 entry.heads, entry.raised_heads = len(guard_levels), sum(level > 0 for level in guard_levels)
                 entry.density, entry.error = sum(density) / entry.heads, sum(error) / entry.heads
                 entry.worst_error = float(part[1].max())  # Python's max() could drop a NaN
+                entry.item_densities, entry.item_errors, _ = map(tuple, part.reshape(stats.shape).mean(2).tolist())

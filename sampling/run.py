@@ -12,13 +12,15 @@ from .int8_speed import architecture
 from .plan_cache import PlanCache
 from .record import CallRecord, Route, RunRecord
 from .routing import Decision, route
-from .schedule import Schedule
+from .schedule import Schedule, StepSchedule
 from .settings import Settings
 from .tokens import TokenLayout
 
 
 class Run:
-    def __init__(self, settings: Settings, schedule: Schedule, layers: int, hooks: PipelineHooks | None = None) -> None:
+    def __init__(
+        self, settings: Settings, schedule: Schedule | StepSchedule, layers: int, hooks: PipelineHooks | None = None
+    ) -> None:
         self.settings, self.schedule, self.layers = settings, schedule, layers
         self.record = RunRecord(schedule.steps, layers=layers, inputs=settings.inputs, for_speed=settings.for_speed)
         self._hooks, self._plans = hooks or PipelineHooks(), PlanCache()

@@ -1,8 +1,4 @@
-"""Which step of a sampling pass a sigma belongs to, and whether attention may be sparse there.
-
-Position comes from sigma, never from counting: samplers evaluate the model twice a step, between steps, or not at all.
-Only the steps that run are counted: a sampler may start part of the way through the sigmas that it was given.
-"""
+"""Which step of a sampling pass a forward belongs to, and whether attention may be sparse there."""
 
 import math
 import threading
@@ -14,9 +10,40 @@ from .settings import Settings
 
 # Sigmas are float32 and the bounds float64; a step that is meant to lie on a bound must not fall either side by chance.
 TOLERANCE = 1e-5
+ASSUMED_STEPS = 50  # for a pass of unknown length: diffusers' usual default
+
+
+class StepSchedule:
+    """For a caller that knows the step's number, and sets `step` before each forward.
+
+    Percents count the steps. If their `total` is not known, percents follow sigma, which falls from 1 to 0.
+    """
+
+    def __init__(self, settings: Settings, total: int | None) -> None:
+        self._settings, self.total, self.step = settings, total, 0
+
+    @property
+    def steps(self) -> int:
+        """Without a total, the end always lies ahead, so that no step is taken for the last."""
+        return self.total or self.step + ASSUMED_STEPS
+
+    def advance(self, sigma: float) -> tuple[int, Cause | None]:
+        """Returns the step, and why it must be dense, if it must."""
+        settings, step = self._settings, self.step
+        percent = round(max(0, 1 - sigma) if self.total is None else step / self.total, 6)
+        if percent < round(settings.start_percent, 6):
+            return step, Cause.BEFORE_START
+        if percent > round(settings.end_percent, 6):
+            return step, Cause.AFTER_END
+        return step, Cause.IN_DENSE_STEPS if settings.dense_steps.includes(step, self.steps) else None
 
 
 class Schedule:
+    """Finds the step from sigma, since samplers evaluate the model twice a step, between steps, or not at all.
+
+    Only the steps that run are counted: a sampler may start part of the way through the sigmas that it was given.
+    """
+
     def __init__(self, settings: Settings, sigmas: Sequence[float], percent_to_sigma: Callable[[float], float]) -> None:
         """`sigmas` is this pass's schedule, one longer than its steps; percents are of the model's whole range."""
         self._given = _without_padding(sigmas)

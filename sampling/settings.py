@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from ..kernels.spec.precision import MODES
 from ..kernels.spec.sparsity import BLOCK_SIZES, METHODS, PRESETS, SparsityConfig
 from .emphasis import Emphasis
 from .index_list import IndexList
 
-PRECISIONS = ("auto", "fp8", "int8", "16-bit")
+PRECISIONS = ("auto", "fp8", "int8", "16-bit")  # those that the node offers
 QUALITIES = (*PRESETS, "custom")
 BLOCK_SIZE_NAMES = {f"{q}x{k}": (q, k) for q, k in BLOCK_SIZES}
 # Learned padding tokens are few, and may act as sinks.
@@ -70,7 +71,7 @@ class Settings:
     def from_inputs(cls, given: NodeInputs) -> "Settings":
         """Raises ValueError, naming the input. ComfyUI checks typed values, but not those that come over a link."""
         inputs = replace(given, **{name: getattr(NodeInputs, name) for name in ignored_inputs(vars(given))})
-        _check_choice("precision", inputs.precision, PRECISIONS)
+        _check_choice("precision", inputs.precision, tuple(dict.fromkeys([*PRECISIONS, *MODES])))
         _check_choice("quality", inputs.quality, QUALITIES)
         _check_choice("block_size", inputs.block_size, tuple(BLOCK_SIZE_NAMES))
         _check_choice("protect", inputs.protect, tuple(PROTECTED_KINDS))

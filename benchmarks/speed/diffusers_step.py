@@ -6,7 +6,7 @@ import torch
 from diffusers import WanTransformer3DModel
 
 from ...cli.bench.measure import now, require_finite
-from ...diffusers_adapter.api import patch_diffusers
+from ...diffusers_adapter.patch import patch_diffusers
 from ..session import Row, Session
 from .model_sizes import FIXED_DENSITY, MODELS, STEPS, ModelSize, served
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...kernels.library.api import attention
 from ...kernels.spec.precision import MODES
-from ...sampling.api import SamplingRun
+from ...serving.sampling_run import SamplingRun
 from . import baselines
 from .call_options import Attend, CallOptions, Unavailable, heads_first
 
@@ -18,7 +18,7 @@ PYTORCH = "sdpa"
 QUALITIES = ("draft", "balanced", "high")  # fastest first
 CALLS_PER_PLAN = 4  # A preset is timed over the first calls of a run, of which one plans.
 USUAL_STEPS = 20
-SLA = {"method": "sla", "quality": "custom", "density": 0.1, "error_limit": 0.0}
+SLA = {"method": "sla", "quality": "custom", "density": 0.1}
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..spec.call import Call, Sink, check_inputs, make_call
+from ..spec.call import Call, Sink, check_choices, check_inputs, make_call
 from ..spec.precision import Quantized
 from ..spec.sparsity import BLOCK_SIZES, PRESETS, Plan, SparsityConfig
 from . import ops
+from .autocast import autocast_inputs
 from .eager import (
     check_quantizable,
     eager_blocks,
@@ -36,6 +37,18 @@ class Sparsity(SparsityConfig):
     `grid` is the (frames, rows, columns) of all the tokens, or of those that are not protected.
     """
 
+    def __post_init__(self) -> None:
+        """Checking the spans and the grid would tie a compiled graph to one length, so there the op checks them."""
+        unchecked: dict[str, Any] = {}
+        if torch.compiler.is_dynamo_compiling():
+            unchecked = {name: tuple(map(tuple, getattr(self, name))) for name in ("protected", "protected_keys")}
+            unchecked["grid"] = self.grid and tuple(self.grid)
+        for name in unchecked:
+            object.__setattr__(self, name, None if name == "grid" else ())
+        super().__post_init__()
+        for name, value in unchecked.items():
+            object.__setattr__(self, name, value)
+
     @classmethod
     def preset(cls, quality: str, **fields: Any) -> "Sparsity":
         """The density and error limit of the node's "draft", "balanced" or "high". `fields` win over them."""
@@ -55,8 +68,10 @@ class Sparsity(SparsityConfig):
         scale: float | None = None,
     ) -> Plan:
         """Token orders for these inputs, to pass as `sparsity` for them and for the same layer's next few steps."""
-        call = make_call(q, k, v, mask=mask, scale=scale, sparsity=self)
-        return ops.traced_plan(call) if torch.compiler.is_compiling() else eager_plan(call)
+        q, k, v, mask = autocast_inputs(q, k, v, mask)
+        if torch.compiler.is_compiling():
+            return ops.traced_plan(make_call(q, k, v, mask=mask, scale=scale), self)
+        return eager_plan(make_call(q, k, v, mask=mask, scale=scale, sparsity=self))
 
 
 def attention(
@@ -78,13 +93,16 @@ def attention(
     `return_lse` and `return_stats` add to what is returned, up to (out, lse, stats).
     A call that the kernels cannot take runs dense in PyTorch, or with `strict` raises ValueError with the reason.
     """
-    options = {"mask": mask, "causal": causal, "scale": scale, "precision": precision, "sparsity": sparsity}
-    call = make_call(q, k, v, return_lse=return_lse, audit=return_stats, **options)
+    q, k, v, mask = autocast_inputs(q, k, v, mask)
+    options = {"mask": mask, "causal": causal, "scale": scale, "precision": precision, "return_lse": return_lse}
     lse: Tensor | None
     stats: Stats | None
-    if _is_traced(call):
-        out, lse, stats = ops.traced_attention(call, strict)
+    # A traced call leaves its sparsity for the op to check, which lets the spans and the grid stay symbolic.
+    if torch.compiler.is_compiling() and _is_traced(call := make_call(q, k, v, audit=return_stats, **options)):
+        check_choices(precision, sparsity)
+        out, lse, stats = ops.traced_attention(call, sparsity, strict)
     else:
+        call = make_call(q, k, v, sparsity=sparsity, audit=return_stats, **options)
         is_eager = not torch.compiler.is_compiling()
         result = run_eager(call, strict) if is_eager else fall_back(call, "the kernels compute no gradients", strict)
         out, lse, stats = result.out, result.lse, stats_of(call, result) if return_stats else None
@@ -109,7 +127,7 @@ def block_sparse_attention(
     `lut` is int32 (batch, heads, query blocks, kept). `counts`, (batch, heads, query blocks), says how many entries of
     each row are used. A query block with none gives zeros.
     """
-    call = make_call(q, k, v, scale=scale, precision=precision)
+    call = make_call(*autocast_inputs(q, k, v), scale=scale, precision=precision)
     return (ops.traced_blocks if _is_traced(call) else eager_blocks)(call, lut, counts, block_size)
 
 
@@ -131,6 +149,7 @@ def sink_attention(
     hidden from query i when j > i. The prefix is never hidden. Without `normalize` it returns (numerator, lse,
     row_sum), all float32, where numerator / row_sum[..., None] is out.
     """
+    q, k, v = autocast_inputs(q, k, v)
     sink = checked_sink(q, k, v, prefix, bias, normalize)
     call = Call(q, k, v, causal=causal, scale=scale, return_lse=True, sink=sink)
     result = (ops.traced_sink if _is_traced(call) else eager_sink)(call, checked_window_length(window_length))
@@ -146,6 +165,7 @@ def quantize_fp8(x: Tensor, granularity: str = "token") -> Quantized:
 def unsupported_reason(q: Tensor | Quantized, k: Tensor | Quantized, v: Tensor, **options: Any) -> str | None:
     """Why `attention` would run these arguments in PyTorch, or None if the kernels take them."""
     options = {name: value for name, value in options.items() if name not in ("strict", "return_stats")}
+    q, k, v, options["mask"] = autocast_inputs(q, k, v, options.get("mask"))
     return why_unsupported(make_call(q, k, v, **options))
 
 
@@ -160,7 +180,7 @@ def checked_sink(q: Tensor, k: Tensor, v: Tensor, prefix: Any, bias: Any, normal
     check_inputs(q, k, v)
     if not (isinstance(prefix, (tuple, list)) and len(prefix) == 2 and all(isinstance(x, Tensor) for x in prefix)):
         raise ValueError("prefix must be a pair of tensors, (k, v). For none, give both with no tokens.")
-    prefix_k, prefix_v = prefix
+    prefix_k, prefix_v = prefix = autocast_inputs(*prefix)
     due = [(*x.shape[:2], *prefix_k.shape[2:3], x.shape[3]) for x in (k, v)]
     if [tuple(x.shape) for x in prefix] != due:
         raise ValueError(

@@ -46,11 +46,16 @@ def run_eager(call: Call, strict: bool) -> Result:
 
 
 def fall_back(call: Call, reason: str, strict: bool) -> Result:
+    refuse(reason, strict, is_sparse=call.block_size is not None)
+    return run_in_pytorch(call)
+
+
+def refuse(reason: str, strict: bool, is_sparse: bool) -> None:
+    """Raises for a strict call, and warns for a sparse one, which its caller expects to be fast."""
     if strict:
         raise ValueError(f"Winnow's kernels cannot run this call: {reason}. Without strict=True it runs in PyTorch.")
-    if call.block_size is not None:  # the caller expects it to be fast
+    if is_sparse:
         _warn(reason)
-    return run_in_pytorch(call)
 
 
 def eager_blocks(call: Call, lut: Tensor, counts: Tensor | None, block_size: Sequence[int]) -> Tensor:

@@ -6,6 +6,7 @@ import warnings
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention  # bound now, since a user may put Winnow's in its place
 
 from ..spec.call import Call, Result
 
@@ -36,7 +37,7 @@ def run_in_pytorch(call: Call) -> Result:
     mask = None if call.mask is None else call.mask[(None,) * (4 - call.mask.ndim)]
     fits_sdpa = mask is None or (not call.causal and mask.dtype in (torch.bool, q.dtype))
     if fits_sdpa and call.pattern is None and not call.return_lse and call.softmax_scale > 0 and k.numel():
-        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=call.causal, scale=call.softmax_scale)
+        out = scaled_dot_product_attention(q, k, v, mask, is_causal=call.causal, scale=call.softmax_scale)
         return Result(out.transpose(1, 2).contiguous().transpose(1, 2))
     with torch.autocast(q.device.type, enabled=False):
         return _in_chunks(call, q, k, v, mask)

@@ -18,11 +18,14 @@ from .stats import Stats, stats_of
 NAMESPACE = "winnow" if __name__.startswith("winnow_attention.") else f"winnow_{zlib.crc32(__name__.encode()):x}"
 
 
-def traced_attention(call: Call, strict: bool) -> tuple[Tensor, Tensor, Stats | None]:
-    plan = call.plan  # the ops cannot renumber orders whose tokens have moved, so such a call plans for itself
+def traced_attention(
+    call: Call, sparsity: SparsityConfig | Plan | None, strict: bool
+) -> tuple[Tensor, Tensor, Stats | None]:
+    plan, sparsity = (sparsity, sparsity.sparsity) if isinstance(sparsity, Plan) else (None, sparsity)
+    # The op cannot renumber orders whose tokens have moved, so such a call plans for itself.
     orders = (None, None) if plan is None or plan.made_for is not None else (plan.q_order, plan.k_order)
     options = call.causal, call.scale, call.precision, call.return_lse, call.audit, strict
-    out, lse, stats = _attention(call.q, call.k, call.v, call.mask, *orders, *options, *_flatten(call))
+    out, lse, stats = _attention(call.q, call.k, call.v, call.mask, *orders, *options, *_flatten(call, sparsity))
     return out, lse, Stats(stats[0], stats[1]) if call.audit else None
 
 
@@ -41,16 +44,15 @@ def traced_quantized(x: Tensor, granularity: str) -> Quantized:
     return Quantized(*_quantize(x, granularity))
 
 
-def traced_plan(call: Call) -> Plan:
-    assert call.sparsity is not None
-    if not call.sparsity.needs_plan:
-        return Plan(call.sparsity)
-    return Plan(call.sparsity, *_plan(call.q, call.k, call.v, call.mask, call.scale, *_flatten(call)))
+def traced_plan(call: Call, sparsity: SparsityConfig) -> Plan:
+    if not sparsity.needs_plan:
+        return Plan(sparsity)
+    return Plan(sparsity, *_plan(call.q, call.k, call.v, call.mask, call.scale, *_flatten(call, sparsity)))
 
 
-def _flatten(call: Call) -> tuple[Any, ...]:
-    """The call's sparsity, then the scales of q and k, in the types that an op can take."""
-    sparsity, scales = call.sparsity, call.scales or (None, None)
+def _flatten(call: Call, sparsity: SparsityConfig | None) -> tuple[Any, ...]:
+    """The sparsity, then the scales of the call's q and k, in the types that an op can take."""
+    scales = call.scales or (None, None)
     if sparsity is None:
         return None, 1.0, 0.0, [], [], [], [], *scales
     bounds = [bound for span in sparsity.protected for bound in span]
@@ -87,7 +89,7 @@ def _attention(
 @_attention.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor, Tensor]:
     return_lse, return_stats = map(bool, options[6:8])
-    return _empty_out(q, v), _empty_lse(q, return_lse), _empty_stats(q, return_stats)
+    return empty_out(q, v), _empty_lse(q, return_lse), _empty_stats(q, return_stats)
 
 
 @torch.library.custom_op(f"{NAMESPACE}::block_sparse_attention", mutates_args=())
@@ -101,7 +103,7 @@ def _block_sparse(
 
 @_block_sparse.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> Tensor:
-    return _empty_out(q, v)
+    return empty_out(q, v)
 
 
 @torch.library.custom_op(f"{NAMESPACE}::plan", mutates_args=())
@@ -136,7 +138,7 @@ def _sink(
 
 @_sink.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, Tensor, Tensor]:
-    out, normalize = _empty_out(q, v), options[3]
+    out, normalize = empty_out(q, v), options[3]
     return out if normalize else out.float(), _empty_lse(q, True), _empty_lse(q, not normalize)
 
 
@@ -153,7 +155,7 @@ def _scales(q_scale: Tensor | None, k_scale: Tensor | None) -> tuple[Tensor, Ten
     return None if q_scale is None or k_scale is None else (q_scale, k_scale)
 
 
-def _empty_out(q: Tensor, v: Tensor) -> Tensor:
+def empty_out(q: Tensor, v: Tensor) -> Tensor:
     return v.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
 
 

@@ -21,11 +21,12 @@ MAY_IMPORT = {
     "migration": set(),
     "sampling": {".kernels", "torch"},
     "report": {".sampling", ".kernels", "numpy", "PIL", "torch"},
-    "diffusers_adapter": {".report", ".sampling", ".kernels", "diffusers", "torch"},
+    "serving": {".report", ".sampling", ".kernels", "torch"},
+    "diffusers_adapter": {".serving", ".sampling", ".kernels", "diffusers", "torch"},
     "patches": {".report", ".sampling", ".kernels", *COMFYUI, *COMFYUIS_PACKAGES},
     "nodes": {".patches", ".report", ".sampling", ".kernels", ".demo", ".migration", *COMFYUI, *COMFYUIS_PACKAGES},
 }
-MAY_IMPORT["cli"] = {".nodes", "triton", *MAY_IMPORT["nodes"], *BASELINES}
+MAY_IMPORT["cli"] = {".nodes", ".serving", "triton", *MAY_IMPORT["nodes"], *BASELINES}
 KERNEL_FOLDERS = ["library", "pipeline", "jit", "reference", "device", "spec"]  # each imports only later ones
 MOST_LOOSE_FILES = 18
 

@@ -12,16 +12,18 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import winnow_attention
 from winnow_attention.cli.find_comfyui import PACK, find_comfyui
 
 GPU_STACK = re.compile(r"torch|triton|xformers|nvidia|cuda|rocm")  # any of these can replace the user's build
 WITHOUT_HOST_OR_TRITON = """
 import importlib.util, sys
-sys.modules.update(dict.fromkeys(["triton", "comfy", "comfy_api"]))  # importing these now fails
+sys.modules.update(dict.fromkeys(["triton", "comfy", "comfy_api", "diffusers"]))  # importing these now fails
 spec = importlib.util.spec_from_file_location("any name", sys.argv[1])
 pack = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(pack)
 import torch
+assert all(getattr(pack, name) for name in pack.__all__)
 x = torch.ones(1, 1, 200, 64)
 print(round(float(pack.attention(x, x, 3 * x, sparsity=pack.Sparsity(density=0.5)).mean()), 3))
 """
@@ -91,11 +93,20 @@ def test_the_wheel_builds_without_warnings_and_holds_every_file_that_the_pack_ne
         "patches",
         "report",
         "sampling",
+        "serving",
         "web",
     )
-    due = [*(file for top in folders for file in (source / top).rglob("*.*")), *source.glob("*.py")]
+    due = [
+        *(file for top in folders for file in (source / top).rglob("*.*")),
+        *source.glob("*.py"),
+        source / "py.typed",
+    ]
     due = {f"winnow_attention/{file.relative_to(source).as_posix()}" for file in (*due, source / "scripts" / "winnow")}
     assert {name for name in held if ".dist-info" not in name} == due
+
+
+def test_the_version_is_that_of_the_project():
+    assert f'\nversion = "{winnow_attention.__version__}"\n' in (PACK / "pyproject.toml").read_text(encoding="utf-8")
 
 
 def test_pyproject_lists_every_package():

@@ -8,23 +8,23 @@ import diffusers
 import torch
 from tiny_diffusers import wan_arguments, wan_pipeline
 
-from winnow_attention.diffusers_adapter import api
-from winnow_attention.sampling.settings import NodeInputs
+from winnow_attention.diffusers_adapter import patch
+from winnow_attention.serving.inputs import settings_from
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "diffusers.md").read_text(encoding="utf-8")
-ONE_GPU, SEVERAL_GPUS = re.findall(r"^```python\n(.*?)^```", MANUAL, re.DOTALL | re.MULTILINE)
+ONE_GPU, SERVING, OTHER_MODEL, SEVERAL_GPUS = re.findall(r"^```python\n(.*?)^```", MANUAL, re.DOTALL | re.MULTILINE)
 COMMANDS = re.findall(r"^torchrun (.*) render\.py$", MANUAL, re.MULTILINE)
 FOR_A_TINY_CLIP = {"min_tokens": 0, "block_size": "32x32"}
 
 
-def run_example(example):
+def run_example(example, **names):
     """Returns its variables."""
-    pipe, call, names = wan_pipeline(), diffusers.WanPipeline.__call__, {}
+    pipe, call = wan_pipeline(), diffusers.WanPipeline.__call__
     with (
         mock.patch.object(diffusers.WanPipeline, "from_pretrained", return_value=pipe),
         mock.patch.object(diffusers.WanPipeline, "to", return_value=pipe),
-        mock.patch.object(diffusers.WanPipeline, "__call__", lambda _, prompt, **o: call(pipe, **wan_arguments(), **o)),
-        mock.patch.object(api, "NodeInputs", lambda **inputs: NodeInputs(**inputs, **FOR_A_TINY_CLIP)),
+        mock.patch.object(diffusers.WanPipeline, "__call__", lambda own, prompt, **o: call(own, **wan_arguments() | o)),
+        mock.patch.object(patch, "settings_from", lambda inputs: settings_from(inputs | FOR_A_TINY_CLIP)),
         mock.patch.object(torch.cuda, "set_device"),
     ):
         exec(example, names)

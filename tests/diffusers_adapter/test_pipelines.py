@@ -41,7 +41,7 @@ def test_a_steps_conditions_share_one_plan_until_it_expires(whole_pipeline):
     patch = patch_diffusers(pipe if whole_pipeline else pipe.transformer, **SPARSE)
     sample(pipe, steps=6)
     calls = [call for call in sparse_calls(patch) if call.layer == 0]
-    due = [*range(0, 6, plan_lifetime(6 if whole_pipeline else 50))]
+    due = [*range(0, 6, plan_lifetime(6))]
     assert patch.record.steps == 6 and [call.step for call in calls] == sorted([*range(6)] * 2)
     assert [call.step for call in calls[::2] if call.planned] == due and not any(call.planned for call in calls[1::2])
 

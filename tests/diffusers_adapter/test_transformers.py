@@ -1,11 +1,15 @@
 """patch_diffusers on single forwards of diffusers' own transformers."""
 
+import threading
+
 import diffusers
 import pytest
 import torch
 from diffusers.models import attention_dispatch
+from diffusers.models.transformers import transformer_flux2
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from manual_examples import OTHER_MODEL, run_example
 from numerics import DEVICE, error
 from tiny_diffusers import (
     CASES,
@@ -13,17 +17,23 @@ from tiny_diffusers import (
     EVERY_BLOCK,
     LAYERS,
     SPARSE,
+    TEXT,
+    build,
     flux2,
     flux_kontext,
     hunyuan_video,
     ltx,
     ltx2_with_a_guide,
     minimax_h3,
+    noise,
+    pipeline,
+    positions,
     sparse_calls,
+    tensor,
     wan,
 )
 
-from winnow_attention import patch_diffusers
+from winnow_attention import Family, patch_diffusers
 from winnow_attention.diffusers_adapter.families import FAMILIES
 from winnow_attention.diffusers_adapter.layout import Tokens
 from winnow_attention.kernels.spec.spans import merged
@@ -134,6 +144,76 @@ def test_another_backend_keeps_the_calls_that_are_not_sparse(monkeypatch):
     assert {processor._attention_backend for processor in case.model.attn_processors.values()} == {name}
 
 
+def test_a_shared_processor_keeps_its_backend_while_another_thread_is_in_attention():
+    case, seen = wan(), []
+    processor = case.model.blocks[0].attn1.processor
+    processor._attention_backend = name = attention_dispatch.AttentionBackendName._NATIVE_MATH
+    case.model.set_attn_processor(processor)
+
+    def look_from_another_thread(*arguments):
+        thread = threading.Thread(target=lambda: seen.append(case.model.blocks[0].attn2.processor._attention_backend))
+        thread.start()
+        thread.join()
+
+    case.model.blocks[0].attn1.to_q.register_forward_hook(look_from_another_thread)
+    with patch_diffusers(case.model, **SPARSE) as patch:
+        case()
+    assert seen == [name] and len(sparse_calls(patch)) == LAYERS
+    assert set(case.model.attn_processors.values()) == {processor}
+
+
+@pytest.mark.parametrize("inputs", [SPARSE, EVERY_BLOCK], ids=["sparse", "every block"])
+def test_kleins_cached_reference_keys_are_kept_and_the_picture_is_sparse(inputs):
+    case = flux2()
+    case.model.transformer_blocks[0].attn.set_processor(transformer_flux2.Flux2KVAttnProcessor())
+    case.model.single_transformer_blocks[0].attn.set_processor(transformer_flux2.Flux2KVParallelSelfAttnProcessor())
+    picture = positions([0], range(12), range(20), [0])
+    first = {"img_ids": torch.cat([positions([10], range(3), range(4), [0]), picture]), "num_ref_tokens": 12}
+
+    def two_steps():
+        out, cache = case.model(**case.inputs | first, kv_cache_mode="extract", return_dict=False)
+        later = {"hidden_states": out, "timestep": tensor([0.5]), "img_ids": picture}
+        return case(**later, kv_cache_mode="cached", kv_cache=cache)
+
+    dense = two_steps()
+    with patch_diffusers(case.model, **inputs) as patch:
+        assert (error(two_steps(), dense) < CLOSE) == (inputs is EVERY_BLOCK)
+    kept = (0, TEXT), (TEXT + 240, TEXT + 252)
+    assert [(call.step, call.protected) for call in sparse_calls(patch)] == [(0, kept)] * 2 + [(1, kept)] * 2
+    assert patch.record.notes == []
+
+
+def cogvideox_pipeline():
+    size = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": LAYERS, "time_embed_dim": 8}
+    clip = {"sample_height": 16, "sample_width": 20, "sample_frames": 9, "max_text_seq_length": TEXT}
+    model = build("CogVideoXTransformer3DModel", **size, **clip, in_channels=4, out_channels=4, text_embed_dim=8)
+    return pipeline("CogVideoXPipeline", diffusers.CogVideoXDDIMScheduler(), transformer=model)
+
+
+def test_the_manuals_description_of_an_unknown_model_makes_it_sparse_with_its_text_kept():
+    pipe = cogvideox_pipeline()
+    patch = run_example(OTHER_MODEL, pipe=pipe, patch_diffusers=patch_diffusers)["patch"]
+    pipe(prompt_embeds=noise(1, TEXT, 8), guidance_scale=1, num_inference_steps=3, output_type="latent")
+    found = [(call.step, call.protected, call.token_layout.grid) for call in sparse_calls(patch)]
+    assert found == [(step, ((0, TEXT),), (3, 8, 10)) for step in range(3) for _ in range(LAYERS)]
+    assert patch.report().startswith("CogVideoX")
+
+
+def test_a_description_with_the_wrong_tokens_changes_nothing_and_says_so():
+    case = wan()
+    dense, family = case(), Family("Wan", ["blocks"], "attn1", lambda config, inputs: Tokens([[(None, 7)]]))
+    with pytest.warns(RuntimeWarning, match="Family describes"), patch_diffusers(case.model, family=family, **SPARSE):
+        assert torch.equal(case(), dense)
+
+
+@pytest.mark.parametrize(("stacks", "attention"), [(["layers"], "attn1"), (["blocks"], "attn"), (["blocks"], "ffn")])
+def test_a_description_that_does_not_fit_the_model_is_refused(stacks, attention):
+    model = wan().model
+    with pytest.raises(ValueError, match="does not fit"):
+        patch_diffusers(model, family=Family("Wan", stacks, attention, None))
+    assert not model._forward_pre_hooks
+
+
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
 def test_autocast_gives_winnow_the_precision_that_sdpa_would_have_had():
     case = flux_kontext()
@@ -200,7 +280,7 @@ def test_removal_leaves_a_later_hook_on_the_same_attention_working():
     [
         ({"quality": "best"}, "quality cannot be 'best'"),
         ({"qualty": "high"}, "qualty"),
-        ({"dense_steps": "0, -1"}, "Give patch_diffusers the pipeline"),
+        ({"density": 2, "quality": "high"}, "density is 2"),
         ({"dense_layers": [0.5]}, "dense_layers.*'0-2, 7, -1'"),
     ],
 )

@@ -140,6 +140,14 @@ CASES = [
     *(wan, wan_with_a_prompt_as_long_as_the_video, wan_vace, hunyuan_video),
     *(ltx, ltx_with_a_guide, ltx2_with_a_guide, flux_kontext, flux2, minimax_h3),
 ]
+CACHES = {
+    "first block": lambda pipe: diffusers.FirstBlockCacheConfig(threshold=0.2),
+    "broadcast": lambda pipe: diffusers.PyramidAttentionBroadcastConfig(
+        spatial_attention_block_skip_range=2,
+        spatial_attention_timestep_skip_range=(0, 1001),
+        current_timestep_callback=lambda: pipe.current_timestep,
+    ),
+}
 
 
 def pipeline(name, scheduler=None, **parts):

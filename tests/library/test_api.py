@@ -90,6 +90,15 @@ def test_nonsense_raises_with_its_cause(message):
         NONSENSE[message](*qkv(100))
 
 
+def test_every_type_of_ours_that_the_library_returns_is_exported():
+    run = winnow_attention.SamplingRun(1, 1)
+    run.begin_forward(0, gaussian(1, 1))
+    run.attention(*qkv(8), layer=0)
+    call, stats = run.record.entries[0], attention(*qkv(8), return_stats=True)[1]
+    for value in (run.record, call, call.path, stats, Sparsity("sla").plan(*qkv(8))):
+        assert getattr(winnow_attention, type(value).__name__) is type(value)
+
+
 def test_every_public_name_loads_on_first_use():
     assert all(callable(getattr(winnow_attention, name)) for name in winnow_attention.__all__)
     assert set(winnow_attention.__all__) <= set(dir(winnow_attention))

@@ -7,11 +7,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from winnow_attention import (
     FusedSelfAttention,
+    SamplingRun,
     Sparsity,
     attention,
     block_sparse_attention,
     merge_attention,
     quantize_fp8,
+    scaled_dot_product_attention,
     sink_attention,
 )
 
@@ -53,6 +55,7 @@ CALLS = {
     "sparse": lambda q, k, v: attention(q, k, v, sparsity=Sparsity("sla", 0.4, protected=[(0, 9)]), strict=True),
     "window": lambda q, k, v: attention(q, k, v, sparsity=Sparsity("window", 0.4, 0, grid=(3, 10, 10)), strict=True),
     "planned": lambda q, k, v: attention(q, k, v, sparsity=Sparsity(error_limit=0).plan(q, k, v), strict=True),
+    "drop-in": lambda q, k, v: scaled_dot_product_attention(q[0], k[0], v[0], sparsity=Sparsity("sla"), strict=True),
     "in PyTorch": lambda q, k, v: attention(q.float(), k.float(), v.float(), sparsity=Sparsity()),
     "a table": lambda q, k, v: block_sparse_attention(q, k, v, q.new_ones(1, 2, 3, 1, dtype=torch.int32)),
 }
@@ -73,6 +76,94 @@ def test_one_dynamic_graph_runs_the_kernels_at_any_length(kernels, counter):
     for length in (70, 131, 200):
         assert torch.equal(compiled(*qkv(length)), CALLS["dense"](*qkv(length)))
     assert counter.frame_count == 1 and len(kernels) == 6
+
+
+def after_text(x, text):
+    return torch.cat([text, x], 2)
+
+
+SPARSITIES = {
+    "protected": lambda text, x: Sparsity(error_limit=0, protected=[(0, text)]),
+    "two spans": lambda text, x: Sparsity.preset(
+        "high", protected=[(9, text), (0, 9)], protected_keys=[(text, text + 7)]
+    ),
+    "window": lambda text, x: Sparsity("window", protected=[(0, text)], grid=(3, 10, (x.shape[2] - text) // 30)),
+    "planned": lambda text, x: Sparsity(error_limit=0, protected=[(0, text)]).plan(x, x, x),
+}
+
+
+@pytest.mark.parametrize("kind", SPARSITIES)
+def test_two_graphs_serve_any_number_of_prompt_lengths(counter, kind):
+    """The first graph is static, as PyTorch always makes it."""
+
+    def joint(video, text):
+        x = after_text(video, text)
+        return attention(x, x, x, sparsity=SPARSITIES[kind](text.shape[2], x), strict=True)
+
+    compiled, video = torch.compile(joint, fullgraph=True, backend=counter), gaussian(1, 1, 300, 64)
+    for length in (10, 11, 64, 77, 130):
+        text = gaussian(1, 1, length, 64)
+        assert torch.equal(compiled(video, text), joint(video, text))
+    assert counter.frame_count == 2
+
+
+def test_a_compiled_call_still_refuses_a_span_that_runs_backwards(counter):
+    compiled = torch.compile(lambda x: attention(x, x, x, sparsity=Sparsity(protected=[(9, 0)])), backend=counter)
+    with pytest.raises(ValueError, match="protected is"):
+        compiled(gaussian(1, 1, 300, 64))
+
+
+class Block(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = torch.tensor(layer)
+
+    def forward(self, run, video, text, layer=None):
+        x, length = after_text(video, text), text.shape[2]
+        out = run.attention(x, x, x, layer=self.layer if layer is None else layer, protected=[(0, length)])
+        return video + out[:, :, length:]
+
+
+def guided_step(blocks, run, step, video, texts, numbered):
+    outs = []
+    for text in texts:
+        run.begin_forward(step, video, window=(0, 1))
+        outs.append(video)
+        for layer, block in enumerate(blocks):
+            outs[-1] = block(run, outs[-1], text, layer if numbered else None)
+    return 0.25 * (outs[0] + outs[1])
+
+
+@torch.inference_mode()
+@pytest.mark.parametrize(
+    ("whole", "numbered", "graphs"),
+    [(True, True, 1), (False, False, 1), (False, True, 2)],
+    ids=["whole steps", "blocks that hold their layer", "blocks that are given their layer"],
+)
+def test_a_sampling_run_needs_no_graph_for_a_step_a_layer_a_prompt_or_a_run(counter, whole, numbered, graphs):
+    def sampled(step_function, blocks, length, **inputs):
+        video, texts = gaussian(1, 1, 300, 64), [gaussian(1, 1, length + extra, 64, seed=1) for extra in (0, 3)]
+        with SamplingRun(3, len(blocks), min_tokens=0, error_limit=0, **inputs) as run:
+            for step in range(3):
+                video = step_function(blocks, run, step, video, texts, numbered)
+        return video.tolist(), run.record
+
+    plain, blocks = ([Block(layer) for layer in range(3)] for _ in range(2))
+    options = {"fullgraph": True, "dynamic": True, "backend": counter}
+    compiled = torch.compile(guided_step, **options) if whole else guided_step
+    for block in [] if whole else blocks:
+        block.compile(**options)
+    for length, inputs in ((10, {"dense_steps": [1]}), (77, {"dense_layers": [-1]})):
+        assert sampled(compiled, blocks, length, **inputs) == sampled(guided_step, plain, length, **inputs)
+    assert counter.frame_count <= graphs
+
+
+def test_gradients_flow_through_a_compiled_sampling_run(counter):
+    x, run = gaussian(1, 1, 40, 64, dtype=torch.float32).requires_grad_(), SamplingRun(1, 1)
+    run.begin_forward(0, x)
+    with pytest.warns(RuntimeWarning, match="no gradients"):
+        out = torch.compile(lambda x: run.attention(x, x, x, layer=0), fullgraph=True, backend=counter)(x)
+    assert torch.autograd.grad(out.sum(), x)[0].any()
 
 
 def test_one_dynamic_graph_takes_any_window_length(counter):
