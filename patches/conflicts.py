@@ -65,7 +65,7 @@ class Takeover:
         self._winner: str | None = None
         self._has_looked = False
         self.may_warn = (
-            True  # false once the user has been told, or if the pass may be a replay that attends to nothing
+            True  # false once the user has been told, or if the pass may only replay stored outputs
         )
 
     def before_sampling(self, object_patches: Mapping[str, Any]) -> None:
