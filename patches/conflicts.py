@@ -64,9 +64,7 @@ class Takeover:
         self._layers = layers
         self._winner: str | None = None
         self._has_looked = False
-        self.may_warn = (
-            True  # false once the user has been told, or if the pass may only replay stored outputs
-        )
+        self.may_warn = True  # false once the user has been told, or if the pass may only replay stored outputs
 
     def before_sampling(self, object_patches: Mapping[str, Any]) -> None:
         """A self-attention that has its own kernel and never mentions ComfyUI's hook is certain to win."""

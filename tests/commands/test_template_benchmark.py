@@ -1,0 +1,37 @@
+"""The benchmark of the templates' sizes: its arithmetic, which needs no GPU."""
+
+import pytest
+import torch
+
+from winnow_attention.benchmarks.main import main
+from winnow_attention.benchmarks.session import Session, read_rows
+from winnow_attention.benchmarks.speed import projection, templates
+from winnow_attention.benchmarks.speed.template_calls import ways
+from winnow_attention.benchmarks.speed.template_sizes import BLOCKS
+
+
+def test_each_kernel_is_scaled_by_its_own_ratio_and_a_block_takes_the_larger_of_gpu_and_cpu_time(tmp_path, monkeypatch):
+    def launch(name, megabytes):
+        """It took 1 ms here. A 4090 moves 1,008 MB in that time."""
+        counters = dict.fromkeys(projection.METRICS, 0) | {projection.NANOSECONDS: 1e6}
+        return projection.Launch(name, counters | {projection.BYTES: megabytes * 1e6})
+
+    def measured(way):
+        return {"cpu": 50.0 if way == "sage" else 0.1, "by_kernel": {"loop": 1.0, "pack": 0.5, "uncounted": 0.1}}
+
+    counted = [({"number": n}, [[launch("loop", 2016), launch("pack", 4032)]]) for n in range(len(templates.COUNTED))]
+    monkeypatch.setattr(projection, "counted", lambda *command: counted)
+    calls = {(way, shape): measured(way) for shape in templates.SHAPES for way in ways(shape)}
+    monkeypatch.setattr(templates, "_measure", lambda session: calls)
+    monkeypatch.setattr(Session, "on_gpu", True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    monkeypatch.setenv("DISABLE_MMA_V3", "1")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    assert main(["--geforce", f"--cache={tmp_path}", "templates"]) == 0
+
+    rows = [row for row in read_rows(tmp_path / "results.jsonl") if row["table"] == "templates"]
+    blocks = {row["block"]: row for row in rows if row["card"] == "4090"}
+    assert blocks.keys() == BLOCKS.keys()
+    wan, one_call = blocks["Wan 14B 832x480"], 1.0 * 2 + 0.5 * 4 + 0.1 * 3
+    assert (wan["winnow"], wan["kitchen-int8"], wan["sage"]) == pytest.approx((2 * one_call, 2 * one_call, 100))
+    assert "kitchen-top20" in blocks["H3 1280x736, reference of 15%"]
