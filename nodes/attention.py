@@ -5,7 +5,6 @@ from typing import Any
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
-from ..sampling.index_list import IndexList
 from ..sampling.settings import (
     BLOCK_SIZE_NAMES,
     IGNORED_WHEN,
@@ -134,11 +133,14 @@ class WinnowAttention(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(cls, dense_steps: str | None = None, dense_layers: str | None = None) -> bool | str:
-        """Refuse a bad list when the prompt is queued. A linked input is None here, and `execute` checks it."""
+    def validate_inputs(
+        cls, start_percent: Any = None, end_percent: Any = None, dense_steps: Any = None, dense_layers: Any = None
+    ) -> bool | str:
+        """Refuse a mistake when the prompt is queued. A linked input is None here, and `execute` checks it."""
+        percents = {"start_percent": start_percent, "end_percent": end_percent}
+        numbers: dict[str, Any] = {name: value for name, value in percents.items() if isinstance(value, int | float)}
         try:
-            IndexList.parse(dense_steps or "", "dense_steps")
-            IndexList.parse(dense_layers or "", "dense_layers")
+            Settings.from_inputs(NodeInputs(**numbers, dense_steps=dense_steps or "", dense_layers=dense_layers or ""))
         except ValueError as error:
             return str(error)
         return True

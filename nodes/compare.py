@@ -1,13 +1,16 @@
 """WinnowCompare."""
 
 import json
-from dataclasses import asdict
+import logging
 from typing import Any
 
 from comfy_api.latest import io, ui
 from torch import Tensor
 
-from ..report.compare import Comparison, side_by_side
+from ..patches.history import file_comparison, latest_report, watch_samplers
+from ..report.compare import Comparison
+from ..report.figures import figures
+from ..report.side_by_side import LazyClip, side_by_side
 from ..sampling.errors import log_and_ignore
 
 
@@ -33,12 +36,22 @@ class WinnowCompare(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> None:
+        """ComfyUI asks this before any node runs, which is in time to watch the reference's sampler."""
+        watch_samplers()
+
+    @classmethod
     def execute(cls, reference: Tensor, result: Tensor) -> io.NodeOutput:
         comparison = Comparison.of(reference, result)
-        images, worst = side_by_side(reference, result), comparison.worst_frame
-        panel: dict[str, Any] = {"answers": [asdict(answer) for answer in comparison.answers]}
+        picture, answers, numbers = None, [comparison.answer], []
         with log_and_ignore("save the comparison's preview"):
-            (file,) = ui.PreviewImage(images[worst : worst + 1]).values
-            caption = f"The worst frame, {worst + 1} of {len(images)}. " * (len(images) > 1) + "Click to enlarge."
-            panel["picture"] = {"file": file, "caption": caption}
-        return io.NodeOutput(images, comparison.text, ui={"text": [comparison.text], "winnow": [json.dumps(panel)]})
+            worst = slice(comparison.worst_frame, comparison.worst_frame + 1)
+            (file,) = ui.PreviewImage(side_by_side(reference[worst], result[worst])).values
+            which = f"The worst frame, {worst.stop} of {comparison.frames}. " * (comparison.frames > 1)
+            picture = {"file": file, "caption": f"{which}Click to enlarge."}
+        with log_and_ignore("report a comparison"):
+            answers = file_comparison(comparison, picture, cls.hidden and cls.hidden.extra_pnginfo)
+            numbers = [json.dumps(figures(latest_report()))]
+        text = "\n".join(answer.text for answer in answers)
+        logging.getLogger("winnow").info("Winnow Compare: %s", text)
+        return io.NodeOutput(LazyClip.of(reference, result), text, ui={"text": [text], "winnow": numbers})

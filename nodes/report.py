@@ -1,20 +1,15 @@
 """WinnowReport."""
 
 import json
-import sys
-import time
-from dataclasses import replace
 from typing import Any
 
 import numpy
 import torch
 from comfy_api.latest import io
 
-from ..patches.history import running_report
-from ..patches.reporting.finished import earlier_panel
-from ..patches.reporting.prompt import Workflow
+from ..patches.history import running_report, watch_samplers
+from ..report.figures import figures
 from ..report.heatmap import draw_report
-from ..report.panel import report_panel
 from ..sampling.errors import log_and_ignore
 
 FAILED = "Winnow could not make its report. Start ComfyUI with --verbose to see why."
@@ -40,16 +35,17 @@ class WinnowReport(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> None:
+        """ComfyUI asks this before any node runs, which is in time to watch a sampler that has no Winnow."""
+        watch_samplers()
+
+    @classmethod
     def execute(cls, latent: dict[str, Any]) -> io.NodeOutput:
         """Never fails: the latent that passes through may have taken an hour."""
-        text, image = FAILED, torch.zeros(1, 64, 64, 3)
-        panel: dict[str, Any] = {"answers": [{"label": "Winnow", "sentences": [FAILED], "tone": "warning"}]}
+        text, image, numbers = FAILED, torch.zeros(1, 64, 64, 3), []
         with log_and_ignore("make the report"):
-            workflow = Workflow.of(cls.hidden and cls.hidden.extra_pnginfo)
-            report = replace(running_report(), bypassed=workflow.bypassed)
-            text, panel = report.text, report_panel(report) | {"time": time.time()}
+            report = running_report(cls.hidden and cls.hidden.extra_pnginfo)
+            # The figures go as text, since ComfyUI's queue counts every object in a node's `ui` as one of its files.
+            text, numbers = report.text, [json.dumps(figures(report))]
             image = torch.from_numpy(numpy.array(draw_report(report)))[None] / 255
-            if workflow.id is not None:
-                panel["earlier"] = earlier_panel(sys.modules["server"].PromptServer.instance.prompt_queue, workflow)
-        # As text, since ComfyUI's queue counts every object in a node's `ui` as one of its files.
-        return io.NodeOutput(latent, text, image, ui={"text": [text], "winnow": [json.dumps(panel)]})
+        return io.NodeOutput(latent, text, image, ui={"text": [text], "winnow": numbers})

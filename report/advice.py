@@ -1,130 +1,167 @@
-"""What to change after a pass: its problems, which the log repeats, and suggestions."""
+"""What to change after a pass. All advice comes from `advise`, and points one way: faster, or closer."""
 
-import math
-from collections import Counter
-from statistics import fmean
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from ..sampling.causes import Cause, Reason
-from ..sampling.record import CallRecord, Route, RunRecord
+from ..kernels.spec.sparsity import PRESETS
+from ..sampling.causes import Cause
+from ..sampling.record import Route
 from ..sampling.settings import NodeInputs
-from .answer import counted
-from .closeness import grade_of_error
-from .speed import AttentionTimes, SamplerFacts, Speed
+from .closeness import Grade
+from .speed import Speed
+from .usage import Usage
 
-SMALL_SHARE = 0.3  # of the sampling time; with less in attention, no setting of Winnow's gains much
-NOTABLE_OFFLOAD = 0.05
-UNSEEN = (
-    "Winnow saw no attention call. Either this model does not use ComfyUI's attention hook, or another node has "
-    "replaced its attention: bypass such nodes one by one to find it."
-)
+NOTABLE_OFFLOAD = 0.05  # of the model's weights
+CACHED_STEPS = 20  # from this many steps, a step cache finds some to skip
+DENSEST = 0.5  # above this density, skipping is no faster than dense attention
+RTX_30 = (8, 6)  # its compute capability. It multiplies INT8 faster than 16 bits, and has no FP8
+FROM_FASTEST = sorted(PRESETS, key=lambda quality: PRESETS[quality][0])
+
+
+@dataclass(frozen=True)
+class Advice:
+    text: str
+    changes: Mapping[str, Any] = field(default_factory=dict)  # the inputs that it asks for
+    is_warning: bool = False  # something went wrong, as against something that could be better
+
+
 # For a pass that skipped nothing. The first of these that kept a call dense is the one to change.
 FIXES = {
-    Cause.IN_DENSE_LAYERS: "Name fewer layers in dense_layers.",
-    Cause.UNKNOWN_LAYER: "Clear dense_layers: Winnow cannot tell this model's layers apart.",
-    Cause.IN_DENSE_STEPS: "Name fewer steps in dense_steps.",
-    Cause.BEFORE_START: "Lower start_percent: this pass ends before it.",
-    Cause.AFTER_END: "Raise end_percent: this pass starts after it.",
-    Cause.SPARSITY_OFF: "Turn sparsity on.",
+    Cause.IN_DENSE_LAYERS: Advice("Name fewer layers in dense_layers.", {"dense_layers": ""}),
+    Cause.UNKNOWN_LAYER: Advice("Clear dense_layers: this model's layers cannot be told apart.", {"dense_layers": ""}),
+    Cause.IN_DENSE_STEPS: Advice("Name fewer steps in dense_steps.", {"dense_steps": ""}),
+    Cause.BEFORE_START: Advice("Lower start_percent: this pass ends before it.", {"start_percent": 0.0}),
+    Cause.AFTER_END: Advice("Raise end_percent: this pass starts after it.", {"end_percent": 1.0}),
+    Cause.SPARSITY_OFF: Advice("Turn sparsity on.", {"sparsity": True}),
 }
-FASTER_QUALITY = {"high": "balanced", "balanced": "draft"}
-CLOSER_QUALITY = {"draft": "balanced", "balanced": "high"}
 
 
-def problems(record: RunRecord, facts: SamplerFacts) -> list[str]:
-    return [*filter(None, [_lack_of_gain(record, facts)]), *_fallbacks(record), *record.notes]
+def advise(usage: Usage, speed: Speed, grade: Grade | None, tried: Collection[str] = ()) -> list[Advice]:
+    """`grade` is the clip's, measured or estimated. `tried` are the qualities that were measured on it already."""
+    warnings = [Advice(text, is_warning=True) for text in (*usage.mistakes, *usage.fallbacks)]
+    if usage.stopped:
+        return warnings
+    if not usage.calls and not usage.taken_over:
+        return [_unseen(usage), *warnings]
+    if usage.inputs is None or not usage.for_speed:
+        return warnings
+    if not speed.used_kernels:
+        return warnings if usage.taken_over else [_idle(usage, usage.inputs), *warnings]
+    return warnings + _suggestions(usage, usage.inputs, speed, grade, tried)
 
 
-def suggestions(record: RunRecord, facts: SamplerFacts, speed: Speed, error: float | None) -> list[str]:
-    if record.stopped or not record.for_speed or not speed.used_kernels:
-        return []
-    found = [_too_short(record, facts), _time_goes_elsewhere(facts, speed)]
-    if error is not None and math.isfinite(error) and record.inputs is not None and record.inputs.method != "sla":
-        quality, tone = record.inputs.quality, grade_of_error(error).tone
-        closer = f"set quality to {CLOSER_QUALITY[quality]}" if quality in CLOSER_QUALITY else "raise density"
-        if quality == "high":
-            closer = "set quality to custom, with a higher density than 0.2"
-        if tone == "warning":
-            found.append(f"For a closer result, {closer}, or set start_percent to 0.2.")
-        elif tone == "plain":
-            found.append(f"If details look worse, {closer}.")
-        elif quality in FASTER_QUALITY and speed.attention.faster and not any(found):
-            found.append(f"For more speed, try quality {FASTER_QUALITY[quality]}.")
-    return list(filter(None, found))
+def _suggestions(
+    usage: Usage, inputs: NodeInputs, speed: Speed, grade: Grade | None, tried: Collection[str]
+) -> list[Advice]:
+    if speed.slower and not speed.on_cpu:
+        return _for_slowness(usage, inputs, grade)
+    limits = [*_too_short(usage, inputs), *_time_goes_elsewhere(usage, speed, grade)]
+    if grade is None:
+        return limits
+    if grade.tone != "good":
+        return _for_closeness(usage, inputs, grade) + limits
+    quality = _next_quality(usage, inputs, -1)
+    if limits or not (speed.faster or speed.on_cpu) or quality is None or quality in tried:
+        return limits
+    return [Advice(f"For more speed, try quality {quality}.", {"quality": quality})]
 
 
-def _lack_of_gain(record: RunRecord, facts: SamplerFacts) -> str | None:
-    if record.stopped or record.winner is not None:  # the winner's note says what to do
-        return None
-    if not record.entries:
-        return UNSEEN
-    if not record.for_speed:
-        return None
-    sparse, dense = record.on(Route.SPARSE), record.on(Route.DENSE)
-    if not sparse and not dense:
-        return f"Winnow did nothing in this pass. {_fix_for_idling(record, facts)}".rstrip()
-    if AttentionTimes.of(sparse + dense).slower:
-        return f"Winnow was slower than the attention it replaced. {_fix_for_slowness(sparse, dense)}".rstrip()
-    return None
-
-
-def _fallbacks(record: RunRecord) -> list[str]:
-    """For calls that were due to be sparse, and for any that a kernel failed on. Running out of memory has a note."""
-    reasons = Counter(
-        " ".join(str(entry.detail or entry.reason).split()).rstrip(".")
-        for entry in record.on(Route.PASSED_THROUGH)
-        if (entry.why_dense is None or entry.reason is Reason.KERNEL_FAILED) and entry.reason is not Reason.CANCELLED
+def _unseen(usage: Usage) -> Advice:
+    causes = (
+        " Either this model does not use ComfyUI's attention hook, or another node has replaced its attention: bypass "
+        "such nodes one by one to find it."
     )
-    return [f"{counted(count, 'attention call')} ran without Winnow: {why}." for why, count in reasons.items()]
+    return Advice("Winnow saw no attention call." + causes * usage.facts.in_comfyui, is_warning=True)
 
 
-def _fix_for_idling(record: RunRecord, facts: SamplerFacts) -> str:
-    causes = {entry.why_dense for entry in record.entries}
-    if None in causes:
-        return ""  # `_fallbacks` gives the reason
-    fix = next((fix for cause, fix in FIXES.items() if cause in causes), None)
-    return fix or _too_short(record, facts) or "It saw no self-attention that it can take: remove the node."
+def _idle(usage: Usage, inputs: NodeInputs) -> Advice:
+    fixes = [fix for cause, fix in FIXES.items() if cause in usage.causes and usage.tokens]
+    unsuited = Advice("It saw no self-attention that it can take.")
+    fix = Advice("") if None in usage.causes else (*_too_short(usage, inputs), *fixes, unsuited)[0]  # None: a fallback
+    return Advice(f"Winnow did nothing in this pass. {fix.text}".rstrip(), fix.changes, is_warning=True)
 
 
-def _too_short(record: RunRecord, facts: SamplerFacts) -> str | None:
-    tokens = max((entry.tokens for entry in record.entries if entry.why_dense is Cause.UNDER_MIN_TOKENS), default=0)
-    if not tokens or record.on(Route.SPARSE):
+def _too_short(usage: Usage, inputs: NodeInputs) -> list[Advice]:
+    if not 0 < usage.tokens < inputs.min_tokens or usage.calls[Route.SPARSE]:
+        return []
+    windows = usage.facts.has_context_windows
+    what = "Each context window" if windows else "This clip or picture"
+    text = f"{what} has {usage.tokens:,} tokens, too few for min_tokens, so nothing was skipped."
+    if usage.tokens >= NodeInputs.min_tokens:
+        return [Advice(f"{text} That is {inputs.min_tokens:,} here, and {NodeInputs.min_tokens:,} by default.")]
+    return [Advice(f"{text} Skipping gains only with {'longer windows' if windows else 'a longer or larger clip'}.")]
+
+
+def _next_quality(usage: Usage, inputs: NodeInputs, direction: int) -> str | None:
+    """The preset above (1) or below (-1) this one. There is none under sla, whose LoRAs are trained at one density."""
+    if inputs.quality not in PRESETS or inputs.method == "sla" or not usage.calls[Route.SPARSE]:
         return None
-    what = "Each context window" if facts.has_context_windows else "This clip or picture"
-    fact = f"{what} has {tokens:,} tokens, too few for min_tokens, so nothing was skipped."
-    if tokens >= NodeInputs.min_tokens:
-        return f"{fact} Its default is {NodeInputs.min_tokens}."
-    larger = "longer windows" if facts.has_context_windows else "a longer or larger clip"
-    return f"{fact} Skipping gains only from about {NodeInputs.min_tokens:,} tokens, with {larger}."
+    return dict(enumerate(FROM_FASTEST)).get(FROM_FASTEST.index(inputs.quality) + direction)
 
 
-def _time_goes_elsewhere(facts: SamplerFacts, speed: Speed) -> str | None:
-    share = speed.share_without_winnow
-    if share is None or not speed.sampling or speed.attention.slower:
-        return None
-    if facts.offloaded >= NOTABLE_OFFLOAD and speed.attention.seconds < SMALL_SHARE * speed.sampling:
-        return (
-            f"Most of the time goes to the model's other layers, and to offloading: {facts.offloaded:.0%} of the model "
-            "did not fit in VRAM, and is copied in at every step. A smaller model file, such as FP8 or GGUF, may help."
-        )
-    if share < SMALL_SHARE:
-        return "Most of the time goes to the model's other layers. Winnow gains more on a longer or larger clip."
-    return None
-
-
-def _fix_for_slowness(sparse: list[CallRecord], dense: list[CallRecord]) -> str:
-    if not any(entry.triton for entry in sparse + dense):
-        return "On a CPU it shows the result, but not the speed: use an NVIDIA or AMD GPU."
-    fixes = []
-    if AttentionTimes.of(dense).slower:
-        fixes.append("Set precision to 16-bit, which leaves dense calls to your own attention backend.")
-    if AttentionTimes.of(sparse).slower:
-        longest = max(entry.tokens for entry in sparse if AttentionTimes.of([entry]).slower)
-        if longest < NodeInputs.min_tokens:
-            fixes.append(
-                f"At {longest:,} tokens this clip is too short: min_tokens is {NodeInputs.min_tokens} by default."
-            )
-        elif fmean(entry.raised_heads / max(1, entry.heads) for entry in sparse) > 0.5:
-            fixes.append("Little could be skipped at this quality: choose a lower one, or a higher error_limit.")
+def _for_slowness(usage: Usage, inputs: NodeInputs, grade: Grade | None) -> list[Advice]:
+    culprits = usage.slower or {Route.SPARSE if usage.calls[Route.SPARSE] else Route.DENSE}
+    found = []
+    if Route.DENSE in culprits and inputs.precision != "16-bit":
+        text = "Set precision to 16-bit, which leaves dense calls to your own attention backend."
+        found.append(Advice(text, {"precision": "16-bit"}))
+    if Route.SPARSE in culprits:
+        quality = _next_quality(usage, inputs, -1)
+        if quality and not found and usage.tokens >= NodeInputs.min_tokens and grade and grade.tone == "good":
+            found.append(Advice(f"Too little was skipped to gain: try quality {quality}.", {"quality": quality}))
         else:
-            fixes.append(f"Choose a lower quality, or set min_tokens above {longest} to leave this size alone.")
-    return " ".join(fixes)
+            found.append(Advice("Skipping gains nothing on this clip: turn sparsity off.", {"sparsity": False}))
+    return found
+
+
+def _for_closeness(usage: Usage, inputs: NodeInputs, grade: Grade) -> list[Advice]:
+    opening = "For a closer result" if grade.tone == "warning" else "If details look worse"
+    if not usage.calls[Route.SPARSE]:
+        rounded = inputs.precision != "16-bit" and set(usage.precisions) != {"16-bit"}
+        return [Advice(f"{opening}, set precision to 16-bit.", {"precision": "16-bit"})] * rounded
+    if inputs.method == "sla":
+        text = "sla is for a model or LoRA that was distilled for it. If yours was not, set method to clustered."
+        return [Advice(text, {"method": "clustered"})]
+    closer = _closer(usage, inputs)
+    found = [Advice(f"{opening}, {closer.text}.", closer.changes)]
+    first = usage.steps // 5  # the steps that settle the composition
+    early_and_late = {0, usage.steps - 1} <= usage.sparse_steps and not (inputs.start_percent or inputs.dense_steps)
+    if grade.tone == "warning" and first and early_and_late and "sparsity" not in closer.changes:
+        steps = f"0-{first - 1}" if first > 1 else "0"
+        text = f"If the composition or the motion changed, set dense_steps to {steps}."
+        found.append(Advice(text, {"dense_steps": steps}))
+    return found
+
+
+def _closer(usage: Usage, inputs: NodeInputs) -> Advice:
+    if inputs.method == "window" and usage.has_grid:
+        return Advice("set method to clustered", {"method": "clustered"})
+    if quality := _next_quality(usage, inputs, 1):
+        return Advice(f"set quality to {quality}", {"quality": quality})
+    least, limit = PRESETS.get(inputs.quality, (inputs.density, inputs.error_limit))
+    density = round(2 * max(least, usage.density or 0, 0.005), 2)
+    if density > DENSEST:
+        return Advice("turn sparsity off", {"sparsity": False})
+    if inputs.quality not in PRESETS:
+        return Advice(f"raise density to {density:g}", {"density": density})
+    changes = {"quality": "custom", "density": density, "error_limit": limit}
+    return Advice(f"set quality to custom, with density {density:g} and error_limit {limit:g}", changes)
+
+
+def _time_goes_elsewhere(usage: Usage, speed: Speed, grade: Grade | None) -> list[Advice]:
+    facts, share = usage.facts, speed.attention_share
+    if share is None or share >= 0.5 or speed.on_cpu:
+        return []
+    if facts.offloaded >= NOTABLE_OFFLOAD:
+        texts = [
+            f"Most of the time goes to the model's other layers, and to offloading: {facts.offloaded:.0%} of the model "
+            "did not fit in VRAM, and is copied in at every step. A smaller model file would help."
+        ]
+    else:
+        texts = ["Most of the time goes to the model's other layers, which Winnow does not speed up."]
+    if facts.capability == RTX_30 and facts.has_float_weights:
+        texts.append("An RTX 30 runs those layers faster from an INT8 checkpoint, if this model has one.")
+    if facts.can_add_step_cache and usage.steps >= CACHED_STEPS and not (grade and grade.tone == "warning"):
+        texts.append(f"At {usage.steps} steps, ComfyUI's EasyCache node can skip some, at a cost in closeness.")
+    return list(map(Advice, texts))

@@ -1,12 +1,13 @@
 """A pass's two heat maps, by step and layer, and a picture of a whole report."""
 
-import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
 
-from PIL import Image, ImageDraw, ImageFont
+import numpy
+from PIL import Image, ImageDraw
 
-from .passes import Cell, PassReport
+from . import lettering, passes
+from .passes import PassReport
 from .summary import Report
 
 Colour = tuple[int, int, int]
@@ -15,7 +16,7 @@ DRAWN_PASSES = 8  # the latest
 PALE, BLUE, TEAL = (222, 235, 244), (38, 98, 178), (36, 150, 140)
 OVER_LIMIT, DENSE = (245, 158, 11), (128, 128, 134)
 
-WIDTH, MARGIN, LINE, COLUMNS = 1040, 24, 24, 110  # pixels, but for the characters in a line of text
+WIDTH, MARGIN, LINE = 1040, 24, 24  # pixels
 PLOT_SIZE = 470, 240
 BACKGROUND, INK, FAINT = (24, 24, 28), (235, 235, 235), (170, 170, 178)
 
@@ -28,15 +29,15 @@ class HeatMap(NamedTuple):
 
 def heat_maps(one: PassReport) -> list[HeatMap]:
     """None for a pass that skipped nothing. The scales are fixed, so that passes and runs can be compared."""
-    if not any(one.cells.values()):
+    if not (one.cells[..., 0] >= 0).any():
         return []
     limit, dense = one.error_limit, {"nothing skipped": (DENSE, DENSE)}
 
-    def error_colour(cell: Cell) -> Colour:
-        return blend(PALE, TEAL, cell.error / limit) if cell.error <= limit else OVER_LIMIT
+    def error_colour(density: float, error: float) -> Colour:
+        return blend(PALE, TEAL, error / limit) if error <= limit else OVER_LIMIT
 
     errors = {f"0 to {limit:g}: fine": (PALE, TEAL), "higher": (OVER_LIMIT, OVER_LIMIT)}
-    densities = _image(one, lambda cell: blend(PALE, BLUE, cell.density**0.5))  # most densities are low
+    densities = _image(one, lambda density, error: blend(PALE, BLUE, density**0.5))  # most densities are low
     return [
         HeatMap("Attention computed", densities, {"0 to 100%": (PALE, BLUE)} | dense),
         HeatMap("Largest error", _image(one, error_colour), errors | dense),
@@ -51,8 +52,8 @@ def blend(start: Colour, end: Colour, share: float) -> Colour:
 def draw_report(report: Report, totals: bool = True) -> Image.Image:
     """Turn `totals` off for passes that are alternatives, not parts of one render."""
     strips = [_paragraph(answer.text, INK) for answer in report.answers if totals]
-    for number, one in report.numbered[-DRAWN_PASSES:]:
-        strips.append(_paragraph(f"{one.title(number)}: {one.summary}", FAINT))
+    for one in report.passes[-DRAWN_PASSES:]:
+        strips.append(_paragraph(f"{one.title}: {one.summary}", FAINT))
         if maps := heat_maps(one):
             strips.append(_plots(maps))
     sheet, _ = _canvas(MARGIN + sum(strip.height for strip in strips))
@@ -63,25 +64,29 @@ def draw_report(report: Report, totals: bool = True) -> Image.Image:
     return sheet
 
 
-def _image(one: PassReport, colour_of: Callable[[Cell], Colour]) -> Image.Image:
-    image = Image.new("RGBA", (one.steps, one.layers))
-    for spot, cell in one.cells.items():
-        image.putpixel(spot, DENSE if cell is None else colour_of(cell))
+def _image(one: PassReport, colour_of: Callable[[float, float], Colour]) -> Image.Image:
+    layers, steps, _ = one.cells.shape
+    image = Image.new("RGBA", (steps, layers))
+    for layer, step in numpy.ndindex(layers, steps):
+        density, error = one.cells[layer, step].tolist()
+        if density != passes.NOT_RUN:
+            image.putpixel((step, layer), DENSE if density == passes.DENSE else colour_of(density, error))
     return image
 
 
 def _canvas(height: int) -> tuple[Image.Image, ImageDraw.ImageDraw]:
     image = Image.new("RGB", (WIDTH, height), BACKGROUND)
     draw = ImageDraw.Draw(image)
-    draw.font = ImageFont.load_default(18)
+    draw.font = lettering.default_font()
     return image, draw
 
 
 def _paragraph(text: str, colour: Colour) -> Image.Image:
-    lines = textwrap.wrap(text, COLUMNS)
+    lines = lettering.typeset(text, WIDTH - 2 * MARGIN)
     image, draw = _canvas(LINE // 2 + LINE * len(lines))
     for row, line in enumerate(lines):
-        draw.text((MARGIN, LINE // 2 + row * LINE), line, colour)
+        for left, words, font in line:
+            draw.text((MARGIN + left, (row + 1.25) * LINE), words, colour, font, anchor="ls")
     return image
 
 

@@ -10,16 +10,14 @@ from .summary import Report
 
 
 def report_panel(report: Report) -> dict[str, Any]:
-    first_drawn = report.omitted + len(report.passes) - DRAWN_PASSES + 1
     passes = [
         {
-            "title": one.title(number),
+            "title": one.title,
             "summary": one.summary[0].upper() + one.summary[1:],
-            "warnings": one.warnings,
             "lines": one.lines,
-            "maps": [_heat_map(found) for found in heat_maps(one)] if number >= first_drawn else [],
+            "maps": [_heat_map(found) for found in heat_maps(one)] if one in report.passes[-DRAWN_PASSES:] else [],
         }
-        for number, one in report.numbered
+        for one in report.listed
     ]
     return {"answers": [asdict(answer) for answer in report.answers], "passes": passes}
 

@@ -1,76 +1,115 @@
-"""What is kept of one sampling pass for its report."""
+"""What is kept of one sampling pass, and its verdict: a measurement where there is one, and else an estimate."""
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
-from statistics import fmean
-from typing import NamedTuple
+from dataclasses import dataclass
+
+import numpy
 
 from ..kernels.spec.sparsity import PRESETS
 from ..sampling.record import CallRecord, Route, RunRecord, Vram
-from ..sampling.settings import NodeInputs
-from . import advice
+from ..sampling.settings import NodeInputs, ignored_inputs
+from .advice import Advice, advise
 from .answer import Answer, counted
-from .closeness import grade_of_error
-from .details import details, mean_error
-from .speed import SamplerFacts, Speed
+from .closeness import Grade, grade_of_error
+from .compare import Comparison
+from .details import details
+from .speed import ON_CPU, SamplerFacts, Speed
+from .usage import Usage
 
-MEASURE_IT = "Winnow Compare measures the clip itself."
-
-
-class Cell(NamedTuple):
-    """The sparse calls of one layer at one step."""
-
-    density: float  # the mean over heads
-    error: float  # the worst head's
+# A cell's density stands for one of these where its layer made no sparse call in that step.
+NOT_RUN, DENSE = -2.0, -1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PassReport:
     name: str  # the sampler's title, or else the model's name
-    preset: str
-    steps: int
-    layers: int
+    usage: Usage
     speed: Speed
-    closeness: Answer
-    error: float | None = None  # the mean audited error
-    error_limit: float = NodeInputs.error_limit  # where the heat map changes colour
+    cells: numpy.ndarray  # (layers, steps, 2): the mean density of the sparse calls, and their worst head's error
     ending: str | None = None  # of a pass that did not finish, such as "was cancelled in step 3 of 20"
-    warnings: tuple[str, ...] = ()
-    suggestions: tuple[str, ...] = ()
     lines: tuple[str, ...] = ()  # the details
     vram: Vram | None = None
-    cells: dict[tuple[int, int], Cell | None] = field(default_factory=dict)  # by (step, layer); None where dense
+
+    # The rest depends on the prompt that the pass is part of.
+    number: int = 1
     cached: bool = False  # it ran in an earlier prompt, and this one reuses its result
+    comparison: Comparison | None = None  # of the clip that it went into
+    awaits_comparison: bool = False
+    tried: tuple[str, ...] = ()  # the qualities that were compared with the same reference
 
     @classmethod
     def of(cls, record: RunRecord, name: str, facts: SamplerFacts | None = None) -> "PassReport":
         facts = facts or SamplerFacts()
-        calls: dict[tuple[int, int], list[CallRecord]] = defaultdict(list)
-        for entry in record.entries:
-            if entry.step is not None and entry.layer is not None:
-                calls[entry.step, entry.layer].append(entry)
-        speed, error = Speed.of(record, facts), mean_error(record)
-        return cls(
-            name,
-            _preset(record.inputs),
-            steps=max(record.steps, 1 + max((step for step, _ in calls), default=0)),
-            layers=max(record.layers, 1 + max((layer for _, layer in calls), default=0)),
-            speed=speed,
-            closeness=_closeness(record, error),
-            error=error,
-            error_limit=_error_limit(record.inputs or NodeInputs()),
-            ending=_ending(record, facts),
-            warnings=tuple(advice.problems(record, facts)),
-            suggestions=tuple(advice.suggestions(record, facts, speed, error)),
-            lines=tuple(details(record)),
-            vram=record.vram,
-            cells={spot: _cell(entries) for spot, entries in calls.items()},
-        )
+        usage, speed = Usage.of(record, facts), Speed.of(record, facts)
+        return cls(name, usage, speed, _cells(record), _ending(record, facts), tuple(details(record)), record.vram)
 
-    def title(self, number: int) -> str:
-        title = f"Pass {number}: {self.name}, {self.preset}, {counted(self.steps, 'step')}"
-        return title + " (cached from an earlier run)" * self.cached
+    @property
+    def settings(self) -> tuple[str, ...]:
+        """The quality, and then each other input that has an effect and is not at its default."""
+        if (inputs := self.usage.inputs) is None:
+            return ("no Winnow Attention",)
+        unsaid = {"sparsity", "quality", *ignored_inputs(vars(inputs))}
+        said = ((name, value) for name, value in vars(inputs).items() if name not in unsaid)
+        changed = ((name, value) for name, value in said if value != getattr(NodeInputs, name))
+        first = f"quality {inputs.quality}" if inputs.sparsity else "sparsity off"
+        return first, *(f"{name} {'off' if value is False else value}" for name, value in changed)
+
+    @property
+    def title(self) -> str:
+        method = [setting for setting in self.settings if setting.startswith("method ")]
+        precisions = " and ".join(self.usage.precisions)
+        parts = [self.name, self.settings[0], *method, precisions, counted(self.cells.shape[1], "step")]
+        return f"Pass {self.number}: {', '.join(filter(None, parts))}" + " (cached from an earlier run)" * self.cached
+
+    @property
+    def error_limit(self) -> float:
+        """Where the heat map changes colour. With the guard off, the default's limit stands in."""
+        inputs = self.usage.inputs or NodeInputs()
+        return PRESETS[inputs.quality][1] if inputs.quality in PRESETS else inputs.error_limit or NodeInputs.error_limit
+
+    @property
+    def grade(self) -> Grade | None:
+        if self.comparison is not None:
+            return self.comparison.grade
+        error = self.usage.overall_error
+        return None if self.awaits_comparison or error is None or math.isnan(error) else grade_of_error(error)
+
+    @property
+    def closeness(self) -> Answer:
+        usage = self.usage
+        if self.comparison is not None:
+            return self.comparison.answer
+        if self.awaits_comparison:
+            return Answer("Closeness", "Measured later in this run", ("Winnow Compare gives the verdict.",))
+        emphasis = ("Winnow Emphasis changed it on purpose.",) * usage.emphasised
+        measure_it = ("Winnow Compare measures the clip itself.",) * usage.facts.in_comfyui
+        if (grade := self.grade) is not None:
+            basis = f"This is an estimate, from the error in a sample of attention. Winnow skipped {usage.skipped:.0%}."
+            tone = "plain" if grade.tone == "good" else grade.tone
+            return Answer("Closeness", f"Probably {grade.words.lower()}", (basis, *measure_it, *emphasis), tone)
+        if usage.error is not None:
+            broken = "Attention held values that are not numbers, as in a black clip. Try the same seed without Winnow."
+            return Answer("Closeness", "Not measured", (broken,), "warning")
+        if emphasis:
+            return Answer("Closeness", "Changed", emphasis)
+        if usage.calls[Route.SPARSE]:
+            return Answer("Closeness", "Not measured", measure_it)
+        if usage.calls[Route.DENSE]:
+            return Answer("Closeness", "Only rounded", ("Nothing was skipped: attention ran in 8 bits.", *measure_it))
+        return Answer("Closeness", "Unchanged", ("Winnow left attention as it was.",))
+
+    @property
+    def advice(self) -> list[Advice]:
+        return advise(self.usage, self.speed, self.grade, self.tried)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(advice.text for advice in self.advice if advice.is_warning)
+
+    @property
+    def suggestions(self) -> tuple[str, ...]:
+        return tuple(advice.text for advice in self.advice if not advice.is_warning)
 
     @property
     def summary(self) -> str:
@@ -82,20 +121,8 @@ class PassReport:
 
     @property
     def log_line(self) -> str:
-        return " ".join([f"Winnow: {self.summary}", *self.warnings])
-
-
-def _preset(inputs: NodeInputs | None) -> str:
-    if inputs is None:
-        return "no Winnow Attention"
-    if not inputs.sparsity:
-        return f"sparsity off, {inputs.precision}"
-    return f"quality {inputs.quality}" + f", {inputs.method}" * (inputs.method != NodeInputs.method)
-
-
-def _error_limit(inputs: NodeInputs) -> float:
-    """With the guard off, the default's limit stands in."""
-    return PRESETS[inputs.quality][1] if inputs.quality in PRESETS else inputs.error_limit or NodeInputs.error_limit
+        why_slower = (ON_CPU,) if self.speed.on_cpu else self.suggestions
+        return " ".join([f"Winnow: {self.summary}", *self.warnings, *why_slower * self.speed.slower])
 
 
 def _ending(record: RunRecord, facts: SamplerFacts) -> str | None:
@@ -106,34 +133,17 @@ def _ending(record: RunRecord, facts: SamplerFacts) -> str | None:
     return f"{'was cancelled' if facts.cancelled else 'stopped with an error'} {when}"
 
 
-def _closeness(record: RunRecord, error: float | None) -> Answer:
-    emphasis = ["Winnow Emphasis changed it on purpose."] * any(entry.emphasised for entry in record.entries)
-    if error is not None and math.isnan(error):
-        broken = "Attention held values that are not numbers, as in a black clip. Try the same seed without Winnow."
-        return Answer("Closeness", "Not measured", (broken,), "warning")
-    if error is not None:
-        grade = grade_of_error(error)
-        main = [entry for entry in record.entries if entry.token_layout is not None or entry.density is not None]
-        skipped = 1 - fmean(1 if entry.density is None else entry.density for entry in main)
-        sentences = [
-            f"{grade.meaning} Winnow skipped {skipped:.0%} of attention.",
-            f"This is a guide, from an error of {error:.2f} measured while sampling. {MEASURE_IT}",
-        ]
-        if record.inputs is not None and record.inputs.method == "sla":
-            sentences.append("A LoRA that was distilled for sla expects this change.")
-        return Answer("Closeness", grade.words, (*sentences, *emphasis), grade.tone)
-    if emphasis:
-        return Answer("Closeness", "Changed", tuple(emphasis))
-    if record.on(Route.SPARSE):
-        return Answer("Closeness", "Not measured", (MEASURE_IT,))
-    if record.on(Route.DENSE):
-        return Answer("Closeness", "Only rounded", (f"Nothing was skipped: attention ran in 8 bits. {MEASURE_IT}",))
-    return Answer("Closeness", "Unchanged", ("Winnow left attention as it was.",))
-
-
-def _cell(entries: list[CallRecord]) -> Cell | None:
-    sparse = [entry for entry in entries if entry.density is not None]
-    if not sparse:
-        return None
-    density = sum((entry.density or 0) * entry.heads for entry in sparse) / sum(entry.heads for entry in sparse)
-    return Cell(density, max(entry.worst_error or 0 for entry in sparse))
+def _cells(record: RunRecord) -> numpy.ndarray:
+    calls: dict[tuple[int, int], list[CallRecord]] = defaultdict(list)
+    for entry in record.entries:
+        if entry.step is not None and entry.layer is not None:
+            calls[entry.layer, entry.step].append(entry)
+    layers = max(record.layers, 1 + max((layer for layer, _ in calls), default=0))
+    steps = max(record.steps, 1 + max((step for _, step in calls), default=0))
+    cells = numpy.full((layers, steps, 2), NOT_RUN, numpy.float32)
+    for spot, entries in calls.items():
+        cells[spot] = DENSE
+        if sparse := [entry for entry in entries if entry.density is not None]:
+            density = sum((entry.density or 0) * entry.heads for entry in sparse) / sum(entry.heads for entry in sparse)
+            cells[spot] = density, numpy.max([entry.worst_error or 0 for entry in sparse])
+    return cells

@@ -2,15 +2,14 @@
 
 from ..sampling.record import RunRecord
 from .answer import counted
-from .passes import MEASURE_IT, PassReport
+from .passes import PassReport
 
 
 def report_text(record: RunRecord, name: str) -> str:
     """`name` is the model's. The record must be closed."""
     one = PassReport.of(record, name)
-    title = f"{one.name}, {one.preset}, {counted(one.steps, 'step')}."
-    closeness = one.closeness.text.removesuffix(f" {MEASURE_IT}")
-    return "\n".join([title, closeness, *one.warnings, *one.suggestions, *one.lines])
+    title = f"{name}, {one.settings[0]}, {counted(one.cells.shape[1], 'step')}."
+    return "\n".join([title, one.closeness.text, *one.warnings, *one.suggestions, *one.lines])
 
 
 def report_warnings(record: RunRecord) -> tuple[str, ...]:

@@ -40,6 +40,11 @@ class IndexList:
         """Whether the list has items, and yet names none of `count` things."""
         return bool(self.ranges) and not any(self.includes(index, count) for index in range(count))
 
+    def beyond(self, count: int) -> str:
+        """The items that name none of `count` things, as they would be typed."""
+        missed = (ends for ends in self.ranges if IndexList((ends,)).misses(count))
+        return textwrap.shorten(", ".join("-".join(map(str, dict.fromkeys(ends))) for ends in missed), 40)
+
 
 def _read_range(item: str, name: str) -> tuple[int, int]:
     match = _ITEM.fullmatch(item)

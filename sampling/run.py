@@ -81,15 +81,15 @@ class Run:
     def _note_unused_inputs(self) -> None:
         """Tell the user of inputs that name steps, layers or kinds of token which the pass did not have."""
         record, settings, last = self.record, self.settings, self.schedule.step
-        if settings.dense_steps.misses(record.steps):
-            record.note(f"dense_steps names none of this sampler's steps, which are 0 to {record.steps - 1}.")
+        if beyond := settings.dense_steps.beyond(record.steps):
+            record.note(f"dense_steps names {beyond}, but this sampler's steps are 0 to {record.steps - 1}.")
         if settings.dense_steps.counts_from_end and record.entries and not record.stopped and last < record.steps - 1:
             record.note(
-                f"The model last ran at step {last} of 0 to {record.steps - 1}, so dense_steps counted back from a "
-                f"step that never ran. Write {last} in place of -1."
+                f"dense_steps counted back from a step that never ran: the model last ran at step {last} of 0 to "
+                f"{record.steps - 1}. Write {last} in place of -1."
             )
-        if self.layers and settings.dense_layers.misses(self.layers):
-            record.note(f"dense_layers names none of this model's layers, which are 0 to {self.layers - 1}.")
+        if self.layers and (beyond := settings.dense_layers.beyond(self.layers)):
+            record.note(f"dense_layers names {beyond}, but this model's layers are 0 to {self.layers - 1}.")
         found = {span.kind for entry in record.entries for span in entry.emphasised}
         if record.entries and (missing := [kind for kind in settings.emphasis.kinds if kind not in found]):
             record.note(

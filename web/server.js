@@ -17,4 +17,4 @@ async function request(method, route, body) {
 export const migrate = (body) => request("POST", "migrate", body);
 export const checkAliases = (aliases) => request("POST", "aliases", { aliases });
 export const doctor = () => request("POST", "doctor");
-export const latestReport = () => request("GET", "report");
+export const latestReport = (workflow) => request("GET", `report?${new URLSearchParams({ workflow })}`);

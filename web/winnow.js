@@ -3,11 +3,11 @@
 import { app } from "./comfyui.js";
 import { convertEverything } from "./conversion/convert.js";
 import { loaded, openingHooks, watchOpenings } from "./conversion/opening.js";
-import { rankAttentionFirst, sortTemplates } from "./finding.js";
+import { keepTemplatesReadable, rankAttentionFirst, sortTemplates } from "./finding.js";
 import { greyIgnoredInputs } from "./nodes/ignored_inputs.js";
 import { applyPreferences } from "./nodes/new_nodes.js";
-import { addPanel, showPanels } from "./nodes/panels.js";
-import { followReports } from "./report/latest.js";
+import { addPanel, followPanels } from "./nodes/panels.js";
+import { followReports, refreshReport } from "./report/latest.js";
 import { SETTINGS } from "./settings.js";
 import { element } from "./sidebar/dom.js";
 import { watchPrecisions } from "./sidebar/nodes.js";
@@ -29,9 +29,11 @@ app.registerExtension({
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("winnow.css", import.meta.url) }));
     watchOpenings();
+    keepTemplatesReadable();
     app.extensionManager.registerSidebarTab(sidebarTab());
     followReports();
-    loaded.addEventListener("workflow", showPanels);
+    followPanels();
+    loaded.addEventListener("workflow", refreshReport);
     loaded.addEventListener("workflow", watchPrecisions);
   },
 
@@ -43,6 +45,4 @@ app.registerExtension({
   },
 
   ...openingHooks,
-
-  onNodeOutputsUpdated: () => queueMicrotask(showPanels), // a change of tab calls it while the nodes are being replaced
 });

@@ -17,7 +17,7 @@ MOST_EXACT = "16-bit"
 
 @dataclass(frozen=True)
 class Advice:
-    inputs: dict[str, bool | int | str]  # the values to give Winnow Attention
+    inputs: dict[str, bool | str]  # the values to give Winnow Attention
     text: str
 
 
@@ -47,7 +47,7 @@ def recommend(tables: Sequence[CaptureTable], timed_on_gpu: bool) -> Advice:
     quality = _choose_quality(found, faster)
     tokens = min(min(table.shape.tokens, table.kv_len) for table in tables)
 
-    inputs: dict[str, bool | int | str] = {"quality": quality} if quality else {"sparsity": False}
+    inputs: dict[str, bool | str] = {"quality": quality} if quality else {"sparsity": False}
     inputs["precision"] = precision
     if quality is None:
         lines = ["Skipping attention saves too little time at this size on this GPU, so leave nothing out."]
@@ -56,8 +56,7 @@ def recommend(tables: Sequence[CaptureTable], timed_on_gpu: bool) -> Advice:
         if found[quality].error > CLOSE:
             lines += ["This model is sensitive to skipping. If the difference shows, turn sparsity off."]
         if tokens < NodeInputs.min_tokens:
-            inputs["min_tokens"] = tokens
-            lines += [f"Your clip has {tokens} tokens, and the node skips nothing below min_tokens."]
+            lines += [f"The node skips nothing under {NodeInputs.min_tokens:,} tokens, and this clip has {tokens:,}."]
     lines += [why_precision]
     if not timed_on_gpu:
         lines += ["There is no GPU here, so this goes by closeness alone."]

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +86,7 @@ def compare(out: Path, steps: int | None, seed: int) -> None:
         differences.append((4 * (clip - reference)[: scene.frames].abs()).clamp(max=1))
         record = last_record(patched)
         assert record is not None
-        passes.append(PassReport.of(record, f"the toy model with {method}"))
+        passes.append(replace(PassReport.of(record, f"the toy model with {method}"), number=len(passes) + 1))
 
     _say("\n".join(["", *(f"{Report((one,)).text}\n" for one in passes), *results]))
     if not on_gpu:

@@ -105,7 +105,7 @@ def describe_machine(comfyui: str | None) -> Machine:
 def readiness(machine: Machine) -> Readiness:
     """What can be told without running a kernel."""
     if not machine.gpus:
-        verdict = "PyTorch sees no GPU, so Winnow makes nothing faster here. Its nodes and the demo still run."
+        verdict = "PyTorch sees no GPU, so Winnow's kernels cannot run here. Its nodes and the demo still do."
         if machine.torch_build == "no CUDA":
             return Readiness("unavailable", verdict, "If you have a GPU, install a PyTorch built for CUDA or ROCm.")
         return Readiness("unavailable", verdict, "If you have a GPU, update its driver and restart.")

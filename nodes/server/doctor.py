@@ -1,39 +1,59 @@
 """The sidebar's "Check my GPU": what this process knows already. It compiles nothing, as that can abort Python."""
 
+from dataclasses import replace
 from typing import Any
 
+import comfy.model_management
 import torch
 
-from ...kernels.device import support
+from ...kernels.device import ladder, support
 from ...kernels.device.machine import Machine, Readiness, as_sentence, describe_machine, readiness
 from ...kernels.pipeline import first_use, retry
 from ...kernels.spec.precision import MODES
 from ...patches.environment import comfyui_version, command_line
+from ...patches.history import latest_report
+from ...report.speed import ON_CPU
+from ...report.summary import Report
+from ...sampling.settings import PRECISIONS
 
-PRECISIONS = [name for name in MODES if name not in ("auto", "fp8-qk")]  # those that the node can run
+STARTED_ON_CPU = Readiness("unavailable", "ComfyUI was started with --cpu.", "Start it without that, to use the GPU.")
 
 
 def examine() -> dict[str, Any]:
     machine, command = describe_machine(comfyui_version()), command_line("doctor")
     modes, state = _modes(machine), readiness(machine)
-    if state.status == "ready" and (bad := [mode for mode in modes if mode["result"] in ("wrong", "failed")]):
+    if comfy.model_management.cpu_mode() and machine.gpus:
+        modes, state = [], STARTED_ON_CPU
+    elif state.status == "ready" and (bad := [mode for mode in modes if mode["result"] in ("wrong", "failed")]):
         names = ", ".join(mode["name"] for mode in bad)
         state = Readiness("limited", f"Winnow does not use what failed on this GPU: {names}.", bad[0]["detail"])
+    if comfy.model_management.cpu_mode():
+        state = state._replace(verdict=f"{state.verdict} {ON_CPU}")
     lines = [f"{mode['name']}: {mode['result']}. {mode['detail'] or ''}".rstrip() for mode in modes]
     return {
         **state._asdict(),
         "facts": [{"name": name, "value": value} for name, value in machine.facts()],
         "modes": modes,
         "command": command,
-        "text": "\n\n".join(filter(None, [str(state), str(machine), "\n".join(lines)])),
+        "text": "\n\n".join(filter(None, [str(state), str(machine), "\n".join(lines), _latest_report()])),
     }
 
 
+def _latest_report() -> str | None:
+    """Without the titles of the user's nodes."""
+    passes = tuple(replace(one, name="sampler") for one in latest_report().passes)
+    return f"The latest run:\n{Report(passes).text}" if passes else None
+
+
 def _modes(machine: Machine) -> list[dict[str, Any]]:
+    """One for each choice of the node's `precision`."""
     devices = [torch.device(gpu.device) for gpu in machine.gpus]
     devices = [device for device in devices if support.unsupported_device(device) is None]
     return [
-        {"name": f"{precision} on {device}" if len(devices) > 1 else precision, **_first_use(device, precision)}
+        {
+            "name": f"{precision} on {device}" if len(devices) > 1 else precision,
+            **_first_use(device, ladder.mode_for(precision, device)),
+        }
         for device in devices
         for precision in PRECISIONS
     ]

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from ...migration import parse_aliases
 from ...migration.parsing import check_size, parse_json
-from ...patches.reporting.finished import latest_panel
+from ...patches.reporting.panels import figures_of, latest_panels
 from . import migrate, static, validation
 
 
@@ -19,6 +19,7 @@ def serve(server: Any) -> None:
     server.routes.post("/winnow/aliases")(_aliases)
     server.routes.post("/winnow/doctor")(_doctor)
     server.routes.get("/winnow/report")(functools.partial(_report, server))
+    server.routes.get("/winnow/report/{prompt_id}")(functools.partial(_figures, server))
     server.add_on_prompt_handler(migrate.on_prompt)
     server.add_on_prompt_handler(validation.on_prompt)
     static.serve_if_needed(server.routes)
@@ -46,7 +47,15 @@ async def _doctor(request: web.Request) -> web.Response:
 
 
 async def _report(server: Any, request: web.Request) -> web.Response:
-    return web.json_response(await asyncio.to_thread(latest_panel, server.prompt_queue))
+    return web.json_response(await asyncio.to_thread(latest_panels, server.prompt_queue, request.query.get("workflow")))
+
+
+async def _figures(server: Any, request: web.Request) -> web.Response:
+    found = await asyncio.to_thread(figures_of, server.prompt_queue, request.match_info["prompt_id"])
+    if found is None:
+        problem = "ComfyUI's history has no prompt with this id. Ask once the prompt has ended."
+        return web.json_response({"error": problem}, status=404)
+    return web.json_response(found)
 
 
 async def _answer(request: web.Request, work: Callable[[dict[str, Any]], Any]) -> web.Response:

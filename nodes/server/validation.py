@@ -1,8 +1,8 @@
 """Prepares a prompt for ComfyUI's validation, which has two habits that would mislead the user.
 
 It checks inputs that are greyed out, so an unusable value there is replaced by the default. And it repeats the message
-of `validate_inputs` on every input that the method takes, so a node with a bad text keeps only that one of its texts.
-Such a node is refused, and never runs.
+of `validate_inputs` on every input that the method takes, so a node with a mistake keeps only those of them
+that cause it. Such a node is refused, and never runs.
 """
 
 import inspect
@@ -25,7 +25,7 @@ def on_prompt(body: dict[str, Any]) -> dict[str, Any]:
                 continue
             if kind is WinnowAttention:
                 _reset_unusable_ignored_inputs(node["inputs"])
-            _keep_first_bad_text(kind, node["inputs"])
+            _keep_only_the_causes(kind, node["inputs"])
     return body
 
 
@@ -35,6 +35,8 @@ def _reset_unusable_ignored_inputs(inputs: dict[str, Any]) -> None:
     for name in ignored_inputs(inputs):
         if name in inputs and not is_link(inputs[name]) and not _is_usable(name, inputs[name], widgets[name][1]):
             inputs[name] = getattr(NodeInputs, name)
+    if "end_percent" in ignored_inputs(inputs) and _problem(WinnowAttention, inputs) is not True:
+        inputs["end_percent"] = NodeInputs.end_percent  # it is usable alone, but comes before the start
 
 
 def _is_usable(name: str, value: Any, options: dict[str, Any]) -> bool:
@@ -45,10 +47,18 @@ def _is_usable(name: str, value: Any, options: dict[str, Any]) -> bool:
     return isinstance(value, str) and WinnowAttention.validate_inputs(**{name: value}) is True
 
 
-def _keep_first_bad_text(kind: Any, inputs: dict[str, Any]) -> None:
-    names = [name for name in inspect.signature(kind.validate_inputs).parameters if name in inputs]
-    for name in names:
-        if not isinstance(inputs[name], list | dict) and kind.validate_inputs(**{name: str(inputs[name])}) is not True:
-            for other in set(names) - {name}:
-                del inputs[other]
-            return
+def _keep_only_the_causes(kind: Any, inputs: dict[str, Any]) -> None:
+    if (problem := _problem(kind, inputs)) is True:
+        return
+    for name in inspect.signature(kind.validate_inputs).parameters:
+        if _problem(kind, {other: value for other, value in inputs.items() if other != name}) == problem:
+            inputs.pop(name, None)
+
+
+def _problem(kind: Any, inputs: dict[str, Any]) -> bool | str:
+    """What `validate_inputs` will say. ComfyUI gives it a text input as text, whatever the prompt has."""
+    widgets = kind.INPUT_TYPES()["optional"]
+    names = inspect.signature(kind.validate_inputs).parameters
+    typed = {name: inputs[name] for name in names if name in inputs and not isinstance(inputs[name], list | dict)}
+    texts = {name: str(value) for name, value in typed.items() if widgets[name][0] == "STRING"}
+    return kind.validate_inputs(**typed | texts)

@@ -8,7 +8,6 @@ from winnow_attention.kernels.pipeline import attend
 from winnow_attention.patches.call import ComfyCall
 from winnow_attention.report.passes import PassReport
 from winnow_attention.sampling.record import CallRecord, Route, RunRecord
-from winnow_attention.sampling.settings import NodeInputs
 
 pytestmark = pytest.mark.usefixtures("comfyui")
 
@@ -157,25 +156,6 @@ def test_a_pass_in_which_winnow_did_nothing_warns_with_the_fix(toy, caplog, inpu
     (said,) = (record for record in caplog.records if record.name == "winnow")
     assert said.levelname == "WARNING"
     assert "Winnow did nothing" in said.message and fix in said.message
-
-
-@pytest.mark.parametrize(
-    ("call", "fix"),
-    [
-        ({"path": Route.SPARSE, "triton": False}, "use an NVIDIA or AMD GPU"),
-        ({"path": Route.SPARSE, "triton": True}, "min_tokens above 9500"),
-        ({"path": Route.SPARSE, "triton": True, "raised_heads": 2}, "a higher error_limit"),
-        ({"path": Route.SPARSE, "triton": True, "tokens": 900}, f"{NodeInputs.min_tokens} by default"),
-        ({"path": Route.DENSE, "triton": True}, "Set precision to 16-bit"),
-    ],
-)
-def test_only_a_slower_pass_is_called_slower_with_the_fix_for_its_cause(call, fix):
-    def judged(seconds):
-        entry = CallRecord(0, 0, heads=2, seconds=seconds, dense_seconds=1, **{"tokens": 9500} | call)
-        return " ".join(PassReport.of(RunRecord(entries=[entry]), "model").warnings)
-
-    assert judged(0.5) == judged(1.05) == ""
-    assert "slower than the attention it replaced" in judged(1.5) and fix in judged(1.5)
 
 
 def test_a_stopwatch_reads_the_devices_own_time(tensor_options):

@@ -309,9 +309,11 @@ def test_a_wrong_precision_gives_the_safer_ones_clip_and_the_report_and_sidebar_
 
     if not GPU:
         monkeypatch.setattr(machine, "_gpus", lambda: [machine.Gpu("cpu", "a stand-in")])
+    monkeypatch.setattr("comfy.model_management.cpu_mode", lambda: False)
     answer = doctor.examine()
     results = {mode["name"].split()[0]: mode["result"] for mode in reversed(answer["modes"])}
     assert (results["fp8"], results["int8"], answer["status"]) == ("wrong", "works", "limited")
+    assert results.keys() == {"auto", "fp8", "int8", "16-bit"} and "so int8 ran" in answer["text"]
     assert "fp8" in answer["verdict"] and "fp8: wrong" in answer["text"].replace(" on cuda:0", "")
 
 
@@ -336,6 +338,8 @@ def test_the_sidebars_doctor_leads_with_a_verdict_and_compiles_nothing(
     monkeypatch.setattr(support, "capability", lambda device: capabilities[device.index])
     gpus = [machine.Gpu(f"cuda:{index}", f"card {index}") for index in range(len(capabilities))]
     monkeypatch.setattr(machine, "_gpus", lambda: gpus)
+    monkeypatch.setattr("comfy.model_management.cpu_mode", lambda: False)
+    monkeypatch.setattr(doctor.ladder, "mode_for", lambda name, device: "int8-full" if name == "auto" else name)
     answer = json.loads(json.dumps(doctor.examine()))
     assert answer["status"] == status and said in answer["text"].splitlines()[0] and not taken
     assert answer["text"].startswith(answer["verdict"]) and answer["command"].endswith(" doctor")
@@ -344,3 +348,14 @@ def test_the_sidebars_doctor_leads_with_a_verdict_and_compiles_nothing(
     assert (
         results.items() >= {("int8", "not used yet"), ("fp8", "unavailable")} if (8, 6) in capabilities else not results
     )
+
+
+def test_under_the_cpu_flag_the_sidebars_doctor_offers_no_gpu_and_says_what_the_report_says(comfyui, monkeypatch):
+    from winnow_attention.nodes.server import doctor
+    from winnow_attention.report.speed import ON_CPU
+
+    monkeypatch.setattr(machine, "_gpus", lambda: [machine.Gpu("cpu", "a stand-in")])
+    monkeypatch.setattr("comfy.model_management.cpu_mode", lambda: True)
+    answer = doctor.examine()
+    assert (answer["status"], answer["modes"]) == ("unavailable", [])
+    assert answer["verdict"] == f"ComfyUI was started with --cpu. {ON_CPU}"

@@ -32,7 +32,7 @@ def test_the_oldest_host_loads_the_pack_and_runs_the_demo_workflow_sparse(tmp_pa
     assert result["version"] == "{}.{}.0".format(*environment.OLDEST)
     assert f"\n{LAYERS - 1} sparse calls (int8" in report["text"][0]
     assert f"{LAYERS} x in dense_steps" in report["text"][0]
-    assert len(json.loads(report["winnow"][0])["passes"][0]["maps"]) == 2
+    assert json.loads(report["winnow"][0])["passes"][0]["calls"]["sparse"] > 0
     with Image.open(tmp_path / "output" / saved["images"][0]["filename"]) as clip:
         assert (clip.size, clip.n_frames) == ((64, 32), 2)
 

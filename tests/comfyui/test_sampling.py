@@ -102,8 +102,8 @@ def test_dense_layers_count_from_both_ends(toy):
 def test_lists_that_name_nothing_are_pointed_out(toy, winnow_log):
     toy.sample(toy.patch(dense_layers="30", dense_steps="5-9"))
     (line,) = winnow_log()
-    assert "steps, which are 0 to 1" in line
-    assert "layers, which are 0 to 7" in line
+    assert "dense_steps names 5-9, but this sampler's steps are 0 to 1" in line
+    assert "dense_layers names 30, but this model's layers are 0 to 7" in line
 
 
 def test_cross_attention_is_dense_even_with_as_many_keys_as_queries(toy):

@@ -51,14 +51,20 @@ def test_the_report_has_this_prompts_passes_in_order_cached_ones_too_and_names_a
     second["inputs"].update(model=["other winnow", 0], latent_image=["sampler", 0], steps=2, denoise=0.5)
     workflow["report"]["inputs"].update(latent=["second", 0])
     titles, text = report()
-    assert titles == ["Early, quality high, 1 step", "Late, quality draft, 2 steps"] and "ran without" not in text
+    assert (
+        titles == ["Early, quality high, int8, 1 step", "Late, quality draft, int8, 2 steps"]
+        and "ran without" not in text
+    )
 
     second["inputs"].update(steps=3)
-    assert report()[0] == ["Early, quality high, 1 step (cached from an earlier run)", "Late, quality draft, 3 steps"]
+    assert report()[0] == [
+        "Early, quality high, int8, 1 step (cached from an earlier run)",
+        "Late, quality draft, int8, 3 steps",
+    ]
 
     first["inputs"].update(model=["model", 0])
     titles, text = report()
-    assert titles == ["Late, quality draft, 3 steps"] and '"Early" ran without Winnow' in text
+    assert titles == ["Late, quality draft, int8, 3 steps"] and '"Early" ran without Winnow' in text
 
     second["inputs"].update(model=["model", 0])
     assert report()[0] == []
@@ -83,7 +89,7 @@ def test_a_prompt_that_comes_wholly_from_the_cache_gets_its_own_report_beside_th
         outputs = server.run(workflow)
     report = server.request("/winnow/report")
     (title,), (earlier,) = ([one["title"] for one in run["passes"]] for run in (report, report["earlier"]))
-    assert title.endswith("quality draft, 1 step (cached from an earlier run)") and "quality high" in earlier
+    assert title.endswith("quality draft, int8, 1 step (cached from an earlier run)") and "quality high" in earlier
     assert "quality draft" in outputs["report"]["text"][0]
 
 
@@ -93,6 +99,7 @@ def test_a_prompt_that_comes_wholly_from_the_cache_gets_its_own_report_beside_th
         ("winnow", {"dense_layers": "3-x", "dense_steps": "0"}, "'3-x' is not a whole number"),
         ("winnow", {"dense_steps": "5-2", "dense_layers": ""}, "'5-2' runs backwards"),
         ("winnow", {"density": 2, "quality": "custom"}, "bigger than max"),
+        ("winnow", {"end_percent": 2, "dense_steps": "0"}, "Both go from 0 to 1"),
         ("capture", {"steps": "x", "layers": "0", "filename_prefix": "a"}, "'x' is not a whole number"),
         ("capture", {"filename_prefix": "../a", "layers": "0", "steps": "0"}, "cannot have '..'"),
     ],
@@ -106,6 +113,15 @@ def test_one_bad_widget_gives_one_error_on_that_input_when_the_prompt_is_queued(
     (error,) = (error for one in json.load(refusal.value)["node_errors"].values() for error in one["errors"])
     assert error["extra_info"]["input_name"] == next(iter(inputs))
     assert said in f"{error['message']} {error['details']}"
+
+
+def test_a_start_after_the_end_is_refused_on_those_two_inputs_when_the_prompt_is_queued(server, workflow):
+    workflow["winnow"]["inputs"].update(start_percent=0.9, end_percent=0.5, dense_steps="0", dense_layers="")
+    with pytest.raises(HTTPError) as refusal:
+        server.request("/prompt", {"prompt": workflow})
+    errors = json.load(refusal.value)["node_errors"]["winnow"]["errors"]
+    assert sorted(error["extra_info"]["input_name"] for error in errors) == ["end_percent", "start_percent"]
+    assert "the start cannot be after the end" in errors[0]["details"]
 
 
 @pytest.mark.parametrize(

@@ -33,13 +33,17 @@ def table(tokens=32760, model="Wan", may_quantize=True, **changes):
         ({"auto": (50, 0.2), "int8": (70, 0.2)}, {"quality": "balanced", "precision": "16-bit"}),
         ({"fp8": (30, 0.02)}, {"quality": "balanced", "precision": "fp8"}),
         ({"fp8": (30, 0.02), "may_quantize": False}, {"quality": "balanced", "precision": "auto"}),
-        ({"tokens": 8000}, {"quality": "balanced", "precision": "auto", "min_tokens": 8000}),
     ],
 )
 def test_the_recommendation_follows_the_measurements_and_the_node_accepts_it(changes, due):
     advice = recommend([table(**changes)], timed_on_gpu=True)
     assert advice.inputs == due
     assert (Settings.from_inputs(NodeInputs(**advice.inputs)).sparsity is not None) == ("quality" in due)
+
+
+def test_a_short_clip_gets_no_min_tokens_of_its_own_which_a_shorter_prompt_would_fall_under():
+    advice = recommend([table(tokens=1000)], timed_on_gpu=True)
+    assert "min_tokens" not in advice.text and f"nothing under {NodeInputs.min_tokens:,} tokens" in advice.text
 
 
 def test_times_on_the_cpu_are_neither_used_nor_quoted():

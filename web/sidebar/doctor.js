@@ -4,11 +4,26 @@ import { answerView, fold } from "../report/view.js";
 import { doctor } from "../server.js";
 import { button, element, hint, section, warning } from "./dom.js";
 
-const HEADLINES = { ready: "Ready", limited: "Partly ready", unavailable: "No speed-up on this machine" };
+const HEADLINES = { ready: "Ready", limited: "Partly ready", unavailable: "Not ready" };
 
 function modeRow({ name, result, detail }) {
   const cell = element("td", { "data-result": result }, result, detail ? hint(detail) : null);
   return element("tr", {}, element("th", { scope: "row" }, name), cell);
+}
+
+/** The Clipboard API is missing on a page that is not secure, such as ComfyUI on another machine in the house. */
+function copyButton(text) {
+  const copy = button("Copy the bug report", () => {
+    const listener = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+      event.stopImmediatePropagation(); // the canvas would copy its selected nodes over it
+    };
+    window.addEventListener("copy", listener, true);
+    copy.textContent = document.execCommand("copy") ? "Copied" : "Not copied: select the text below";
+    window.removeEventListener("copy", listener, true);
+  });
+  return copy;
 }
 
 function findings({ status, verdict, next_step, modes, command, text }) {
@@ -22,6 +37,7 @@ function findings({ status, verdict, next_step, modes, command, text }) {
     answerView({ label: "Verdict", headline: HEADLINES[status], sentences: [verdict], tone }),
     next_step ? answerView({ label: "Next step", sentences: [next_step], tone: "plain" }) : null,
     modes.length ? element("table", {}, modes.map(modeRow)) : null,
+    copyButton(text),
     fold("Full text, for a bug report", false, forReport),
   ].filter(Boolean);
 }

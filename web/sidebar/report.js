@@ -2,6 +2,7 @@
 
 import { app } from "../comfyui.js";
 import { latest } from "../report/latest.js";
+import { markIfChanged } from "../report/outdated.js";
 import { panelView, timeOf } from "../report/view.js";
 import { element, hint, section, warning } from "./dom.js";
 
@@ -17,16 +18,21 @@ function caption({ workflow, time }) {
 
 export function reportSection() {
   const content = element("div", { class: "winnow-stack" });
-  let shown = {};
+  let fetched = {};
+  let shown;
 
   function refresh() {
-    const { report, error } = shown;
+    const { report, error } = fetched;
+    const panel = report?.time ? markIfChanged({ ...report, nodes: null }) : null;
+    const text = JSON.stringify([panel, panel && caption(panel), error]);
+    if (text === shown) return; // drawing it again would close what the user has unfolded
+    shown = text;
     if (error) content.replaceChildren(warning(`The report could not be fetched: ${error}`));
-    else content.replaceChildren(report?.time ? panelView(report, caption) : hint("Nothing has run with Winnow yet."));
+    else content.replaceChildren(panel ? panelView(panel, caption) : hint("Nothing has run with Winnow yet."));
   }
 
   latest.addEventListener("change", ({ detail }) => {
-    shown = detail;
+    fetched = detail;
     refresh();
   });
   return { element: section("Last report", content), refresh };

@@ -2,14 +2,12 @@
 
 import { api } from "../comfyui.js";
 import { loaded } from "../conversion/opening.js";
+import { POLL_MS } from "../report/outdated.js";
 import { conversionSection } from "./conversion.js";
 import { doctorSection } from "./doctor.js";
 import { element } from "./dom.js";
 import { nodesSection, watchPrecisions } from "./nodes.js";
 import { reportSection } from "./report.js";
-
-// The Parameters panel and Nodes 2.0 announce an edit only at the next click, so the open tab looks for itself.
-const POLL_MS = 250;
 
 /** The frontend's shortcuts and the canvas listen on the whole page, and would take these keys from a control. */
 function keepActivationKeys(event) {
@@ -29,7 +27,10 @@ export function sidebarTab() {
     conversionSection(),
   );
 
-  const refresh = () => root.isConnected && nodes.refresh();
+  function refresh() {
+    if (root.isConnected) for (const part of [nodes, report]) part.refresh();
+  }
+
   setInterval(refresh, POLL_MS);
   loaded.addEventListener("workflow", refresh); // at once: the previous workflow's cards would switch this one's nodes
   api.addEventListener("graphChanged", refresh);

@@ -15,6 +15,7 @@ pytestmark = NEEDS_SERVER
 
 NODES_2, THEME = "Comfy.VueNodes.Enabled", "Comfy.ColorPalette"
 REPORT = "app.rootGraph.findNodesByType('WinnowReport')[0]"
+CELLS = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
 # The WCAG ratio between an element's text and the panel behind it. A canvas turns any CSS colour into bytes.
 CONTRAST = """text => {
     const context = new OffscreenCanvas(1, 1).getContext("2d");
@@ -61,6 +62,10 @@ def edit(ui, script):
     ui.page.evaluate("app.canvas.setDirty(true, true)")
 
 
+def set_input(ui, node, name, value):
+    edit(ui, f"{node}.widgets.find(widget => widget.name === '{name}').value = {json.dumps(value)}")
+
+
 def on_a_node(ui, text):
     panel = ui.page.locator(".winnow-scroll:visible").filter(has_text=text)
     panel.wait_for()
@@ -92,18 +97,17 @@ def test_the_report_and_the_comparison_are_readable_and_outlast_undo_and_a_chang
     prompt = run(ui, server)
     assert [list(node["inputs"]) for node in prompt.values() if node["class_type"] == "WinnowReport"] == [["latent"]]
 
-    report, comparison = on_a_node(ui, "Pass 1: With Winnow, quality balanced"), on_a_node(ui, "PSNR")
+    comparison, report = on_a_node(ui, "Measured with"), on_a_node(ui, "Pass 1: With Winnow, quality balanced")
     sidebar = in_the_sidebar(ui, re.compile(rf"{name} · \d+:\d\d"))
     for place in (report, sidebar):
-        labels = place.locator(".winnow-answer .winnow-label").all_inner_texts()
-        assert labels[:3] == ["Speed", "Closeness", "What to try"]
+        assert place.locator(".winnow-answer .winnow-label").all_inner_texts()[:2] == ["Speed", "Closeness"]
         assert not place.get_by_text("sparse calls").is_visible()
         assert "ran without Winnow" not in place.inner_text()  # the reference is meant to
     assert report.locator("h4").all_inner_texts() == sidebar.locator("h4").all_inner_texts()
     assert min(text.evaluate(CONTRAST) for text in report.locator("h4, p:visible").all()) > 4.5
     assert report.locator(".winnow-answer").first.evaluate("one => getComputedStyle(one).borderLeftStyle") == "solid"
     assert report.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
-    ui.until("[...document.querySelectorAll('.winnow-scroll a img')].some(picture => picture.naturalWidth)")
+    ui.until("[...document.querySelectorAll('.winnow-picture img')].some(picture => picture.naturalWidth)")
     assert "worst frame" in comparison.inner_text()
 
     report.locator("summary").dispatch_event("click")
@@ -114,11 +118,11 @@ def test_the_report_and_the_comparison_are_readable_and_outlast_undo_and_a_chang
 
     ui.command("Comfy.Undo")
     ui.until(f"{REPORT}?.size[0] === 420")
-    on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "PSNR")
+    on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "Measured with")
     open_template(ui, "winnow_demo")
     on_a_node(ui, "After a run")
     ui.switch_to_tab(name)
-    on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "PSNR")
+    on_a_node(ui, "Pass 1: With Winnow"), on_a_node(ui, "Measured with")
 
 
 def test_a_bypassed_node_is_called_bypassed_beside_the_earlier_report_and_a_cached_run_gets_its_own(ui, server):
@@ -135,22 +139,73 @@ def test_a_bypassed_node_is_called_bypassed_beside_the_earlier_report_and_a_cach
     ui.page.locator(".winnow-scroll").filter(has_text="is bypassed").wait_for(state="detached")
 
 
-def test_a_cancelled_pass_says_so_on_the_node_and_in_the_sidebar(ui, server):
-    open_template(ui, "winnow_demo", steps=500)
+@pytest.mark.both_frontends
+def test_three_qualities_stand_side_by_side_and_no_two_statements_on_the_screen_disagree(ui, server):
+    def said(place, label):
+        return place.locator(f":scope .winnow-panel:not(details *) > [aria-label='{label}']")
+
+    def rows(place):
+        return {row[0]: row[1:] for row in place.locator("tr:has(td)").evaluate_all(CELLS)}
+
+    open_template(ui, "winnow_demo_compare")
+    set_input(ui, NODE, "dense_layers", "2-7")
+    verdicts = {}
+    for quality in ("draft", "balanced", "high"):
+        set_input(ui, NODE, "quality", quality)
+        if verdicts:
+            for place in (on_a_node(ui, "Pass 1"), on_a_node(ui, "Measured with"), in_the_sidebar(ui, "Pass 1")):
+                place.get_by_text("before Winnow Attention was changed").wait_for()
+        run(ui, server)
+        report, sidebar = on_a_node(ui, "Pass 1"), in_the_sidebar(ui, "Pass 1")
+        comparison = on_a_node(ui, f"Measured with quality {quality}")
+        sidebar.locator("[aria-current]").filter(has_text=quality).wait_for()
+        places = report, comparison, sidebar
+        (verdicts[quality],) = {said(place, "Closeness").locator("h4").text_content() for place in places}
+        assert len({tuple(said(place, "What to try").all_text_contents()) for place in places}) == 1
+        (speed,) = {said(place, "Speed").text_content() for place in (report, sidebar)}
+        table = rows(comparison)
+        time, psnr, closeness = table[quality]
+        assert closeness == verdicts[quality] and all(f"PSNR {psnr}" in place.text_content() for place in places)
+        assert f"took {time}, against {table['without Winnow'][0]} for" in speed and rows(sidebar) == table
+        assert not any(re.search("[Pp]robably|later in this run|before Winnow", one.text_content()) for one in places)
+    assert {name: row[2] for name, row in table.items()} == verdicts | {"without Winnow": ""}
+
+    small = comparison.get_by_role("img").bounding_box()
+    comparison.get_by_role("button").dispatch_event("click")
+    large = ui.page.get_by_role("dialog").get_by_role("img")
+    assert large.bounding_box()["width"] == ui.page.viewport_size["width"] > 2 * small["width"]
+    ui.page.keyboard.press("Escape")
+    large.wait_for(state="detached")
+
+
+def test_a_layer_that_does_not_exist_is_named_in_a_toast_and_at_the_top_of_the_report(ui, server):
+    open_template(ui, "winnow_demo", steps=1)
+    set_input(ui, NODE, "dense_layers", "1-7, 40")
+    run(ui, server)
+    ui.toast("dense_layers names 40").wait_for()
+    assert "dense_layers names 40" in on_a_node(ui, "Pass 1").locator(".winnow-answer").first.inner_text()
+
+
+def test_a_cancelled_run_says_so_everywhere_and_keeps_the_finished_one(ui, server):
+    open_template(ui, "winnow_demo_compare", steps=1)
+    set_input(ui, NODE, "dense_layers", "1-7")
+    run(ui, server)
+    set_input(ui, "app.rootGraph.findNodeByTitle('With Winnow')", "steps", 500)
     ui.page.evaluate("app.api.addEventListener('progress', () => (window.sampling = true), {once: true})")
     ui.queue()
     try:
         ui.until("window.sampling")
     finally:
         server.request("/interrupt", {})
-    for place in (on_a_node(ui, "Did not finish"), in_the_sidebar(ui, "Did not finish")):
-        assert re.search(r'"KSampler" was cancelled in step \d+ of 500', place.inner_text())
+    for place in (on_a_node(ui, "was cancelled"), in_the_sidebar(ui, "Did not finish")):
+        assert re.search(r"Pass 1 was cancelled in step \d+ of 500", place.inner_text())
+        assert re.search(r"Earlier run.*PSNR.*, 1 step", place.inner_text(), re.DOTALL)
+    assert "PSNR" in on_a_node(ui, "This is from an earlier run. The latest did not finish.").inner_text()
 
 
 def test_capture_says_on_its_node_what_it_saved_or_why_nothing(ui, server):
     def capture(name, value):
-        node = "app.rootGraph.findNodesByType('WinnowCapture')[0]"
-        edit(ui, f"{node}.widgets.find(widget => widget.name === '{name}').value = '{value}'")
+        set_input(ui, "app.rootGraph.findNodesByType('WinnowCapture')[0]", name, value)
         run(ui, server)
 
     open_template(ui, "winnow_demo_with_capture")

@@ -5,6 +5,7 @@ import re
 import pytest
 from live_server import NEEDS_SERVER
 
+from winnow_attention.report.speed import ON_CPU
 from winnow_attention.sampling.settings import NodeInputs
 
 from .workflows import MARKUP, NODE, WINNOW
@@ -161,7 +162,11 @@ def test_check_my_gpu_leads_with_the_verdict_and_the_next_step_and_shows_no_mode
     assert answer["verdict"] in verdict and (answer["next_step"] or "") in next_step
     assert result.locator("pre").text_content() == answer["text"]
     if answer["status"] == "unavailable":
-        assert "No speed-up" in verdict and result.locator("td, [data-tone=good]").count() == 0
+        assert ON_CPU in verdict and result.locator("td, [data-tone=good]").count() == 0
+    ui.page.context.grant_permissions(["clipboard-read"])
+    result.get_by_role("button", name="Copy the bug report").click()
+    result.get_by_role("button", name="Copied").wait_for()
+    assert ui.page.evaluate("navigator.clipboard.readText()") == answer["text"]
 
     modes = [{"name": "int8", "result": "works", "detail": None}, {"name": "fp8", "result": "wrong", "detail": MARKUP}]
     ui.page.route("**/winnow/doctor", lambda route: route.fulfill(json=answer | {"status": "limited", "modes": modes}))
