@@ -26,7 +26,6 @@ from .run import ComfyRun
 
 KEY = "winnow"  # of Winnow's wrappers and callbacks
 RUNNING_KEY = "winnow_running"  # in the options of a pass: its `Pass`
-OPTIONS_AT = 5  # the place of the transformer options among the arguments of an APPLY_MODEL wrapper
 
 
 @dataclass
@@ -57,9 +56,7 @@ def for_own_model(run: ComfyRun, patcher: ModelPatcher, previous: Override | Non
         owner = model.current_patcher or patcher  # each further GPU has a copy of the model, with the same wrappers
         if model is patcher.model or owner.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY) == nodes:
             return run.apply_model(executor, *args, **kwargs)
-        if args[OPTIONS_AT].get(SLOT) is run.override:
-            args = _with_override(args, previous)
-        return executor(*args, **kwargs)
+        return _run_with(lambda found: previous if found is run.override else found, executor, *args, **kwargs)
 
     return apply_model
 
@@ -86,7 +83,7 @@ class SecondModel:
 
         def use_own_override(executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Tensor:
             is_own = executor.class_obj is patcher.model
-            return executor(*(_with_override(args, own.get(SLOT)) if is_own else args), **kwargs)
+            return _run_with(lambda found: own.get(SLOT) if is_own else found, executor, *args, **kwargs)
 
         wrappers = shared.setdefault("wrappers", {}).setdefault(WrappersMP.APPLY_MODEL, {})
         wrappers[self] = [use_own_override, *get_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY, own)]
@@ -100,7 +97,18 @@ class SecondModel:
         self._running.__exit__(*sys.exc_info())
 
 
-def _with_override(args: tuple[Any, ...], override: Override | None) -> tuple[Any, ...]:
-    options = dict(args[OPTIONS_AT])
-    put_override(options, override)
-    return *args[:OPTIONS_AT], options, *args[OPTIONS_AT + 1 :]
+def _run_with(
+    choose_override: Callable[[Override | None], Override | None],
+    executor: WrapperExecutor,
+    x: Tensor,
+    t: Tensor,
+    c_concat: Tensor | None = None,
+    c_crossattn: Tensor | None = None,
+    control: Any = None,
+    transformer_options: dict[str, Any] | None = None,
+    **conds: Any,
+) -> Tensor:
+    """Goes on with a forward, under the override that is chosen in place of the one in its options."""
+    options = dict(transformer_options or {})
+    put_override(options, choose_override(options.get(SLOT)))
+    return executor(x, t, c_concat, c_crossattn, control, options, **conds)
