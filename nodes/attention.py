@@ -115,6 +115,12 @@ def _widgets() -> list[io.Input]:
             "references. With a long reference clip, text and audio is faster.",
             options=list(PROTECTED_KINDS),
         ),
+        _advanced(
+            io.Boolean,
+            "save_vram",
+            "Runs MiniMax-H3, Wan and LTX a few tokens or heads at a time, so that a clip about twice as long fits. "
+            "The clip is the same, within rounding. It does nothing with sparsity off and precision 16-bit.",
+        ),
     ]
 
 

@@ -91,9 +91,10 @@ class SamplingWrapper:
         guider = executor.class_obj
         patcher, original = guider.model_patcher, guider.model_options
         shape = (kwargs.get("latent_shapes") or [noise.shape])[0]
+        has_mask = (args[0] if args else kwargs.get("denoise_mask")) is not None
         with (
             self.running(patcher, original, sigmas) as (settings, options),
-            reserving_memory(patcher.model, settings, shape),
+            reserving_memory(patcher.model, settings, options[RUNNING_KEY].runs[self].saver, shape, has_mask),
         ):
             guider.model_options = original | {"transformer_options": options}
             try:
@@ -145,6 +146,8 @@ def _install(
     previous: Override | None,
 ) -> None:
     rival = previous or next(iter(named_attentions(patcher)), None)
+    if COMPILE_KEY in model_options:
+        run.saver.step_aside()
     breaks_graphs = must_break_graphs(model_options, rival)
     if breaks_graphs and forbids_breaks(model_options):
         put_override(options, previous)

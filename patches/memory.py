@@ -1,4 +1,4 @@
-"""Adds Winnow's workspace and plans to ComfyUI's estimate of a pass's memory, so that it leaves room for them."""
+"""Corrects ComfyUI's estimate of a pass's memory: up for Winnow's workspace and plans, and down for `save_vram`."""
 
 import contextlib
 import math
@@ -15,25 +15,34 @@ from ..sampling.plan_cache import DEVICE_BUDGET
 from ..sampling.settings import Settings
 from .families import layers_of
 from .families.layout import grid_of, patch_of
+from .pieces.saver import VramSaver
 
 USUAL_HEAD_DIM = 128
 ORDER_BYTES = 8  # a plan holds two int32 for each token and head: its place among the queries and among the keys
 
 
 @contextlib.contextmanager
-def reserving_memory(base_model: Any, settings: Settings, latent_shape: Sequence[int]) -> Iterator[None]:
+def reserving_memory(
+    base_model: Any, settings: Settings, saver: VramSaver, latent_shape: Sequence[int], has_mask: bool
+) -> Iterator[None]:
     """ComfyUI asks before it applies a model's object patches, so this patch is set directly, for one pass."""
     model, comfyuis_estimate = base_model.diffusion_model, base_model.memory_required
     earlier = {name: value for name, value in vars(base_model).items() if name == "memory_required"}
     layers, sampling = layers_of(model), True
 
     def estimate(input_shape: Sequence[int], *args: Any, **kwargs: Any) -> float:
-        extra = 0
+        needed = comfyuis_estimate(input_shape, *args, **kwargs)
         with log_and_ignore("estimate its memory"):
             # A latent with audio is flat, and ComfyUI's estimate is then for the whole clip.
             grid = grid_of(input_shape if len(input_shape) > 3 else latent_shape, patch_of(model))
-            extra = _extra_bytes(settings, layers, input_shape[0], math.prod(grid)) if sampling else 0
-        return comfyuis_estimate(input_shape, *args, **kwargs) + extra
+            batch, tokens = input_shape[0], math.prod(grid)
+            if sampling and (footprint := saver.footprint(tokens)):
+                # It falls as the peak does, but not below what whole modules need: any of them may fail its check.
+                values = batch * tokens * (footprint.whole + has_mask * footprint.masked)
+                whole = values * base_model.get_dtype_inference().itemsize
+                needed = min(needed, max(needed * footprint.in_pieces / footprint.whole, whole))
+            needed += _extra_bytes(settings, layers, batch, tokens) if sampling else 0
+        return needed
 
     base_model.memory_required = estimate
     try:

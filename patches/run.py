@@ -31,6 +31,8 @@ from .families.layout import ForwardInputs
 from .history import Captures
 from .own_attention import choosing_modules, following_choices, own_attention
 from .patch_names import name_of
+from .pieces.calls import PIECE_KEY
+from .pieces.saver import VramSaver
 from .timing import Timing, start_stopwatch
 
 FORWARD_KEY = "winnow_forward"
@@ -62,6 +64,7 @@ class ComfyRun:
         self.record = self._run.record
         self.record.family = self._family.name
         self._emphasis = settings.emphasis if any(settings.emphasis) else None
+        self.saver = VramSaver(uncompiled(model), previous, settings.saves_vram)
         self._timing = Timing(self.record, previous)
         labels = self._family.name, type(uncompiled(model)).__name__
         self._recorders = [Recorder(request, schedule, layers, *labels) for request in settings.captures]
@@ -88,7 +91,12 @@ class ComfyRun:
         block = self._block_of(model)
         marks = marking_patches(options) if self._run.settings.sparsity or self._recorders else {}
         marked = options | {FORWARD_KEY: ComfyForward(forward, resolve, block)} | marks
-        with block.following(), following_choices(self._choosing_in(model)), active_override(self.attention, marked):
+        with (
+            block.following(),
+            following_choices(self._choosing_in(model)),
+            active_override(self.attention, marked),
+            self.saver.splitting(model, self.override),
+        ):
             out = executor(x, t, c_concat, c_crossattn, control, marked, **kwargs)
         self.takeover.after_forward(model, options, self.override)
         return out
@@ -136,6 +144,8 @@ class ComfyRun:
             record.override = name_of(self._previous)
         with log_and_ignore("read the times"):
             self._timing.close()
+        with log_and_ignore("report the VRAM saved"):
+            self.saver.finish(record)
         for recorder in self._recorders:
             with log_and_ignore("report a capture"):
                 self.captures[recorder.node] = recorder.finish(record.stopped)
@@ -157,16 +167,19 @@ class ComfyRun:
             self.record.entries.append(CallRecord(step, None, why_dense=Cause.UNKNOWN_KIND, reason=Reason.UNREADABLE))
             return None, (args, kwargs), None
 
-        site = self._locate(call, current, options, backend)
+        piece = options.get(PIECE_KEY)
+        site = self._locate(piece.whole(call) if piece else call, current, options, backend)
         if site.emphasised and self._emphasis:
             args, kwargs = call.biased(self._emphasis.key_bias(site.emphasised, call.kv_len, call.q.device))
             call = ComfyCall(*args, **kwargs)
         for recorder in self._recorders:
             recorder.see(call, site, options)
 
-        decision = self._run.route(call, site)
+        decision = self._run.route(piece.whole(call) if piece else call, site)
         watch = None if decision.path is Route.PASSED_THROUGH else start_stopwatch(call)
         out, entry = self._run.attend(call, site, decision)
+        if piece:
+            piece.entries.append(entry)
         if out is not None:
             self._timing.stop(watch, call, entry, backend)
             return out, (args, kwargs), None

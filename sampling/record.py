@@ -58,6 +58,13 @@ class Vram(NamedTuple):
     total: int
 
 
+class SavedVram(NamedTuple):
+    """What `save_vram` did in a pass that was long enough for it to act."""
+
+    estimate: int  # in bytes, from the model's widths; 0 if any module ran whole
+    whole: tuple[str, ...]  # sentences that say which modules ran whole, and why
+
+
 @dataclass
 class RunRecord:
     steps: int = 0
@@ -74,6 +81,7 @@ class RunRecord:
     estimate_skips_override: bool = False  # a dense estimate is of the backend alone, without another pack's override
     plan_bytes: int = 0  # in VRAM when the pass ended
     vram: Vram | None = None
+    saved_vram: SavedVram | None = None
     _unread: list[tuple[CallRecord, Tensor]] = field(default_factory=list, repr=False)
 
     def on(self, path: Route) -> list[CallRecord]:

@@ -33,12 +33,14 @@ class NodeInputs:
     min_tokens: int = 8192  # where sparse starts to beat dense 8 bits, by `benchmarks/run templates`
     block_size: str = next(iter(BLOCK_SIZE_NAMES))
     protect: str = "all"
+    save_vram: bool = True
 
 
+_ALWAYS_USED = ("sparsity", "precision", "save_vram")
 _DENSE: dict[str, list[bool | str]] = {"sparsity": [False]}
 # An input has no effect while any of the other inputs listed for it has one of the listed values.
 IGNORED_WHEN: dict[str, dict[str, list[bool | str]]] = {
-    **{field.name: _DENSE for field in fields(NodeInputs) if field.name not in ("sparsity", "precision")},
+    **{field.name: _DENSE for field in fields(NodeInputs) if field.name not in _ALWAYS_USED},
     "density": _DENSE | {"quality": list(PRESETS)},
     "error_limit": _DENSE | {"quality": list(PRESETS), "method": ["sla"]},
 }
@@ -66,6 +68,12 @@ class Settings:
     overrules_sparsity: bool = False  # whether an earlier node's sparsity was dropped for this one's
     captures: tuple[Any, ...] = ()
     inputs: NodeInputs | None = None  # of the WinnowAttention node that decides sparsity, for the report
+
+    @property
+    def saves_vram(self) -> bool:
+        """Pieces may round differently. With sparsity off and 16 bits, the result is that of no node, bit for bit."""
+        is_approximate = self.sparsity is not None or any(name != "16-bit" for name in self.precisions)
+        return is_approximate and self.inputs is not None and self.inputs.save_vram
 
     @classmethod
     def from_inputs(cls, given: NodeInputs) -> "Settings":

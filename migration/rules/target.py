@@ -21,6 +21,7 @@ DEFAULTS: dict[str, Any] = {
     "min_tokens": 8192,
     "block_size": "128x64",
     "protect": "all",
+    "save_vram": True,
 }
 BASIC_INPUTS = ("sparsity", "precision", "quality")  # the others are advanced
 MIN_DENSITY = 0.001

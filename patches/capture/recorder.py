@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from ..call import ComfyCall
 from ..capture_file import Capture, write_capture
 from ..compat import pause_malloc_graph
 from ..environment import command_line
+from ..pieces.calls import PIECE_KEY, HeadGatherer
 from .request import MEGABYTE, CaptureRequest
 
 FILES_IN_COMMAND = 8
@@ -34,6 +36,7 @@ class Recorder:
         self.node = request.node
         self._labels = {"family": family, "model": model}
         self._files: dict[tuple[int, int], Path] = {}  # by step and layer
+        self._gatherers: dict[tuple[int, int], HeadGatherer] = defaultdict(HeadGatherer)  # by step and layer
         self._number: int | None = None  # in the names of this pass's files
         self._saw_main_attention = False
         self._why_stopped: str | None = None
@@ -53,8 +56,11 @@ class Recorder:
         with self._lock, pause_malloc_graph():
             try:
                 if self._why_stopped is None and (step, layer) not in self._files and has_prompt(options):
+                    if (whole := self._gatherers[step, layer].add(call, options.get(PIECE_KEY))) is None:
+                        return
+                    del self._gatherers[step, layer]
                     place = {"step": step, "steps": steps, "layer": layer, "layers": self._layers or None}
-                    self._save(prompts_item(call, tokens, options, **place, **self._labels), step, layer)
+                    self._save(prompts_item(whole, tokens, options, **place, **self._labels), step, layer)
             except Exception as error:
                 cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
                 self._why_stopped = (

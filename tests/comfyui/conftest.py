@@ -96,3 +96,22 @@ def pass_details(comfyui):
     from winnow_attention.patches.history import latest_report
 
     return lambda: " ".join(latest_report().passes[-1].lines)
+
+
+@pytest.fixture
+def small_pieces(comfyui, monkeypatch):
+    """`save_vram` splits even a tiny model. Gives the names of the modules that it has split."""
+    from winnow_attention.patches.pieces import by_heads, saver
+
+    names, run_checked = set(), saver.VramSaver._run_checked
+
+    def listing(self, target, *args):
+        result = run_checked(self, target, *args)
+        names.add(target.split.name)
+        return result
+
+    monkeypatch.setattr(saver, "MIN_TOKENS", 64)
+    monkeypatch.setattr(saver, "PIECE_TOKENS", 50)
+    monkeypatch.setattr(saver.VramSaver, "_run_checked", listing)
+    monkeypatch.setattr(by_heads.ByHeads, "groups", lambda self, module, tokens: 2)
+    return names

@@ -31,6 +31,7 @@ def test_saved_workflows_keep_their_order_and_defaults(pack):
         ("min_tokens", 8192),
         ("block_size", "128x64"),
         ("protect", "all"),
+        ("save_vram", True),
     ]
     assert all(options["advanced"] for _, options in schema["optional"].values())
     assert schema["optional"]["block_size"][1]["options"] == ["128x64", "128x128", "64x128", "64x64", "32x32"]

@@ -11,8 +11,9 @@ from workflow_parts import FEW_LAYERS, SLOT, at_steps, sparse_calls
 from winnow_attention.demo.model import LAYERS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-# Each with its output nodes. registry_release is 0.1.0, and compare_release is 0.2.0.
+# Each with its output nodes. registry_release is 0.1.0, compare_release 0.2.0, and save_vram_release 0.3.0.
 RELEASES = {"first_release": ["4", "6"], "registry_release": ["6", "8"], "compare_release": ["6", "8", "9"]}
+RELEASES["save_vram_release"] = RELEASES["compare_release"]
 UI, API = (
     {release: json.loads((FIXTURES / release / name).read_text(encoding="utf-8")) for release in RELEASES}
     for name in ("ui.json", "api.json")

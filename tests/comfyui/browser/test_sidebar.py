@@ -192,7 +192,7 @@ def test_ignored_inputs_are_grey_in_both_renderers_and_still_queued(ui, demo):
     node.get_by_role("switch").dispatch_event("click")
     node.locator("[aria-label=quality]:disabled").wait_for()
     ui.set({"Comfy.VueNodes.Enabled": False})
-    assert grey() == set(vars(NodeInputs())) - {"sparsity", "precision"}
+    assert grey() == set(vars(NodeInputs())) - {"sparsity", "precision", "save_vram"}
     assert ui.winnow_inputs() == [before | {"sparsity": False}]
 
 

@@ -1,0 +1,119 @@
+"""What every way of splitting a module has in common: its arguments, its pieces, and joining their results."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from .calls import PIECE_KEY, Piece
+from .weights import PlainLinear, is_linear
+
+OPTIONS = "transformer_options"
+
+Arguments = dict[str, Any]
+
+
+@dataclass
+class Job:
+    """One call of a module's method."""
+
+    module: Any
+    own: Callable[..., Any]  # the method as ComfyUI has it, which takes the arguments by name
+    arguments: Arguments
+    piece_tokens: int  # the most tokens in a piece
+    groups: int  # of heads
+    pieces: list[Piece] = field(default_factory=list)  # those that have been given to attention so far
+
+    def options_for(self, piece: Piece) -> Arguments:
+        """The argument that marks a piece's attention calls, if the module takes options."""
+        if OPTIONS not in self.arguments:
+            return {}
+        self.pieces.append(piece)
+        return {OPTIONS: self.arguments[OPTIONS] | {PIECE_KEY: piece}}
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """A way to compute what one method computes, in less memory."""
+
+    name: str  # of the module, for the user
+    token_axes: Mapping[str, int]  # of each argument that has a value for each token; the first gives their number
+    shared: tuple[str, ...] | None = ()  # the other arguments that may hold tensors; None allows any
+    needs_whole: tuple[str, ...] = ()  # the kinds of ComfyUI patch that the module hands whole tensors to
+
+    def main_input(self, arguments: Arguments) -> Tensor:
+        return arguments[next(iter(self.token_axes))]
+
+    def tokens(self, arguments: Arguments) -> int:
+        return self.main_input(arguments).shape[next(iter(self.token_axes.values()))]
+
+    def groups(self, module: nn.Module, tokens: int) -> int | None:
+        """How many groups of heads a call of this length takes. None if splitting it would save nothing."""
+        return 1
+
+    def sample(self, arguments: Arguments, tokens: int) -> Arguments:
+        """The arguments for a check, with about this many tokens from all over the sequence."""
+        return sliced(arguments, self.token_axes, slice(None, None, max(1, self.tokens(arguments) // tokens)))
+
+    def run(self, job: Job) -> Any:
+        """It never writes to its arguments, so the module can still run whole if it fails."""
+        raise NotImplementedError
+
+
+def sliced(arguments: Arguments, axes: Mapping[str, int], part: slice) -> Arguments:
+    """Slices the tensors in the arguments that `axes` names. The others stay as they are."""
+
+    def take(value: Any, axis: int) -> Any:
+        return tree_map_only(Tensor, lambda x: x[(*[slice(None)] * (axis % x.ndim), part)], value)
+
+    return {name: take(value, axes[name]) if name in axes else value for name, value in arguments.items()}
+
+
+def even_slices(total: int, count: int) -> list[slice]:
+    """At most `count` slices. All but the last have one size, so that kernels see at most two."""
+    size = -(-total // count)
+    return [slice(start, min(total, start + size)) for start in range(0, total, size)]
+
+
+def joined(compute: Callable[[slice], Tensor], tokens: int, piece_tokens: int, out: Tensor | None = None) -> Tensor:
+    """The results for each piece of the tokens, joined along the last axis but one."""
+    for piece in even_slices(tokens, -(-tokens // piece_tokens)):
+        result = compute(piece)
+        if out is None:
+            out = result.new_empty(*result.shape[:-2], tokens, result.shape[-1])
+        out[..., piece, :].copy_(result)  # PyTorch skips this if the result is already there.
+        del result
+    assert out is not None
+    return out
+
+
+def joined_in_place(module: nn.Module, compute: Callable[[slice], Tensor], x: Tensor, piece_tokens: int) -> Tensor:
+    """Like `joined`, for a stand-in that ends in a linear layer. That layer writes into the result, if it can."""
+    last: Any = [layer for layer in module.modules() if is_linear(layer)][-1]
+    out = x.new_empty(*x.shape[:-1], last.out_features)
+
+    def compute_in_place(piece: slice) -> Tensor:
+        if isinstance(last.forward, PlainLinear):
+            last.forward.next_out = out[..., piece, :]
+        return compute(piece)
+
+    return joined(compute_in_place, x.shape[-2], piece_tokens, out)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """With the batch folded into the tokens, so that each piece is contiguous. The number of axes is kept."""
+    return x.reshape(*[1] * (x.ndim - 2), -1, x.shape[-1])
+
+
+def once(layer: Callable[..., Any]) -> Callable[..., Any]:
+    """For a layer that every piece calls with the same input, such as the projection of the prompt."""
+    results: list[Any] = []
+
+    def first_result(*args: Any) -> Any:
+        if not results:
+            results.append(layer(*args))
+        return results[0]
+
+    return first_result

@@ -1,0 +1,91 @@
+"""The memory that `save_vram` saves, counted from the tensors that are alive, and what ComfyUI is told of it."""
+
+import weakref
+
+import pytest
+import split_models
+import tiny_models
+import torch
+from split_models import DENSE, clip_of, loaded
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+# The real models' proportions. Their rotary tables and latents are no narrower here, so they weigh more.
+WIDE = {
+    "H3": tiny_models.H3 | {"hidden_size": 768, "num_attention_heads": 8, "ffn_hidden_size": 2048},
+    "Wan": tiny_models.WAN | {"dim": 1024, "num_heads": 16, "ffn_dim": 2752},
+    "LTX-2": tiny_models.LTX2 | {"num_attention_heads": 16, "cross_attention_dim": 1024},
+}
+WIDE["LTX-2"] |= {"audio_num_attention_heads": 8, "audio_cross_attention_dim": 512}
+FRAME = 8, 8
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that tensors made inside this context have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.bytes, self._live = 0, weakref.WeakSet()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if types:  # A subclass comes back here with the tensors that it stands for.
+            return NotImplemented
+        out = func(*args, **kwargs or {})
+        given, made = ({x.untyped_storage() for x in tree_leaves(xs) if torch.is_tensor(x)} for xs in (args, out))
+        self._live.update(made - given)
+        self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self._live))
+        return out
+
+
+@pytest.mark.parametrize("family", WIDE)
+def test_each_further_token_takes_what_the_footprint_says(family, comfyui, tensor_options, monkeypatch):
+    from winnow_attention.patches.pieces import by_heads, models, saver
+
+    monkeypatch.setattr(saver, "MIN_TOKENS", 64)
+    monkeypatch.setattr(saver, "PIECE_TOKENS", 32)
+    monkeypatch.setattr(saver, "CHECKED_TOKENS", 12)
+    monkeypatch.setattr(by_heads.ByHeads, "groups", lambda self, module, tokens: tokens // 64)
+    monkeypatch.setitem(split_models.MODELS, family, (split_models.MODELS[family][0], WIDE[family] | {"num_layers": 1}))
+    tiny, peaks = loaded(family, tensor_options["dtype"], None), []
+    for frames in (4, 8):
+        tiny.workflow = tiny.workflow._replace(inputs=clip_of(family, frames, *FRAME))
+        with Peak() as peak:
+            tiny.sample(tiny.patch(**DENSE))
+        peaks.append(peak.bytes)
+    values = (peaks[1] - peaks[0]) / (4 * 64) / tensor_options["dtype"].itemsize
+    latents = 1500  # The sampler's copies, and the rotary table of H3 or Wan.
+    assert values < models.footprint_of(tiny.model.model.diffusion_model).in_pieces + latents
+
+
+@pytest.mark.parametrize("family", ["H3", "Wan", "LTX-2"])
+def test_comfyuis_estimate_falls_but_still_holds_whole_modules(family, tensor_options, small_pieces, monkeypatch):
+    import comfy.model_management
+
+    from winnow_attention.patches.pieces.models import Footprint
+
+    tiny, amounts = loaded(family, tensor_options["dtype"], clip_of(family, 3, 6, 7)), []
+    load, footprint = comfy.model_management.load_models_gpu, Footprint(1000, 250, masked=500)
+    monkeypatch.setattr("winnow_attention.patches.pieces.saver.footprint_of", lambda model: footprint)
+
+    def watched(models, memory_required=0, **options):
+        amounts.append(memory_required)
+        return load(models, memory_required, **options)
+
+    monkeypatch.setattr(comfy.model_management, "load_models_gpu", watched)
+    whole = 2 * 126 * footprint.whole * tensor_options["dtype"].itemsize  # ComfyUI asks for two conditions.
+    for estimate, due in ((100 * whole, 100 * whole * footprint.in_pieces / footprint.whole), (1.1 * whole, whole)):
+        tiny.model.model.memory_required = lambda *args, estimate=estimate, **kwargs: estimate
+        for save_vram in (False, True):
+            tiny.sample(tiny.patch(**DENSE, save_vram=save_vram))
+        assert amounts[-2:] == pytest.approx([estimate, due])
+    tiny.workflow = tiny.workflow._replace(inputs=_with_noise_mask(tiny.workflow.inputs))
+    tiny.sample(tiny.patch(**DENSE))
+    assert amounts[-1] == pytest.approx(1.1 * whole)
+
+
+def _with_noise_mask(inputs):
+    def masked(draw):
+        given = inputs(draw)
+        return given | {"mask": tree_map(torch.ones_like, given["noise"])}
+
+    return masked
