@@ -24,6 +24,7 @@ COMMANDS = {  # Each module has `run`, and `add_arguments` if it takes any.
     "count": (".speed.count", "what project runs under Nsight Compute; alone, it compiles those calls"),
     "step": (".speed.step", "whole sampling steps in ComfyUI, with random weights at real sizes"),
     "diffusers": (".speed.diffusers_step", "whole steps of diffusers' Wan 1.3B, with and without patch_diffusers"),
+    "interfaces": (".speed.interfaces", "a call's cost through diffusers and SamplingRun, beside the node's"),
     "overhead": (".speed.overhead", "the time added to a call that the node passes on"),
     "first-run": (".speed.first_run", "the time spent compiling with an empty cache"),
     "library": (".speed.library", "the FP8 modes and FusedSelfAttention"),

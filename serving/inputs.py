@@ -23,6 +23,8 @@ def settings_from(keywords: dict[str, Any]) -> Settings:
     inputs = NodeInputs(**_as_widget_values(values))
     Settings.from_inputs(replace(inputs, sparsity=True))  # with sparsity off, it would not check the other inputs
     settings = Settings.from_inputs(inputs)
+    if "save_vram" in keywords:
+        warn_once("Winnow ignores save_vram, since only the ComfyUI node can run a model in pieces.")
     for name in keywords:
         for other, idle in IGNORED_WHEN.get(name, {}).items():
             if (value := getattr(inputs, other)) in idle:

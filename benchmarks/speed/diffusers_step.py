@@ -18,18 +18,18 @@ NOTE = (
 
 def run(session: Session, args: argparse.Namespace) -> None:
     size = MODELS["wan1.3b"] if session.on_gpu else MODELS["wan1.3b"].tiny()
-    model = _random_wan(size, session.device)
+    model = random_wan(size, session.device)
     with session.table("diffusers", NOTE) as table:
         unpatched = None
         with table.row(model="wan1.3b", name="unpatched") as row:
-            row |= _sample(model, size)
+            row |= sample(model, size)
             unpatched = row["seconds"]
         with table.row(model="wan1.3b", name="winnow") as row:
             row |= _sample_with_winnow(model, size)
             row["speed"] = unpatched and unpatched / row["seconds"]
 
 
-def _random_wan(size: ModelSize, device: torch.device) -> WanTransformer3DModel:
+def random_wan(size: ModelSize, device: torch.device) -> WanTransformer3DModel:
     """Its weights have the types that `from_pretrained` gives them."""
     torch.manual_seed(0)
     with device:
@@ -43,12 +43,12 @@ def _random_wan(size: ModelSize, device: torch.device) -> WanTransformer3DModel:
 
 def _sample_with_winnow(model: WanTransformer3DModel, size: ModelSize) -> Row:
     with patch_diffusers(model, **FIXED_DENSITY) as patch:
-        _sample(model, size)  # This compiles the kernels, those of a later step's plan included.
-        row = _sample(model, size)
+        sample(model, size)  # This compiles the kernels, those of a later step's plan included.
+        row = sample(model, size)
     return row | served(patch.record, size.layers)
 
 
-def _sample(model: WanTransformer3DModel, size: ModelSize) -> Row:
+def sample(model: WanTransformer3DModel, size: ModelSize) -> Row:
     device, dtype = model.patch_embedding.weight.device, model.patch_embedding.weight.dtype
     torch.manual_seed(0)
     latent = torch.randn(size.latent, device=device)

@@ -12,7 +12,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.nested_tensor import NestedTensor
 from torch import Tensor
 
-from ...cli.bench.call_options import CallOptions
+from ...cli.bench.call_options import Attend, CallOptions
 from ...cli.bench.candidates import CANDIDATES, SLA
 from ...cli.bench.measure import now, require_finite
 from ...nodes import WinnowAttention
@@ -49,21 +49,24 @@ class RandomModel:
         self._patcher = ModelPatcher(model, device, device)
         self._blocks = torch.nn.ModuleList(block for block, *_ in layers_of(model.diffusion_model))
 
-    def measure(self, name: str) -> Row:
-        """A row gets figures only if every self-attention call took its path."""
-        due = self._layers * STEPS
+    def measure(self, name: str, **inputs: Any) -> Row:
+        """A row gets figures only if every self-attention call took its path. `inputs` are more of the node's."""
         if name == "unpatched":
             return self._sample(self._patcher)
         if name in CANDIDATES:
-            rival, patched = _Rival(name, self._size), self._patcher.clone()
-            patched.model_options.setdefault("transformer_options", {})[OVERRIDE] = rival
-            figures = self._sample(patched)
-            if rival.calls != due:
-                raise RuntimeError(f"It served {rival.calls} of {due} self-attention calls.")
-            return figures
-        patched = WinnowAttention.execute(self._patcher, **NODE_INPUTS[name])[0]
+            return self.measure_with(CANDIDATES[name].start(CallOptions(protected=((0, self._size.protected_tokens),))))
+        patched = WinnowAttention.execute(self._patcher, **NODE_INPUTS[name] | inputs)[0]
         self._sample(patched)  # This compiles the kernels, those of a later step's plan included.
         return self._sample(patched) | served(last_record(patched), self._layers)
+
+    def measure_with(self, attend: Attend) -> Row:
+        """With `attend` as the main self-attention."""
+        rival, patched, due = _Rival(attend, self._size.tokens), self._patcher.clone(), self._layers * STEPS
+        patched.model_options.setdefault("transformer_options", {})[OVERRIDE] = rival
+        figures = self._sample(patched)
+        if rival.calls != due:
+            raise RuntimeError(f"It served {rival.calls} of {due} self-attention calls.")
+        return figures
 
     def unload(self) -> None:
         comfy.model_management.unload_all_models()
@@ -104,9 +107,8 @@ class RandomModel:
 class _Rival:
     """An attention override that gives the main self-attention to a rival."""
 
-    def __init__(self, name: str, size: ModelSize) -> None:
-        self._attend = CANDIDATES[name].start(CallOptions(protected=((0, size.protected_tokens),)))
-        self._tokens, self.calls = size.tokens, 0
+    def __init__(self, attend: Attend, tokens: int) -> None:
+        self._attend, self._tokens, self.calls = attend, tokens, 0
 
     def __call__(self, backend: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
         if not q.shape[-2] == k.shape[-2] == self._tokens:

@@ -152,6 +152,7 @@ def test_targets_share_processes_and_only_what_is_not_timed_runs_side_by_side():
         "errors --only sdpa balanced",
         "step --models wan1.3b h3 ltx2 --layers 1 --only unpatched winnow winnow-sla",
         "diffusers",
+        "interfaces --layers 2 --rounds 1",
         "overhead",
         "first-run",
         "library",
@@ -160,7 +161,7 @@ def test_targets_share_processes_and_only_what_is_not_timed_runs_side_by_side():
 def test_a_command_runs_to_its_end_with_no_failed_row(tmp_path, command):
     if "start-frame" in command and not importlib.util.find_spec("skimage"):
         pytest.skip("needs scikit-image")
-    if command == "diffusers" and not importlib.util.find_spec("diffusers"):
+    if command.startswith(("diffusers", "interfaces")) and not importlib.util.find_spec("diffusers"):
         pytest.skip("needs diffusers")
     run = [sys.executable, PACK / "benchmarks" / "run", f"--cache={tmp_path}", *command.split()]
     done = subprocess.run(run, env=without_interpreter(), capture_output=True, text=True)

@@ -144,6 +144,7 @@ def test_an_invalid_value_raises_with_its_cause_even_where_it_would_be_idle(inpu
     ("inputs", "message"),
     [
         ({"quality": "high", "density": 0.3}, "Winnow ignores density, since quality is 'high'."),
+        ({"save_vram": True}, "Winnow ignores save_vram, since only the ComfyUI node can run a model in pieces."),
         ({"sparsity": False, "dense_steps": [0]}, "Winnow ignores dense_steps, since sparsity is False."),
     ],
 )
