@@ -23,6 +23,7 @@ COMMANDS = {  # Each module has `run`, and `add_arguments` if it takes any.
     "templates": (".speed.templates", "a block's attention at the templates' sizes, projected, beside the rivals'"),
     "count": (".speed.count", "what project runs under Nsight Compute; alone, it compiles those calls"),
     "step": (".speed.step", "whole sampling steps in ComfyUI, with random weights at real sizes"),
+    "vram": (".speed.vram", "what save_vram saves and costs, and how many tokens fit in 6 GB"),
     "diffusers": (".speed.diffusers_step", "whole steps of diffusers' Wan 1.3B, with and without patch_diffusers"),
     "interfaces": (".speed.interfaces", "a call's cost through diffusers and SamplingRun, beside the node's"),
     "overhead": (".speed.overhead", "the time added to a call that the node passes on"),

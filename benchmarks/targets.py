@@ -95,6 +95,17 @@ def _single(code: str, what: str, goal: float, command: str, column: str, **labe
     return Target(code, what, f"at most {goal}", None, [Figure(command, command.replace("-", " "), column, labels)])
 
 
+def _vram(name: str, kib: float, beyond: float, longer: float) -> Iterator[Target]:
+    def cell(column: str) -> Figure:
+        return Figure("vram", "vram", column, {"name": name})
+
+    yield Target("V1", f"{name}: peak KiB for each further token", f"at most {kib}", beyond, [cell("kib")])
+    what, times = f"{name}: a step's time with save_vram over that without", [cell("time_35k"), cell("time_75k")]
+    yield Target("V2", f"{what}, at the worse length", "at most 1.03", 1.0, times, max)
+    what = f"{name}: tokens that fit in 6 GB, over those without the node"
+    yield Target("V3", what, f"at least {longer}", None, [cell("fits"), cell("fits_unpatched")])
+
+
 TARGETS = (
     *_quality("", "Hopper"),
     *_quality("--geforce ", "As on GeForce"),
@@ -109,6 +120,9 @@ TARGETS = (
     Target("S3", "Hopper, ltx: the CPU's ms with a kept plan", "at most 1", 0.3, [timed("balanced", "ltx", "cpu_ms")]),
     Target("M1", "long: peak memory, in sizes of q", "at most 1.25", 0.25, [timed("balanced", "long", "memory_q")]),
     Target("M1", "ltx: peak memory, in MB", "at most 256", None, [timed("balanced", "ltx", "memory_mb")]),
+    *_vram("h3", 45, 30, 2.5),
+    *_vram("wan14b", 45, 30, 1.8),
+    *_vram("ltx2", 55, 35, 1.8),
     _ratio("N1", "long", "sdpa", "fp8", "at least 1.25"),
     _ratio("N2", "long", "sdpa", "int8", "at least 1.1"),
     *map(_scaling, ("balanced", "sla", "int8")),

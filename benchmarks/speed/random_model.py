@@ -1,15 +1,18 @@
 """One of ComfyUI's own models with random weights, and the time and memory of sampling it."""
 
 import gc
+import json
 import logging
 from typing import Any
 
 import comfy.model_management
+import comfy.ops
 import comfy.sample
 import comfy.supported_models
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.nested_tensor import NestedTensor
+from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 from torch import Tensor
 
 from ...cli.bench.call_options import Attend, CallOptions
@@ -18,6 +21,7 @@ from ...cli.bench.measure import now, require_finite
 from ...nodes import WinnowAttention
 from ...patches.families import layers_of
 from ...patches.install import last_record
+from ..clips.jobs import Grid
 from ..session import Row
 from .model_sizes import FIXED_DENSITY, STEPS, ModelSize, served
 from .overhead import OVERRIDE
@@ -30,9 +34,9 @@ NODE_INPUTS: dict[str, dict[str, Any]] = {
 
 
 class RandomModel:
-    """It stays on the device, as under --highvram."""
+    """`weights` is bf16, int8 or offloaded. The first two stay on the device, as under --highvram."""
 
-    def __init__(self, size: ModelSize, layers: int) -> None:
+    def __init__(self, size: ModelSize, layers: int, weights: str = "bf16") -> None:
         device = comfy.model_management.get_torch_device()
         logging.getLogger("winnow").setLevel(logging.ERROR)
         self._size, self._layers, self._device = size, layers, device
@@ -46,35 +50,45 @@ class RandomModel:
                 weight.fill_(0 if name.endswith("bias") else 1)
             else:  # Each layer keeps its input's variance, so the activations stay finite at any depth.
                 weight.normal_(0, weight[0].numel() ** -0.5, generator=generator)
-        self._patcher = ModelPatcher(model, device, device)
         self._blocks = torch.nn.ModuleList(block for block, *_ in layers_of(model.diffusion_model))
+        for name, layer in list(self._blocks.named_modules()) if weights == "int8" else ():
+            if isinstance(layer, torch.nn.Linear):
+                rotation = {"convrot": True, "convrot_groupsize": 256 if device.type == "cuda" else 64}
+                self._blocks.set_submodule(name, quantised(layer, "int8_tensorwise", per_channel=True, **rotation))
+        # On a card with room to spare, --lowvram offloads nothing. This is what it does on one with none.
+        is_offloaded = weights == "offloaded"
+        states, home = comfy.model_management.VRAMState, torch.device("cpu") if is_offloaded else device
+        if device.type == "cuda":
+            comfy.model_management.vram_state = states.NO_VRAM if is_offloaded else states.NORMAL_VRAM
+        self.patcher = ModelPatcher(model.to(home), device, home)
 
     def measure(self, name: str, **inputs: Any) -> Row:
         """A row gets figures only if every self-attention call took its path. `inputs` are more of the node's."""
         if name == "unpatched":
-            return self._sample(self._patcher)
+            return self.sample(self.patcher)
         if name in CANDIDATES:
             return self.measure_with(CANDIDATES[name].start(CallOptions(protected=((0, self._size.protected_tokens),))))
-        patched = WinnowAttention.execute(self._patcher, **NODE_INPUTS[name] | inputs)[0]
-        self._sample(patched)  # This compiles the kernels, those of a later step's plan included.
-        return self._sample(patched) | served(last_record(patched), self._layers)
+        patched = WinnowAttention.execute(self.patcher, **NODE_INPUTS[name] | inputs)[0]
+        self.sample(patched)  # This compiles the kernels, those of a later step's plan included.
+        return self.sample(patched) | served(last_record(patched), self._layers)
 
     def measure_with(self, attend: Attend) -> Row:
         """With `attend` as the main self-attention."""
-        rival, patched, due = _Rival(attend, self._size.tokens), self._patcher.clone(), self._layers * STEPS
+        rival, patched, due = _Rival(attend, self._size.tokens), self.patcher.clone(), self._layers * STEPS
         patched.model_options.setdefault("transformer_options", {})[OVERRIDE] = rival
-        figures = self._sample(patched)
+        figures = self.sample(patched)
         if rival.calls != due:
             raise RuntimeError(f"It served {rival.calls} of {due} self-attention calls.")
         return figures
 
     def unload(self) -> None:
         comfy.model_management.unload_all_models()
-        del self._patcher, self._blocks
+        del self.patcher, self._blocks
         gc.collect()
 
-    def _sample(self, patcher: ModelPatcher) -> Row:
-        size, device, on_gpu = self._size, self._device, self._device.type == "cuda"
+    def sample(self, patcher: ModelPatcher, grid: Grid | None = None, steps: int = STEPS) -> Row:
+        size, device = self._size._replace(grid=grid or self._size.grid), self._device
+        on_gpu = device.type == "cuda"
         step_ends, block_times = list[float](), list[float]()  # the latter holds each step's start and end
 
         def read_clock(*_: Any) -> None:
@@ -90,18 +104,28 @@ class RandomModel:
             torch.cuda.reset_peak_memory_stats()
         with self._blocks[0].register_forward_pre_hook(read_clock), self._blocks[-1].register_forward_hook(read_clock):
             noise = comfy.sample.prepare_noise(empty, 0)
-            out = comfy.sample.sample(patcher, noise, STEPS, 1.0, "euler", "simple", text, text, empty, **options)
+            out = comfy.sample.sample(patcher, noise, steps, 1.0, "euler", "simple", text, text, empty, **options)
         require_finite(out.unbind()[0])
 
         left_out = size.layers / self._layers - 1
-        measured = (step_ends[-1] - step_ends[0]) / (STEPS - 1)
-        in_blocks = (sum(block_times[3::2]) - sum(block_times[2::2])) / (STEPS - 1)
+        measured = (step_ends[-1] - step_ends[0]) / (steps - 1)
+        in_blocks = (sum(block_times[3::2]) - sum(block_times[2::2])) / (steps - 1)
         row = {"tokens": size.tokens, "layers": f"{self._layers} of {size.layers}", "measured": measured}
         row["seconds"] = measured + left_out * in_blocks
         if on_gpu:
             peak, weights = torch.cuda.max_memory_allocated(), _bytes_of(patcher.model)
             row |= {"vram": (peak + left_out * _bytes_of(self._blocks)) / 1e9, "beyond_weights": (peak - weights) / 1e9}
         return row
+
+
+def quantised(layer: torch.nn.Linear, format_name: str, **options: Any) -> torch.nn.Module:
+    """The layer as ComfyUI loads it from a checkpoint in this format. `options` are those of the format's quantiser."""
+    weight = QuantizedTensor.from_float(layer.weight.data, QUANT_ALGOS[format_name]["comfy_tensor_layout"], **options)
+    description = torch.tensor(list(json.dumps({"format": format_name} | options).encode()), dtype=torch.uint8)
+    operations = comfy.ops.mixed_precision_ops(compute_dtype=layer.weight.dtype)
+    new = operations.Linear(layer.in_features, layer.out_features, layer.bias is not None, layer.weight.device)
+    new.load_state_dict(layer.state_dict() | weight.state_dict("weight") | {"comfy_quant": description})
+    return new
 
 
 class _Rival:
@@ -120,4 +144,5 @@ class _Rival:
 
 
 def _bytes_of(module: torch.nn.Module) -> int:
-    return sum(weight.nbytes for weight in module.parameters())
+    """Of the weights that are on the GPU."""
+    return sum(weight.nbytes for weight in module.parameters() if weight.is_cuda)

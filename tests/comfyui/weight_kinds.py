@@ -1,6 +1,5 @@
 """A tiny model's weights in each form in which users load them, and a count of how often each is fetched."""
 
-import json
 from collections import Counter
 
 import tiny_models
@@ -75,21 +74,16 @@ def lora_for(layer, generator):
 
 def _converted(layer, kind):
     import comfy.ops
-    from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 
-    sizes, state = (layer.in_features, layer.out_features, layer.bias is not None), layer.state_dict()
+    from winnow_attention.benchmarks.speed.random_model import quantised
+
     if kind == "gguf":
         return _packed_linear(layer)
     if kind in QUANTISED:
-        name, options = QUANTISED[kind]
-        weight = QuantizedTensor.from_float(layer.weight.data, QUANT_ALGOS[name]["comfy_tensor_layout"], **options)
-        description = torch.tensor(list(json.dumps({"format": name} | options).encode()), dtype=torch.uint8)
-        state |= weight.state_dict("weight") | {"comfy_quant": description}
-        new = comfy.ops.mixed_precision_ops(compute_dtype=layer.weight.dtype).Linear(*sizes)
-    else:
-        operations = comfy.ops.fp8_ops if kind == "fp8 fast" else comfy.ops.manual_cast
-        new = operations.Linear(*sizes, dtype=torch.float8_e4m3fn)
-    new.load_state_dict(state)
+        return quantised(layer, QUANTISED[kind][0], **QUANTISED[kind][1])
+    operations = comfy.ops.fp8_ops if kind == "fp8 fast" else comfy.ops.manual_cast
+    new = operations.Linear(layer.in_features, layer.out_features, layer.bias is not None, dtype=torch.float8_e4m3fn)
+    new.load_state_dict(layer.state_dict())
     return new
 
 

@@ -151,6 +151,7 @@ def test_targets_share_processes_and_only_what_is_not_timed_runs_side_by_side():
         "count --only sdpa balanced",
         "errors --only sdpa balanced",
         "step --models wan1.3b h3 ltx2 --layers 1 --only unpatched winnow winnow-sla",
+        "vram",
         "diffusers",
         "interfaces --layers 2 --rounds 1",
         "overhead",
