@@ -157,7 +157,7 @@ def test_an_idle_value_warns_once(inputs, message):
 
 
 def test_inputs_that_the_pass_left_idle_are_warned_of_at_its_end():
-    with pytest.warns(RuntimeWarning, match="dense_steps names none"):
+    with pytest.warns(RuntimeWarning, match="dense_steps names 5"):
         sampled(dense_steps=[5], method="sla")
     with pytest.warns(RuntimeWarning, match="No attention call reached"), SamplingRun(1, 1):
         pass
