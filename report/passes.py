@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy
 
 from ..kernels.spec.sparsity import PRESETS
-from ..sampling.record import CallRecord, Route, RunRecord, Vram
+from ..sampling.record import CallRecord, Route, RunRecord, SavedVram, Vram
 from ..sampling.settings import NodeInputs, ignored_inputs
 from .advice import Advice, advise
 from .answer import Answer, counted
@@ -30,6 +30,7 @@ class PassReport:
     ending: str | None = None  # of a pass that did not finish, such as "was cancelled in step 3 of 20"
     lines: tuple[str, ...] = ()  # the details
     vram: Vram | None = None
+    saved_vram: SavedVram | None = None
 
     # The rest depends on the prompt that the pass is part of.
     number: int = 1
@@ -42,7 +43,8 @@ class PassReport:
     def of(cls, record: RunRecord, name: str, facts: SamplerFacts | None = None) -> "PassReport":
         facts = facts or SamplerFacts()
         usage, speed = Usage.of(record, facts), Speed.of(record, facts)
-        return cls(name, usage, speed, _cells(record), _ending(record, facts), tuple(details(record)), record.vram)
+        ending, lines = _ending(record, facts), tuple(details(record))
+        return cls(name, usage, speed, _cells(record), ending, lines, record.vram, record.saved_vram)
 
     @property
     def settings(self) -> tuple[str, ...]:

@@ -116,11 +116,17 @@ class Report:
         ]
 
     def _memory(self) -> Answer | None:
-        if not (measured := [one.vram for one in self.passes if one.vram is not None]):
-            return None
-        peak, winnow, total = (size / GIGABYTE for size in max(measured))
-        sentence = f"Sampling peaked at about {peak:.1f} of {total:.0f} GB. Winnow's part was at most {winnow:.2f} GB."
-        return Answer("VRAM", "", (sentence,))
+        sentences = []
+        if measured := [one.vram for one in self.passes if one.vram is not None]:
+            peak, winnow, total = (size / GIGABYTE for size in max(measured))
+            sentences.append(
+                f"Sampling peaked at about {peak:.1f} of {total:.0f} GB. Winnow's part was at most {winnow:.2f} GB."
+            )
+        if saved := round(max(one.saved_vram.estimate if one.saved_vram else 0 for one in self.passes) / GIGABYTE, 1):
+            sentences.append(f"save_vram saved about {saved} GB, by an estimate from the model's size.")
+        if whole := self._by_pass(lambda one: one.saved_vram.whole if one.saved_vram else ()):
+            sentences += ["save_vram saved less than it can.", *whole]
+        return Answer("VRAM", "", tuple(sentences)) if sentences else None
 
     def _notes(self) -> Answer | None:
         sentences = []

@@ -1,5 +1,6 @@
 """ComfyUI's memory estimate, and stand-ins for what newer ComfyUI adds: tensor containers and the memory compiler."""
 
+import contextlib
 import functools
 import sys
 import threading
@@ -70,6 +71,25 @@ def test_calls_in_containers_are_sparse_or_reach_the_users_backend_which_can_fre
     assert torch.equal(toy.sample(model, steps=1), expected)
     assert len(toy.record(model).on(Route.SPARSE)) == 1
     assert freed == [True] * (2 * LAYERS - 1)
+
+
+def test_pieces_pass_containers_too_and_are_checked_outside_the_memory_compiler(
+    toy, users_backend, small_pieces, monkeypatch
+):
+    from winnow_attention.patches.pieces import saver
+
+    @contextlib.contextmanager
+    def pause():
+        events.append("pause")
+        yield
+        events.append("resume")
+
+    expected, events, check = toy.sample(toy.model, steps=1), [], saver._gives_own_result
+    monkeypatch.setattr(saver, "pause_malloc_graph", pause)
+    monkeypatch.setattr(saver, "_gives_own_result", lambda *args: events.append("check") or check(*args))
+    assert torch.allclose(toy.sample(toy.patch(sparsity=False, precision="auto"), steps=1), expected, atol=0.01)
+    assert small_pieces == {"embedding", "self-attention", "cross-attention", "MLP"}
+    assert events == ["pause", "check", "resume"] * len(small_pieces)
 
 
 @pytest.mark.parametrize("takes_containers", [True, False])

@@ -8,13 +8,16 @@ import weight_kinds
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from split_models import DENSE, MODELS, both_ways, clip_of, loaded
-from tiny_sampling import tiny_of
-from tiny_workflows import WORKFLOWS, ltx_guided
+from tiny_models import WAN
+from tiny_sampling import Tiny, tiny_of
+from tiny_workflows import SCAIL, WORKFLOWS, ltx_guided
 from workflow_parts import with_context_windows
 
 from winnow_attention.sampling.record import Route
 
-SPLIT = [name for name in WORKFLOWS if name.startswith(("Wan", "LTX", "MiniMax"))]
+SPLIT = {name: workflow for name, workflow in WORKFLOWS.items() if name.startswith(("Wan", "LTX", "MiniMax"))}
+SPLIT["Wan Causal"] = SPLIT["Wan Camera"]._replace(model=("WAN21_CausalAR_T2V", WAN))
+SPLIT["Wan SCAIL 2"] = SPLIT["Wan SCAIL"]._replace(model=("WAN21_SCAIL2", SCAIL | {"model_type": "scail2"}))
 pytestmark = pytest.mark.usefixtures("small_pieces")
 
 
@@ -25,7 +28,7 @@ def rounding(tensor_options):
 
 @pytest.mark.parametrize("name", SPLIT)
 def test_every_class_gives_the_same_clip_and_the_same_record(name, tensor_options, rounding, small_pieces):
-    error, in_pieces, whole = both_ways(tiny_of(name, tensor_options["dtype"]))
+    error, in_pieces, whole = both_ways(Tiny(SPLIT[name], tensor_options["dtype"]))
     assert error < rounding
     assert (in_pieces.saved_vram.whole, whole.saved_vram) == ((), None)
     assert {"self-attention", "MLP"} <= small_pieces

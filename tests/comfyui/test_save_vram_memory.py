@@ -1,14 +1,18 @@
 """The memory that `save_vram` saves, counted from the tensors that are alive, and what ComfyUI is told of it."""
 
 import weakref
+from dataclasses import replace
 
 import pytest
 import split_models
 import tiny_models
 import torch
-from split_models import DENSE, clip_of, loaded
+from made_up_passes import a_pass, answers, sparse
+from split_models import DENSE, both_ways, clip_of, loaded
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
+
+from winnow_attention.sampling.record import SavedVram
 
 # The real models' proportions. Their rotary tables and latents are no narrower here, so they weigh more.
 WIDE = {
@@ -89,3 +93,20 @@ def _with_noise_mask(inputs):
         return given | {"mask": tree_map(torch.ones_like, given["noise"])}
 
     return masked
+
+
+def test_the_report_says_what_was_saved_and_once_what_ran_whole():
+    def said(*saved):
+        return answers(*(replace(a_pass(sparse()), saved_vram=one) for one in saved)).get("VRAM")
+
+    assert said(None) is said(SavedVram(10**6, ())) is None
+    assert "save_vram saved about 2.5 GB, by an estimate" in said(None, SavedVram(5 * 2**29, ()))
+    assert said(*[SavedVram(0, ("The MLP ran whole.",))] * 2).count("The MLP ran whole.") == 1
+
+
+def test_the_record_has_the_saving_for_the_whole_batch(tensor_options, small_pieces, monkeypatch):
+    from winnow_attention.patches.pieces.models import Footprint
+
+    monkeypatch.setattr("winnow_attention.patches.pieces.saver.footprint_of", lambda model: Footprint(9, 4, fixed=60))
+    _, record, _ = both_ways(loaded("Wan", tensor_options["dtype"], clip_of("Wan", 3, 6, 7, batch=2)))
+    assert record.saved_vram == ((5 * 2 * 126 - 60) * tensor_options["dtype"].itemsize, ())
