@@ -76,7 +76,7 @@ class VramSaver:
 
     def finish(self, record: RunRecord) -> None:
         record.entries = joined_entries(record.entries, self._splits)
-        if self._footprint and self._is_compiled:
+        if self._footprint and self._is_compiled and any(entry.tokens >= MIN_TOKENS for entry in record.entries):
             record.saved_vram = SavedVram(0, ("The model ran whole, because torch.compile is on.",))
         if self._footprint is None or not self._lengths:
             return
@@ -161,11 +161,10 @@ class VramSaver:
 
 def _gives_own_result(target: Target, job: Job) -> bool:
     """Compares a few tokens in pieces with the module's own method. PyTorch attends both, off the record."""
-    arguments = target.split.sample(job.arguments, CHECKED_TOKENS)
-    if OPTIONS in arguments:
-        arguments[OPTIONS] = arguments[OPTIONS] | {SLOT: _attend_in_pytorch}
-    small = Job(job.module, job.own, arguments, CHECKED_TOKENS // CHECKED_PIECES, CHECKED_PIECES)
-    results, due = tree_leaves(target.split.run(small)), tree_leaves(job.own(**arguments))
+    options = {OPTIONS: job.arguments[OPTIONS] | {SLOT: _attend_in_pytorch}} if OPTIONS in job.arguments else {}
+    ours, its_own = (target.split.sample(job.arguments, CHECKED_TOKENS) | options for _ in range(2))
+    small = Job(job.module, job.own, ours, CHECKED_TOKENS // CHECKED_PIECES, CHECKED_PIECES)
+    results, due = tree_leaves(target.split.run(small)), tree_leaves(job.own(**its_own))
     return len(results) == len(due) and all(map(_is_close, results, due))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -54,8 +55,12 @@ class Split:
         return 1
 
     def sample(self, arguments: Arguments, tokens: int) -> Arguments:
-        """The arguments for a check, with about this many tokens from all over the sequence."""
-        return sliced(arguments, self.token_axes, slice(None, None, max(1, self.tokens(arguments) // tokens)))
+        """The arguments for a check, with about this many tokens from all over the sequence.
+
+        They are copies, in case a newer ComfyUI's method writes to its input.
+        """
+        few = sliced(arguments, self.token_axes, slice(None, None, max(1, self.tokens(arguments) // tokens)))
+        return few | {name: tree_map_only(Tensor, torch.clone, few[name]) for name in few.keys() & self.token_axes}
 
     def run(self, job: Job) -> Any:
         """It never writes to its arguments, so the module can still run whole if it fails."""

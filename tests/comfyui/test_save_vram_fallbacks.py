@@ -80,6 +80,13 @@ def test_attention_that_now_mixes_heads_is_caught(h3, small_pieces, monkeypatch)
     assert "MLP" in small_pieces
 
 
+def test_attention_that_now_writes_to_its_input_is_caught_and_the_check_leaves_no_trace(h3, small_pieces, monkeypatch):
+    from comfy.ldm.minimax.model import Attention
+
+    change_in_comfyui(monkeypatch, Attention, lambda old, self, x, **rest: old(self, x.mul_(2), **rest))
+    assert why_whole(h3).startswith(f"The self-attention {DIFFERS}")
+
+
 def test_a_forward_that_fails_in_pieces_runs_whole(h3, small_pieces, monkeypatch):
     from comfy.ldm.minimax.model import Attention
 
