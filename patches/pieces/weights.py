@@ -134,7 +134,8 @@ class _LinearWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not functional.linear:
             return func(*args, **kwargs or {})
-        x, weight, bias = [*args, (kwargs or {}).get("bias")][:3]
+        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
+        x, weight, bias = given["input"], given["weight"], given.get("bias")
         out = torch.zeros((*x.shape[:-1], weight.shape[0]), dtype=x.dtype, device=x.device)
         self.calls.append((x, self._kept(weight), self._kept(bias), out))
         return out
