@@ -83,7 +83,11 @@ def _idle(usage: Usage, inputs: NodeInputs) -> Advice:
 
 
 def _too_short(usage: Usage, inputs: NodeInputs) -> list[Advice]:
-    if not 0 < usage.tokens < inputs.min_tokens or usage.calls[Route.SPARSE]:
+    if usage.calls[Route.SPARSE]:
+        return []
+    if Cause.MOSTLY_REFERENCES in usage.causes:
+        return [Advice("The references are all kept, which leaves too few tokens to gain by skipping.")]
+    if not 0 < usage.tokens < inputs.min_tokens:
         return []
     windows = usage.facts.has_context_windows
     what = "Each context window" if windows else "This clip or picture"

@@ -149,6 +149,7 @@ class Speed:
         saved = self.without_winnow - self.seconds
         when = " once warmed up" * (self.compiling >= saved)
         if self.reference is not None:
+            saved = _as_shown(self.reference) - _as_shown(self.seconds) or saved  # so that the three times add up
             against = f", against {duration(self.reference)} for the same sampling without Winnow."
             if self.slower:
                 return f"{duration(-saved)} slower", against, "warning"
@@ -189,9 +190,12 @@ def _roughly(seconds: float) -> float:
     return unit * float(f"{seconds / unit:.1g}")
 
 
+def _as_shown(seconds: float) -> float:
+    return round(seconds, 0 if seconds >= 9.95 else 1 if seconds >= 0.1 else 3)
+
+
 def duration(seconds: float) -> str:
     if seconds >= 119.5:
         return "{} min {} s".format(*divmod(round(seconds), 60)).removesuffix(" 0 s")
-    if seconds >= 0.1:
-        return f"{seconds:.{0 if seconds >= 9.95 else 1}f}".removesuffix(".0") + " s"
-    return f"{1000 * seconds:.0f} ms"
+    seconds = _as_shown(seconds)
+    return f"{seconds:g} s" if seconds >= 0.1 else f"{1000 * seconds:.0f} ms"

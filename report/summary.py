@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from ..kernels.spec.sparsity import PRESETS
 from .answer import Answer, Tone
 from .passes import PassReport
 from .speed import Speed
@@ -41,7 +42,7 @@ class Report:
         if not self.passes:
             return [self._why_empty()]
         speed = self.speed.answer(len(self.passes))
-        found = [self._unfinished(), self._warnings(), speed, self.closeness, self.what_to_try, self._memory()]
+        found = [self._unfinished(), self.warning, speed, self.closeness, self.what_to_try, self._memory()]
         return [answer for answer in (*found, self._notes()) if answer is not None]
 
     @property
@@ -72,8 +73,15 @@ class Report:
         return replace(answer, sentences=(*answer.sentences, f"This is for {_numbers(alike)}."))
 
     @property
+    def warning(self) -> Answer | None:
+        sentences = self._by_pass(lambda one: one.warnings)
+        return Answer("Warning", "", tuple(sentences), "warning") if sentences else None
+
+    @property
     def what_to_try(self) -> Answer | None:
-        sentences = [*self._by_pass(lambda one: one.suggestions), *self._bypassed()]
+        # While any pass needs a closer result, no other is offered a faster quality: they may share a node.
+        ruled_out = tuple(PRESETS) if any(one.grade and one.grade.tone != "good" for one in self.passes) else ()
+        sentences = self._by_pass(lambda one: replace(one, tried=one.tried + ruled_out).suggestions) + self._bypassed()
         sentences += [
             f'"{title}" ran without Winnow. To speed it up too, give it a model from Winnow Attention.'
             for title in self.without_winnow
@@ -85,7 +93,7 @@ class Report:
     def _all_is_well(self) -> bool:
         tones: set[Tone] = {answer.tone for one in self.passes for answer in (one.speed.answer(), one.closeness)}
         awaited = any(one.awaits_comparison or one.speed.awaits_reference for one in self.passes)
-        return self.finished and not (awaited or "warning" in tones or self._warnings())
+        return self.finished and not (awaited or "warning" in tones or self.warning)
 
     def _why_empty(self) -> Answer:
         if self.stopped:
@@ -99,10 +107,6 @@ class Report:
             return None
         endings = [f"Pass {one.number} {one.ending}." for one in self.passes if one.ending] or [str(self.stopped)]
         return Answer("This run", "Did not finish", (*endings, "The figures cover only what ran."), "warning")
-
-    def _warnings(self) -> Answer | None:
-        sentences = self._by_pass(lambda one: one.warnings)
-        return Answer("Warning", "", tuple(sentences), "warning") if sentences else None
 
     def _by_pass(self, sentences_of: Callable[[PassReport], Iterable[str]]) -> list[str]:
         """Each sentence once, after the numbers of its passes unless it holds for all."""

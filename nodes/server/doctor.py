@@ -16,19 +16,17 @@ from ...report.speed import ON_CPU
 from ...report.summary import Report
 from ...sampling.settings import PRECISIONS
 
-STARTED_ON_CPU = Readiness("unavailable", "ComfyUI was started with --cpu.", "Start it without that, to use the GPU.")
-
 
 def examine() -> dict[str, Any]:
     machine, command = describe_machine(comfyui_version()), command_line("doctor")
     modes, state = _modes(machine), readiness(machine)
-    if comfy.model_management.cpu_mode() and machine.gpus:
-        modes, state = [], STARTED_ON_CPU
+    if comfy.model_management.cpu_mode():
+        why = "ComfyUI was started with --cpu." if machine.gpus else "PyTorch sees no GPU."
+        next_step = "Start it without that, to use the GPU." if machine.gpus else state.next_step
+        modes, state = [], Readiness("unavailable", f"{why} {ON_CPU}", next_step)
     elif state.status == "ready" and (bad := [mode for mode in modes if mode["result"] in ("wrong", "failed")]):
         names = ", ".join(mode["name"] for mode in bad)
         state = Readiness("limited", f"Winnow does not use what failed on this GPU: {names}.", bad[0]["detail"])
-    if comfy.model_management.cpu_mode():
-        state = state._replace(verdict=f"{state.verdict} {ON_CPU}")
     lines = [f"{mode['name']}: {mode['result']}. {mode['detail'] or ''}".rstrip() for mode in modes]
     return {
         **state._asdict(),

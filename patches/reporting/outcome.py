@@ -68,21 +68,20 @@ class Outcome:
         return one
 
     def trial_of(self, compare: str | None, comparison: Comparison) -> Trial:
-        passes = self._passes_compared_by(compare)
         if all(self._passes_by_side(compare)):
             comparison = replace(comparison, caveat=BOTH_HAVE_WINNOW)
-        elif compare and not self.graph.differ_only_by_winnow(*map(self.graph.nodes[compare]["inputs"].get, CLIPS)):
-            comparison = replace(comparison, caveat=OTHER_CHANGES)
-        return Trial.of(passes, comparison)
+        elif compare and comparison.grade and comparison.grade.tone != "good":
+            clips = map(self.graph.nodes[compare]["inputs"].get, CLIPS)
+            comparison = replace(comparison, caveat=None if self.graph.differ_only_by_winnow(*clips) else OTHER_CHANGES)
+        return Trial.of(self._passes_compared_by(compare), comparison)
 
     def verdict_of(self, compare: str | None, trial: Trial) -> list[Answer]:
         """What a Winnow Compare node says. Its advice is the report's, for the passes that it measured."""
-        passes = self._passes_compared_by(compare)
-        advice = Report(tuple(passes)).what_to_try if passes else Answer("What to try", "", (NO_WINNOW,))
-        answer = trial.comparison.answer
-        if passes:
-            answer = replace(answer, sentences=(f"Measured with {trial.name()}.", *answer.sentences))
-        return [answer, *filter(None, [advice])]
+        answer, report = trial.comparison.answer, Report(tuple(self._passes_compared_by(compare)))
+        if not report.passes:
+            return [answer, Answer("What to try", "", (NO_WINNOW,))]
+        answer = replace(answer, sentences=(f"Measured with {trial.name()}.", *answer.sentences))
+        return [answer, *filter(None, [report.warning, report.what_to_try])]
 
     def trials_like(self, trial: Trial) -> list[Trial]:
         """This workflow's trials so far that have the same reference."""

@@ -98,8 +98,8 @@ def _panels(outcomes: list[Outcome]) -> tuple[Panel, dict[str, Panel]]:
 
 
 def _is_worth_comparing(earlier: Outcome, latest: Outcome) -> bool:
-    """Only a finished run is, and not one whose passes the latest has from the cache."""
-    if earlier.stopped:
+    """Only a finished run with Winnow is, and not one whose passes the latest has from the cache."""
+    if earlier.stopped or not earlier.graph.of_type(ATTENTION):
         return False
     return [id(one.usage) for one in earlier.report.passes] not in ([], [id(one.usage) for one in latest.report.passes])
 

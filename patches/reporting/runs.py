@@ -88,7 +88,7 @@ class Follower(progress.ProgressHandler):
         paced, self._paced = self._paced, None
         return paced
 
-    def start_handler(self, node_id: str, *_: Any) -> None:
+    def start_handler(self, node_id: str, *_: Any, **__: Any) -> None:
         self.reached.add(node_id)
         self._first = self._paced = None
 
@@ -99,7 +99,7 @@ class Follower(progress.ProgressHandler):
             _, first_value, first_time = self._first
             self._first, self._paced = None, (time.perf_counter() - first_time) / (value - first_value) * max_value
 
-    def finish_handler(self, node_id: str, *_: Any) -> None:
+    def finish_handler(self, node_id: str, *_: Any, **__: Any) -> None:
         self.reached.add(node_id)
         seconds = self.take_paced_seconds()
         with log_and_ignore("time a sampler"):

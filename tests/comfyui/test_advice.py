@@ -174,6 +174,7 @@ def test_beyond_the_best_preset_the_density_rises_and_the_limit_stays():
         (sparse(), {"offloaded": 0.4}, "offloading: 40% of the model did not fit"),
         (sparse(), {"capability": RTX_30, "has_float_weights": True}, "from an INT8 checkpoint"),
         (sparse(), {"can_add_step_cache": True}, "At 20 steps, ComfyUI's EasyCache"),
+        (dense(Cause.MOSTLY_REFERENCES), {}, "The references are all kept"),
         (too_short(1000), {}, "with a longer or larger clip"),
         (too_short(1000), {"has_context_windows": True}, "Each context window has 1,000 tokens"),
     ],

@@ -114,6 +114,16 @@ def test_the_timed_reference_overrules_the_estimate():
     assert figures(report)["speed_up"] == pytest.approx(61 / 66) and figures(report)["speed_measured"]
 
 
+def test_the_times_that_are_shown_add_up():
+    one = timed(a_pass(sparse(seconds=1), sampler={"seconds": 5.06}), 1.44)
+    assert "3.7 s slower. Sampling took 5.1 s, against 1.4 s" in answers(one)["Speed"]
+
+
+def test_two_passes_are_not_advised_in_opposite_directions():
+    close, far = a_pass(sparse(seconds=30)), a_pass(sparse(seconds=30, error=0.9), number=2)
+    assert "try quality draft" in answers(close)["What to try"] and "draft" not in answers(close, far)["What to try"]
+
+
 def test_a_report_that_comes_before_the_measurements_gives_no_verdict_of_its_own():
     one = a_pass(sparse(seconds=30, error=2 * CLOSE))
     one = replace(one, awaits_comparison=True, speed=replace(one.speed, awaits_reference=True))

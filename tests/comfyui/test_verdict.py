@@ -97,6 +97,12 @@ def test_after_an_error_compare_marks_its_old_result_and_the_report_names_the_er
     assert not comparing.rows()["draft"]["current"]
 
 
+def test_a_run_without_winnow_on_either_side_is_not_taken_for_a_result(comparing):
+    comparing.prompt["sampler"]["inputs"].update(model=["model", 0])
+    assert "Identical" in (said := comparing.run()["outputs"]["compare"]["text"][0]) and "is not bypassed" in said
+    assert comparing.rows() == {}
+
+
 def test_a_script_gets_figures_by_prompt_id_without_a_report_node(comparing, server):
     for node in ("report", "compare", "plain", "plain decode"):
         del comparing.prompt[node]

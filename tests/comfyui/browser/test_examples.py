@@ -1,6 +1,7 @@
 """The example workflows, opened from the real frontend's template browser and sent to a real server."""
 
 import json
+from itertools import pairwise
 from urllib.error import HTTPError
 
 import pytest
@@ -18,6 +19,7 @@ WITH_MODEL_FILES = {  # the inputs due in each of its Winnow Attention nodes
     "winnow_wan_2_2_image_to_video": [SPARSE, SPARSE],
     "winnow_ltx_2_with_audio": [SPARSE | {"protect": "all"}],
     "winnow_minimax_h3_with_audio": [SPARSE | {"protect": "all"}],
+    "winnow_minimax_h3_turbo": [SPARSE | {"protect": "all"}],
     "winnow_flux": [SPARSE],
 }
 WITH_THE_TOY = {
@@ -39,9 +41,21 @@ def opened(ui, name):
     return prompt
 
 
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_template_reads_from_left_to_right_from_its_note_and_no_node_covers_another(name):
+    nodes = {node["id"]: node for node in EXAMPLES[name]["nodes"]}
+    for _, source, _, target, *_ in EXAMPLES[name]["links"]:
+        assert nodes[source]["pos"][0] + nodes[source]["size"][0] < nodes[target]["pos"][0]
+    ordered = sorted(nodes.values(), key=lambda node: node["pos"])
+    assert ordered[0]["type"] == "MarkdownNote"
+    for a, b in pairwise(ordered):
+        assert any(a["pos"][axis] + a["size"][axis] + 30 < b["pos"][axis] for axis in (0, 1))
+
+
+@pytest.mark.both_frontends
 def test_the_template_browser_shows_the_demo_first_and_each_template_with_its_picture(ui):
     assert set(EXAMPLES) == {*WITH_MODEL_FILES, *WITH_THE_TOY}
-    ui.hide_sidebar()  # the newest frontend fits a template into the room beside it
+    ui.hide_sidebar()
     ui.command("Comfy.BrowseTemplates")
     browser = ui.page.get_by_role("dialog")
     browser.get_by_text(FOLDER, exact=True).first.click()
@@ -54,7 +68,9 @@ def test_the_template_browser_shows_the_demo_first_and_each_template_with_its_pi
     cards.first.click()
     ui.wait_for_type("WinnowDemoModel")
     browser.wait_for(state="detached")
-    assert not ui.page.evaluate("app.canvas.low_quality")  # it is zoomed to fit, and a wide graph would show no text
+    note = ui.page.get_by_role("heading", name="Winnow's demo")
+    note.wait_for()
+    assert ui.page.evaluate("app.canvas.ds.scale") >= 0.9 and 60 < note.bounding_box()["x"] < 300
 
 
 @pytest.mark.parametrize("name", WITH_MODEL_FILES)
