@@ -10,7 +10,7 @@ from ..sampling.layers import uncompiled
 from ..sampling.tokens import Grid, Kind
 from .layout import Part, Tokens, grid_of, longest_ascent, parts_of
 
-Inputs = Mapping[str, Any]  # the tensors and the ints among the forward's arguments, by name
+Inputs = Mapping[str, Any]  # the forward's arguments by name; under torch.compile, only its tensors and ints
 MOST_VACE_REFERENCES = 8
 
 

@@ -69,12 +69,12 @@ class TransformerHooks:
 
     def _before_forward(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = {name: args[index] for index, name in enumerate(self._parameters[: len(args)])} | kwargs
+        if not is_dynamo_compiling():
+            self.patch.begin_forward(self, {name: value for name, value in given.items() if value is not None})
+            return
         tensors = {name: value.detach() for name, value in given.items() if isinstance(value, Tensor)}
         numbers = {name: value for name, value in given.items() if isinstance(value, int) and type(value) is not bool}
-        if is_dynamo_compiling():
-            _begin_forward(self.marker, " ".join([*tensors, *numbers]), [*tensors.values()], [*numbers.values()])
-        else:
-            self.patch.begin_forward(self, tensors | numbers)
+        _begin_forward(self.marker, " ".join([*tensors, *numbers]), [*tensors.values()], [*numbers.values()])
 
 
 @functools.cache  # blocks must share a class to share a compiled graph

@@ -89,7 +89,7 @@ class DiffusersPatch:
         try:
             timestep, tokens = family.timestep(inputs), family.tokens(hooks.model.config, inputs)
             latent, sigma = inputs["hidden_states"], family.noise(timestep)
-        except (AttributeError, IndexError, KeyError, RuntimeError, ValueError) as error:
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             warn_once(UNREADABLE.format(repr(error)))
             return
         request = pipelines_request() or self.thread.own_loop

@@ -66,7 +66,11 @@ class DiffusersRun(PythonRun):
         return self.attend(call, site, self.route(call, site))[0]
 
     def close(self) -> None:
-        stopped = self.current is not None or self.schedule.step + 1 < (self.schedule.total or 0)
+        """A pipeline may have taken its last steps with a transformer that this patch is not on."""
+        taken = self.schedule.step + 1
+        if self._timesteps is not None and (index := getattr(self._scheduler, "step_index", None)):
+            taken = max(taken, math.ceil((index - self._first_index) / self._order))
+        stopped = self.current is not None or taken < (self.schedule.total or 0)
         self.current = self._scheduler = None
         self.end(stopped, OTHER_TOKENS if self.record.entries else UNSEEN)
 

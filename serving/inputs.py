@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import fields, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from ..kernels.library.api import Sparsity
@@ -54,14 +54,12 @@ def _as_widget_values(given: dict[str, Any]) -> dict[str, Any]:
     values["block_size"] = "{}x{}".format(*sparsity.block_size)
     if "density" in given or "error_limit" in given:
         values = {"quality": "custom"} | values | {"density": sparsity.density, "error_limit": sparsity.limit}
-    if not isinstance(given.get("sparsity", True), bool):
-        raise ValueError(f"sparsity cannot be {given['sparsity']!r}. Give True, False or a Sparsity.")
-    for name in ("start_percent", "end_percent"):
-        if not isinstance(given.get(name, 0), Real):
-            raise ValueError(f"{name} is {given[name]!r}. Give a number from 0 to 1.")
-    if not (isinstance(min_tokens := given.get("min_tokens", 0), Integral) and int(min_tokens) >= 0):
-        raise ValueError(f"min_tokens is {min_tokens!r}. Give a whole number, from 0.")
-    return values
+    if (is_sparse := given.get("sparsity", True)) not in (True, False, None):
+        raise ValueError(f"sparsity cannot be {is_sparse!r}. Give True, False or a Sparsity.")
+    for name in ("start_percent", "end_percent", "min_tokens"):
+        if not (isinstance(number := given.get(name, 0), Real) and float(number) >= 0):
+            raise ValueError(f"{name} is {number!r}. Give a number, from 0.")
+    return values | {"sparsity": bool(is_sparse)}
 
 
 def _as_text(indices: Any) -> str:

@@ -1,5 +1,6 @@
 """The node's behaviour for a pipeline that has its own sampling loop and attention function."""
 
+import math
 import operator
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -12,6 +13,7 @@ from ..kernels.library.autocast import autocast_inputs
 from ..kernels.library.fallback import warn_once
 from ..kernels.library.ops import empty_out
 from ..kernels.spec.call import wants_gradients
+from ..kernels.spec.spans import total
 from ..kernels.spec.sparsity import SparsityConfig
 from ..sampling.call import AttentionCall, CallSite, Forward
 from ..sampling.record import RunRecord
@@ -22,6 +24,7 @@ from .run import GRADIENTS, PythonRun
 from .tracing import marker_for, owner_of, stateful_op, token_major
 
 NO_CALLS = "No attention call reached this SamplingRun. Have the model call its attention method."
+WRONG_GRID = "Winnow ignores grid, since it has neither all the tokens nor those that are not protected."
 PROTECT_IS_OFF = "Winnow ignores protected, since protect is 'off'."
 
 
@@ -100,7 +103,9 @@ class SamplingRun:
     def _attend(self, call: AttentionCall, layer: int | Tensor, protected: Any, grid: Grid | None) -> Tensor | None:
         if self._forward is None:
             raise RuntimeError("Call begin_forward(step, latent) before attention, and both before the run ends.")
-        run, checked = self._run, SparsityConfig(protected=protected, grid=grid)
+        run, checked = self._run, SparsityConfig(protected=protected, grid=None if grid is None else (*grid,))
+        if checked.grid and math.prod(checked.grid) not in (call.kv_len, call.kv_len - total(checked.protected)):
+            run.record.note(WRONG_GRID)
         if checked.protected and not run.settings.protect:
             run.record.note(PROTECT_IS_OFF)
         tokens = TokenLayout(tuple(Span(start, stop, "text") for start, stop in checked.protected), checked.grid)

@@ -257,3 +257,44 @@ def test_the_manuals_server_gives_each_request_its_own_steps_and_record():
     sparse = [{call.step for call in record.on(Route.SPARSE)} for _, record in names["results"]]
     assert sparse == [set(range(3)), set(range(5))]
     assert names["patch"].record.steps in (4, 6)  # this thread has had no run of its own
+
+
+def test_a_patch_on_the_first_of_two_transformers_sees_its_pipeline_finish():
+    pipe = wan_pipeline(transformer_2=wan(seed=1).model, boundary_ratio=0.95)
+    patch = patch_diffusers(pipe.transformer, **SPARSE)
+    sample(pipe, steps=4, guidance_scale=1)
+    assert {call.step for call in sparse_calls(patch)} == {0} and not patch.record.stopped
+
+
+def test_a_modular_pipelines_call_is_a_request_too(plans):
+    from diffusers.modular_pipelines.wan.denoise import WanDenoiseStep
+
+    pipe, scheduler = WanDenoiseStep().init_pipeline(), SCHEDULERS["unipc"]()
+    pipe.update_components(transformer=wan().model, scheduler=scheduler)
+    pipe.set_progress_bar_config(disable=True)
+    patch, prompt = patch_diffusers(pipe.transformer, **SPARSE, dense_steps=[-1]), noise(1, TEXT, 8)
+    for steps in (2, 3):
+        scheduler.set_timesteps(steps, DEVICE)
+        inputs = {"prompt_embeds": prompt, "negative_prompt_embeds": -prompt, "dtype": prompt.dtype}
+        pipe(**inputs, latents=noise(1, 4, 3, 16, 20), timesteps=scheduler.timesteps, num_inference_steps=steps)
+        assert {call.step for call in sparse_calls(patch)} == set(range(steps - 1)) and not plans
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", ["native", "_native_math"])
+@pytest.mark.parametrize("whole", [False, True], ids=["blocks", "whole"])
+def test_threads_share_a_compiled_transformer_on_any_backend(whole, backend):
+    torch.compiler.reset()
+    model = wan().model
+    patch = patch_diffusers(model, **SPARSE, dense_steps=[0])
+    model.set_attention_backend(backend)
+    (model.compile if whole else model.compile_repeated_blocks)(backend="aot_eager", fullgraph=True)
+
+    def serve(seed):
+        out = sample(pipeline("WanPipeline", transformer=model), 2 + seed, seed)
+        return out.tolist(), patch.record
+
+    alone = [serve(seed) for seed in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(serve, range(3))) == alone
+    assert [len(record.on(Route.SPARSE)) for _, record in alone] == [2 * LAYERS * steps for steps in (1, 2, 3)]

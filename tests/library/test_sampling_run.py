@@ -165,6 +165,13 @@ def test_inputs_that_the_pass_left_idle_are_warned_of_at_its_end():
     with pytest.warns(RuntimeWarning, match="ignores protected"), SamplingRun(1, 1, protect="off", min_tokens=0) as run:
         run.begin_forward(0, x)
         run.attention(x, x, x, layer=0, protected=[(0, 9)])
+    with pytest.warns(RuntimeWarning, match="ignores grid"), SamplingRun(1, 1, min_tokens=0) as run:
+        run.begin_forward(0, x)
+        run.attention(x, x, x, layer=0, grid=(7, 10, 11))
+
+
+def test_no_sparsity_is_dense_as_in_attention():
+    assert settings_from({"sparsity": None}).sparsity is None
 
 
 @pytest.mark.parametrize(
