@@ -121,7 +121,7 @@ def _for_slowness(usage: Usage, inputs: NodeInputs, grade: Grade | None) -> list
 
 def _for_closeness(usage: Usage, inputs: NodeInputs, grade: Grade) -> list[Advice]:
     opening = "For a closer result" if grade.tone == "warning" else "If details look worse"
-    if not usage.calls[Route.SPARSE]:
+    if not usage.skipped:
         rounded = inputs.precision != "16-bit" and set(usage.precisions) != {"16-bit"}
         return [Advice(f"{opening}, set precision to 16-bit.", {"precision": "16-bit"})] * rounded
     if inputs.method == "sla":

@@ -74,7 +74,8 @@ def compare(out: Path, steps: int | None, seed: int) -> None:
     reference, plain_seconds = timed(plain, plain)
     results = [f"{'dense':<10} {plain_seconds:.2f} s"]
     clips = {f"Dense, without Winnow: {plain_seconds:.2f} s": reference[: scene.frames]}
-    differences, passes = [], []
+    differences = []
+    passes: list[PassReport] = []
     for method in METHODS:
         _say(f"Sampling with {method}..." + (" The first run compiles its kernels, which is not timed." * on_gpu))
         inputs = scene.node_inputs | {"method": method}

@@ -42,14 +42,12 @@ class Outcome:
         with log_and_ignore("find the cached nodes"):
             nodes = {self.graph.signature(node_id): node_id for node_id in self._needed}
         cached = {
-            signature: made
+            nodes[signature]: replace(made, passes=tuple(replace(one, cached=True) for one in made.passes))
             for run in self._earlier_runs
             for signature, made in run.made.items()
             if signature in nodes and signature not in own and not any(one.ending for one in made.passes)
         }
-        for signature, made in cached.items():
-            cached[signature] = replace(made, passes=tuple(replace(one, cached=True) for one in made.passes))
-        return {nodes.get(signature): made for signature, made in (cached | own).items()}
+        return {**cached, **{made.node_id: made for made in own.values()}}
 
     @functools.cached_property
     def report(self) -> Report:

@@ -31,6 +31,7 @@ class Made:
     seconds: float | None = None
     trial: Trial | None = None
     picture: dict[str, Any] | None = None
+    node_id: str | None = None  # in the prompt that made it
 
 
 @dataclass
@@ -80,7 +81,7 @@ class Follower(progress.ProgressHandler):
         self.reached.update(filter(None, [node_id]))
         before = self.run.made.get(signature := self.signature(node_id), Made())
         self.run.made[signature] = replace(
-            made, passes=before.passes + made.passes, captures=before.captures + made.captures
+            made, passes=before.passes + made.passes, captures=before.captures + made.captures, node_id=node_id
         )
 
     def take_paced_seconds(self) -> float | None:
@@ -96,7 +97,7 @@ class Follower(progress.ProgressHandler):
         if self._first is None or self._first[0] != node_id or value <= self._first[1]:
             self._first, self._paced = (node_id, value, time.perf_counter()), None
         elif value >= max_value:
-            _, first_value, first_time = self._first
+            first_value, first_time = self._first[1:]
             self._first, self._paced = None, (time.perf_counter() - first_time) / (value - first_value) * max_value
 
     def finish_handler(self, node_id: str, *_: Any, **__: Any) -> None:
@@ -104,7 +105,7 @@ class Follower(progress.ProgressHandler):
         seconds = self.take_paced_seconds()
         with log_and_ignore("time a sampler"):
             if seconds and node_id in self.graph.nodes and self.graph.is_sampler(node_id):
-                self.run.made.setdefault(self.graph.signature(node_id), Made(seconds=seconds))
+                self.run.made.setdefault(self.graph.signature(node_id), Made(seconds=seconds, node_id=node_id))
 
 
 _follower = Follower()

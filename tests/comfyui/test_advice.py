@@ -1,5 +1,6 @@
 """The advice never asks for what is set already, cannot be set, or would do harm."""
 
+import random
 import re
 from dataclasses import replace
 
@@ -18,36 +19,34 @@ from winnow_attention.sampling.schedule import Schedule
 from winnow_attention.sampling.settings import PRECISIONS, QUALITIES, NodeInputs, Settings, ignored_inputs
 
 LAYERS = 2
-SHARES = st.sampled_from([0.0, 0.0, 0.2, 0.5, 1.0])
-INPUTS = st.builds(
-    lambda start, rest, **others: NodeInputs(start_percent=start, end_percent=max(start, 1 - rest), **others),
-    SHARES,
-    SHARES,
-    sparsity=st.sampled_from([True, True, True, False]),
-    precision=st.sampled_from(PRECISIONS),
-    quality=st.sampled_from(QUALITIES),
-    method=st.sampled_from(METHODS),
-    density=st.floats(0.001, 1),
-    error_limit=st.floats(0, 1),
-    dense_steps=st.sampled_from(["", "", "0", "0--1"]),
-    dense_layers=st.sampled_from(["", "", "0", "0--1"]),
-    min_tokens=st.sampled_from([0, NodeInputs.min_tokens, 50_000]),
-)
-FACTS = st.fixed_dictionaries(
-    {
-        "seconds": st.sampled_from([1, 1000]),
-        "offloaded": st.sampled_from([0, 0.4]),
-        "capability": st.sampled_from([None, RTX_30, (8, 9)]),
-        "has_float_weights": st.booleans(),
-        "can_add_step_cache": st.booleans(),
-    }
-)
+CHOICES = {
+    "sparsity": [True] * 5 + [False],
+    "precision": PRECISIONS,
+    "quality": QUALITIES,
+    "method": METHODS,
+    "density": [0.001, 0.03, 0.15, 0.4, 1],
+    "error_limit": [0, 0.05, 0.5],
+    "start_percent": [0, 0, 0, 0.2, 0.5],
+    "end_percent": [1, 1, 1, 0.5],
+    "dense_steps": [""] * 5 + ["0", "0--1"],
+    "dense_layers": [""] * 5 + ["0", "0--1"],
+    "min_tokens": [0, 0, NodeInputs.min_tokens, NodeInputs.min_tokens, 50_000],
+}
+FACTS = {
+    "seconds": [1, 1000],
+    "offloaded": [0, 0.4],
+    "capability": [None, RTX_30, (8, 9)],
+    "has_float_weights": [False, True],
+    "can_add_step_cache": [False, True],
+}
+CALLS = {"seconds": [1, 1, 80], "error": [0.01, CLOSE, 1], "eight_bits": [False, True]}
+INPUTS = st.builds(NodeInputs, **{name: st.sampled_from(values) for name, values in CHOICES.items()})
 
 
 def calls_of(inputs, steps, tokens, eight_bits=False, **of_sparse):
-    """The calls that these inputs give, by the real schedule. With `eight_bits`, the kernels take the dense ones."""
+    """The calls of a pass over this range of steps. With `eight_bits`, the kernels take the dense ones."""
     resolved = Settings.from_inputs(inputs)
-    sigmas = [1 - step / steps for step in range(steps + 1)]
+    sigmas = [1 - step / steps.stop for step in (*steps, steps.stop)]
     schedule = Schedule(resolved, sigmas, lambda percent: 1 - percent)
     for step, why in map(schedule.advance, sigmas[:-1]):
         for layer in range(LAYERS):
@@ -72,27 +71,21 @@ def computed(inputs, steps, tokens):
     return sum(densities) / len(densities)
 
 
-@settings(max_examples=400, deadline=None, derandomize=True)
-@given(
-    INPUTS,
-    FACTS,
-    st.sampled_from([1, 4, 8, CACHED_STEPS]),
-    st.sampled_from([1000, 32760, 32760]),
-    st.fixed_dictionaries(
-        {
-            "seconds": st.sampled_from([1, 1, 80]),
-            "error": st.sampled_from([0.01, CLOSE, 1]),
-            "eight_bits": st.booleans(),
-        }
-    ),
-    st.sampled_from([None, 20, 30, 50]),
-    st.sampled_from([None, None, 0.5, 1e5]),
-)
-def test_advice_can_be_followed_and_changes_the_pass_the_way_that_it_is_meant_to(
-    inputs, facts, steps, tokens, of_calls, psnr, reference
-):
+def test_advice_can_be_followed_and_changes_the_pass_the_way_that_it_is_meant_to():
+    """Hypothesis prefers simple settings, under which most advice never comes up. So these are drawn evenly."""
+    choose, advised = random.Random(0).choice, set()
+    for _ in range(4000):
+        inputs, facts, calls = ({name: choose(some[name]) for name in some} for some in (CHOICES, FACTS, CALLS))
+        size = choose([range(1), range(4), range(6, 8), range(8), range(CACHED_STEPS)]), choose([1000, 32760, 32760])
+        measured = choose([None, 20, 30, 50]), choose([None, None, 0.5, 1e5])
+        advised |= checked_advice(NodeInputs(**inputs), facts, *size, calls, *measured)
+    assert advised == CHOICES.keys() - {"min_tokens"}
+
+
+def checked_advice(inputs, facts, steps, tokens, of_calls, psnr, reference):
+    """Returns the names of the inputs that it changes."""
     calls = list(calls_of(inputs, steps, tokens, **of_calls))
-    one = timed(a_pass(*calls, steps=steps, inputs=vars(inputs), sampler=facts), reference)
+    one = timed(a_pass(*calls, steps=len(steps), inputs=vars(inputs), sampler=facts), reference)
     one = one if psnr is None else compared(one, psnr)
     text, tone = " ".join(advice.text for advice in one.advice), one.grade and one.grade.tone
     directions = set()
@@ -123,15 +116,16 @@ def test_advice_can_be_followed_and_changes_the_pass_the_way_that_it_is_meant_to
     if "INT8" in text:
         assert facts["capability"] == RTX_30 and facts["has_float_weights"]
     if "EasyCache" in text:
-        assert facts["can_add_step_cache"] and steps >= CACHED_STEPS and tone != "warning"
+        assert facts["can_add_step_cache"] and len(steps) >= CACHED_STEPS and tone != "warning"
     if tone == "warning" or one.speed.slower:
         assert "Nothing needs changing" not in answers(one).get("What to try", "")
+    return {name for advice in one.advice for name in advice.changes}
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(INPUTS, st.sampled_from([0, 1000, 32760]), st.sampled_from([0.01, 1]), st.booleans())
 def test_a_python_user_is_told_nothing_about_nodes(inputs, tokens, error, cross_attention_only):
-    calls = list(calls_of(inputs, 8, tokens, error=error)) if tokens else []
+    calls = list(calls_of(inputs, range(8), tokens, error=error)) if tokens else []
     if cross_attention_only:
         calls = [dense(Cause.CROSS_ATTENTION, token_layout=None)]
     record = RunRecord(8, calls, inputs=inputs)
@@ -147,7 +141,7 @@ def test_sla_that_is_far_off_is_told_of_its_lora_and_never_that_nothing_needs_ch
 
 @pytest.mark.parametrize(("start", "due"), [(0, True), (0.2, False), (0.5, False)])
 def test_dense_first_steps_are_suggested_only_where_they_were_sparse(start, due):
-    calls = calls_of(NodeInputs(start_percent=start), 20, 32760, error=1)
+    calls = calls_of(NodeInputs(start_percent=start), range(20), 32760, error=1)
     said = answers(a_pass(*calls, steps=20, inputs={"start_percent": start}))["What to try"]
     assert "start_percent" not in said and ("set dense_steps to 0-3" in said) == due
 

@@ -19,6 +19,7 @@ from winnow_attention.report.closeness import GRADES
 from winnow_attention.report.figures import figures
 from winnow_attention.report.heatmap import DENSE, OVER_LIMIT, TEAL, draw_report, heat_maps
 from winnow_attention.report.panel import report_panel
+from winnow_attention.report.speed import ON_CPU
 from winnow_attention.report.summary import LISTED_PASSES, Report
 from winnow_attention.sampling.causes import Reason
 from winnow_attention.sampling.record import CallRecord, Route, Vram
@@ -112,6 +113,10 @@ def test_the_timed_reference_overrules_the_estimate():
     report = Report((timed(estimated, 61),))
     assert "Speed: 5 s slower. Sampling took 66 s, against 61 s" in report.text and "1.8" not in report.text
     assert figures(report)["speed_up"] == pytest.approx(61 / 66) and figures(report)["speed_measured"]
+
+
+def test_a_gain_on_a_cpu_comes_with_the_words_that_check_my_gpu_has_for_it():
+    assert ON_CPU in answers(a_pass(sparse(triton=False)))["Speed"] and ON_CPU not in answers(a_pass(sparse()))["Speed"]
 
 
 def test_the_times_that_are_shown_add_up():

@@ -7,7 +7,7 @@ from copy import deepcopy
 from urllib.error import HTTPError
 
 import pytest
-from live_server import NEEDS_SERVER
+from live_server import NEEDS_SERVER, install_packs, running_server
 
 from winnow_attention.cli.find_comfyui import PACK
 
@@ -103,6 +103,17 @@ def test_a_run_without_winnow_on_either_side_is_not_taken_for_a_result(comparing
     assert comparing.rows() == {}
 
 
+def test_samplers_behind_a_switch_are_measured_too(comparing):
+    del comparing.prompt["report"]
+    for decode, sampler in (("decode", "sampler"), ("plain decode", "plain")):
+        switch = {"class_type": "ComfySwitchNode", "inputs": {"switch": True, "on_true": [sampler, 0]}}
+        switch["inputs"]["on_false"] = ["model", 2]
+        comparing.prompt[f"{sampler} switch"] = switch
+        comparing.prompt[decode]["inputs"].update(latent=[f"{sampler} switch", 0])
+    comparing.run()
+    assert comparing.figures()["closeness_measured"] and comparing.figures()["speed_measured"]
+
+
 def test_a_script_gets_figures_by_prompt_id_without_a_report_node(comparing, server):
     for node in ("report", "compare", "plain", "plain decode"):
         del comparing.prompt[node]
@@ -118,6 +129,15 @@ def test_a_script_gets_figures_by_prompt_id_without_a_report_node(comparing, ser
     assert [name for name in (*figures, *one) if f"`{name}`" not in manual] == []
     with pytest.raises(HTTPError, match="404"):
         server.request("/winnow/report/no-such-prompt")
+
+
+@pytest.mark.exhaustive
+def test_without_a_cache_the_clip_is_still_measured(tmp_path):
+    with running_server(install_packs(tmp_path), options=["--cache-none"]) as server:
+        comparing = Comparing(server)
+        for quality in ("draft", "high"):
+            comparing.run(quality=quality)
+        assert comparing.figures()["closeness_measured"] and comparing.rows().keys() >= {"draft", "high"}
 
 
 def test_a_cached_pass_is_found_after_many_others(comfyui):

@@ -223,6 +223,8 @@ def test_capture_says_on_its_node_what_it_saved_or_why_nothing(ui, server):
 def test_nodes_inside_a_subgraph_show_their_panels(ui, server):
     open_template(ui, "winnow_demo_with_capture")
     chosen = "new Set(app.rootGraph.nodes.filter(node => /WinnowCapture|KSampler|WinnowReport/.test(node.type)))"
+    # In one narrow row, as the frontend zooms to fit a subgraph, and draws no panel from afar.
+    edit(ui, f"[...{chosen}].forEach((node, index) => (node.pos = [200 * index, 0]))")
     edit(ui, f"window.made = app.rootGraph.convertToSubgraph({chosen})")
     ui.page.evaluate("made.subgraph.findNodesByType('WinnowCapture')[0].widgets[0].value = '99'")
     run(ui, server)
