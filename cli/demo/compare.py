@@ -15,6 +15,7 @@ from torch import Tensor
 from ...nodes import WinnowAttention, WinnowDemoDecode, WinnowDemoModel
 from ...nodes.demo import PIXELS_PER_TOKEN
 from ...patches.install import last_record
+from ...report.compare import Comparison
 from ...report.heatmap import draw_report
 from ...report.passes import PassReport
 from ...report.summary import Report
@@ -81,17 +82,18 @@ def compare(out: Path, steps: int | None, seed: int) -> None:
         inputs = scene.node_inputs | {"method": method}
         patched = WinnowAttention.execute(plain, **inputs)[0]
         clip, seconds = timed(patched, WinnowAttention.execute(plain, **inputs | WARM_UP_INPUTS)[0])
-        psnr = float(-10 * (clip - reference).square().mean().log10())
+        comparison = Comparison.of(reference, clip)
+        psnr = comparison.psnr
         results.append(f"{method:<10} {seconds:.2f} s ({plain_seconds / seconds:.2f}x the speed), PSNR {psnr:.1f} dB")
         clips[f"{method}: {seconds:.2f} s, {psnr:.1f} dB"] = clip[: scene.frames]
         differences.append((4 * (clip - reference)[: scene.frames].abs()).clamp(max=1))
         record = last_record(patched)
         assert record is not None
-        passes.append(replace(PassReport.of(record, f"the toy model with {method}"), number=len(passes) + 1))
+        one = PassReport.of(record, "the toy model")
+        speed = replace(one.speed, sampling=seconds, compiling=0.0, reference=plain_seconds)  # both timed whole
+        passes.append(replace(one, number=len(passes) + 1, speed=speed, comparison=comparison))
 
     _say("\n".join(["", *(f"{Report((one,)).text}\n" for one in passes), *results]))
-    if not on_gpu:
-        _say("On the CPU, plain PyTorch stands in for the kernels: this shows their result, not their speed.")
     errors = {f"{method} minus dense, x4": clip for method, clip in zip(METHODS, differences, strict=True)}
     save_comparison(clips, errors, out / "comparison.png")
     save_animation(clips, errors, out / "comparison.webp")

@@ -20,6 +20,7 @@ def test_the_demo_writes_its_pictures_and_prints_time_psnr_and_paths(tmp_path):
 
     assert done.returncode == 0, done.stderr
     psnr = dict(re.findall(r"^(\w+) +[\d.]+ s .* PSNR ([\d.]+) dB", done.stdout, re.MULTILINE))
+    assert "robably" not in done.stdout  # what it has measured, it does not estimate
     assert 15 < float(psnr["sla"]) < float(psnr["clustered"]) < 100
     assert len(re.findall(r"^[1-9]\d* sparse calls \(int8", done.stdout, re.MULTILINE)) == 2
     with Image.open(out / "report.png") as report:
