@@ -2,13 +2,16 @@
 
 import json
 import os
+import struct
 import subprocess
 import sys
+import zlib
 from pathlib import Path
+from random import Random
 
 import av
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 from PIL.PngImagePlugin import PngInfo
 
 from winnow_attention import migrate_workflow
@@ -81,6 +84,11 @@ def helper_suite_mp4(folder, **tags):
     return video(folder / "clip.mp4", "h264", {"comment": json.dumps(comment)})
 
 
+def twice_encoded_mp4(folder, **tags):
+    """As VideoHelperSuite wrote it for some months: JSON text inside JSON text."""
+    return mp4(folder, **{key: json.dumps(value) for key, value in tags.items()})
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_json_goes_to_standard_output_and_notes_to_standard_error_whatever_the_encoding(migrate, encoding):
     status, out, err = migrate(json.dumps(UI, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode(encoding))
@@ -106,7 +114,7 @@ def test_a_png_gives_its_workflow_or_else_its_prompt(migrate, tmp_path, frames):
     assert json.loads(migrate(png(tmp_path, frames, prompt=API))[1]) == migrate_workflow(API).workflow
 
 
-@pytest.mark.parametrize("clip", [webp, mp4, webm, helper_suite_mp4])
+@pytest.mark.parametrize("clip", [webp, mp4, webm, helper_suite_mp4, twice_encoded_mp4])
 def test_a_video_gives_its_workflow_or_else_its_prompt_or_else_a_clear_error(migrate, tmp_path, clip):
     whole = clip(tmp_path, prompt=API, workflow=UI)
     assert json.loads(migrate(whole)[1]) == migrate_workflow(UI).workflow
@@ -114,6 +122,33 @@ def test_a_video_gives_its_workflow_or_else_its_prompt_or_else_a_clear_error(mig
     for data, cause in ((clip(tmp_path), "holds no workflow"), (whole[:30], "cut off or damaged")):
         status, out, err = migrate(data)
         assert (status, out, len(err.splitlines())) == (2, "", 1) and cause in err
+
+
+@pytest.mark.parametrize(("text", "status", "words"), [(UI, 0, "Converted 1 node"), (None, 2, "holds no workflow")])
+def test_a_huge_picture_is_read_without_decoding_it(migrate, monkeypatch, text, status, words):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    monkeypatch.delattr(ImageFile.ImageFile, "load")
+    chunks = [chunk(b"IHDR", struct.pack(">IIBBBBB", 10**5, 10**5, 8, 2, 0, 0, 0)), chunk(b"IDAT", b"no pixels")]
+    chunks += [chunk(b"tEXt", b"workflow\0" + json.dumps(text).encode())] * bool(text)
+    result = migrate(b"\x89PNG\r\n\x1a\n" + b"".join(chunks) + chunk(b"IEND", b""))
+    assert result[0] == status and words in result[2]
+
+
+def test_a_webp_whose_size_is_damaged_still_gives_its_workflow(migrate, tmp_path):
+    data = bytearray(webp(tmp_path, workflow=UI))
+    data[26] = 0xB8  # the canvas is now 12 million pixels wide
+    assert json.loads(migrate(bytes(data))[1]) == migrate_workflow(UI).workflow
+
+
+@pytest.mark.parametrize("picture", [png, webp])
+def test_a_picture_damaged_anywhere_gives_its_workflow_or_one_line(migrate, tmp_path, picture):
+    whole, random = picture(tmp_path, prompt={"1": API["1"]}), Random(0)
+    for place in range(len(whole)):
+        for data in (whole[:place], whole[:place] + random.randbytes(1) + whole[place + 1 :]):
+            status, out, err = migrate(data)
+            assert (status == 0 and json.loads(out)) or (status, out, len(err.splitlines())) == (2, "", 1)
 
 
 def test_the_command_converts_a_video_without_importing_torch(tmp_path):
@@ -144,11 +179,58 @@ def test_what_is_no_workflow_gets_one_line_and_nothing_is_written(migrate, tmp_p
     assert not (tmp_path / "out.json").exists()
 
 
-def test_a_missing_file_or_a_folder_gets_one_line(capsys, tmp_path):
-    for path in (tmp_path / "absent.json", tmp_path):
-        assert main(["migrate", str(path)]) == 2
+def test_a_missing_file_or_an_empty_folder_gets_one_line(capsys, tmp_path):
+    for path, cause in ((tmp_path / "absent.json", "cannot be read"), (tmp_path, "has no JSON")):
+        assert main(["migrate", str(path), "-o", str(tmp_path / "out")]) == 2
         (line,) = capsys.readouterr().err.splitlines()
-        assert str(path) in line and "cannot be read" in line
+        assert str(path) in line and cause in line
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "wan").mkdir()
+    (tmp_path / "wan" / "clip.json").write_text(json.dumps(UI))
+    (tmp_path / "clip.json").write_text(json.dumps(API))
+    (tmp_path / "plain.JSON").write_text('{"nodes": []}')
+    (tmp_path / "notes.txt").write_text("not a workflow")
+    mp4(tmp_path, workflow=UI)
+    return tmp_path
+
+
+def test_a_folder_is_converted_into_another_with_the_same_layout_and_a_bad_file_stops_nothing(folder, capsys):
+    before = files_in(folder)
+    for status in (0, 2):  # the second run also finds the results of the first inside the folder
+        assert main(["migrate", str(folder), "-o", str(folder / "new")]) == status
+        written = {name: json.loads(data) for name, data in files_in(folder / "new").items()}
+        ui, api = (migrate_workflow(each).workflow for each in (UI, API))
+        assert written == {"clip.json": api, "clip.mp4.json": ui, "wan/clip.json": ui}
+        out, err = capsys.readouterr()
+        assert out == "" and "plain.JSON: Converted 0 nodes." in err and ("a.json: It is not" in err) == bool(status)
+        (folder / "a.json").write_text("{")
+    assert before.items() <= files_in(folder).items()
+
+
+def test_several_files_go_to_a_folder_unless_one_would_replace_an_input_or_another_result(folder, capsys):
+    (folder / "linked").mkdir()
+    os.link(folder / "clip.json", folder / "linked" / "clip.mp4.json")
+    before = files_in(folder)
+    for inputs, output, cause in (
+        (["clip.json", "clip.mp4"], None, "Name a folder"),
+        (["clip.json", "clip.mp4"], "notes.txt", "need a folder"),
+        (["clip.mp4", "clip.json"], ".", "is the original"),
+        (["clip.mp4", "clip.json"], "linked", "is the original"),
+        (["wan"], "wan", "is the original"),
+        (["clip.json", "wan/clip.json"], "new", "would both become"),
+    ):
+        option = ["-o", str(folder / output)] if output else []
+        assert main(["migrate", *(str(folder / name) for name in inputs), *option]) == 2
+        assert cause in capsys.readouterr().err and files_in(folder) == before
+    assert main(["migrate", str(folder / "clip.json"), str(folder / "clip.mp4"), "-o", str(folder / "new")]) == 0
+    assert set(files_in(folder / "new")) == {"clip.json", "clip.mp4.json"}
 
 
 def test_the_output_is_written_whole_or_not_at_all_and_never_over_the_original(migrate, tmp_path, monkeypatch):
