@@ -11,11 +11,12 @@ from .ui_graph import by_name, listed, objects
 SIZE = (270, 370)  # the least that shows every widget
 _COLLAPSED_WIDTH = 200
 _TITLE_HEIGHT = 30  # the title bar is drawn above a node's position
-_CELL = 500  # of the grid that indexes the nodes
-_LARGEST = 5000  # a side counts up to this length, which bounds the work for each node
+_SMALLEST_CELL = 512
+_CROWD = 150  # with more nodes or groups nearby no room is sought, which bounds the work for each node
 _FARTHEST = 1e9
 _GAP = 10  # around a node that is moved
-_STEPS = range(-500, 501, 50)
+_REACH = 500
+_STEPS = range(-_REACH, _REACH + 1, 50)
 _OFFSETS = sorted(itertools.product(_STEPS, _STEPS), key=lambda offset: math.hypot(*offset))
 _SHORT_OFFSETS = [offset for offset in _OFFSETS if math.hypot(*offset) <= 200]  # farther, and the user would lose it
 
@@ -34,65 +35,91 @@ class Box(NamedTuple):
         x, y = (other.left + other.right) / 2, (other.top + other.bottom) / 2
         return self.left <= x < self.right and self.top <= y < self.bottom
 
-    def with_gap(self) -> "Box":
-        return Box(self.left - _GAP, self.top - _GAP, self.right + _GAP, self.bottom + _GAP)
+    def grown(self, margin: float) -> "Box":
+        return Box(self.left - margin, self.top - margin, self.right + margin, self.bottom + margin)
 
-    def cells(self) -> Iterator[tuple[int, int]]:
-        columns = range(int(self.left // _CELL), int(min(self.right, self.left + _LARGEST) // _CELL) + 1)
-        rows = range(int(self.top // _CELL), int(min(self.bottom, self.top + _LARGEST) // _CELL) + 1)
-        return itertools.product(columns, rows)
+    def moved(self, right: float, down: float) -> "Box":
+        return Box(self.left + right, self.top + down, self.right + right, self.bottom + down)
+
+    def cells(self, side: int) -> Iterator[tuple[int, int]]:
+        columns = range(int(self.left // side), int(self.right // side) + 1)
+        return itertools.product(columns, range(int(self.top // side), int(self.bottom // side) + 1))
+
+
+class Grid:
+    """A hierarchical grid: each box is filed in cells that are at least its size, so in no more than four."""
+
+    def __init__(self) -> None:
+        self._levels: dict[int, dict[tuple[int, int], dict[int, Box]]] = defaultdict(lambda: defaultdict(dict))
+
+    def add(self, owner: object, box: Box) -> None:
+        for cell in self._cells(box):
+            cell[id(owner)] = box
+
+    def remove(self, owner: object, box: Box) -> None:
+        for cell in self._cells(box):
+            cell.pop(id(owner), None)
+
+    def near(self, box: Box) -> list[Box] | None:
+        """The boxes that overlap `box`, or None in a crowd."""
+        found: dict[int, Box] = {}
+        for side, cells in self._levels.items():
+            for cell in box.cells(side):
+                found.update(itertools.islice(cells.get(cell, {}).items(), _CROWD + 1))
+                if len(found) > _CROWD:
+                    return None
+        return list(filter(box.overlaps, found.values()))
+
+    def _cells(self, box: Box) -> list[dict[int, Box]]:
+        side = 2 ** math.ceil(math.log2(max(box.right - box.left, box.bottom - box.top, _SMALLEST_CELL)))
+        return [self._levels[side][cell] for cell in box.cells(side)]
 
 
 class Canvas:
     def __init__(self, graph: dict[str, Any]) -> None:
-        bounds = (_numbers(group, "bounding", 4) for group in objects(graph, "groups"))
-        self._groups = [Box(x, y, x + width, y + height) for x, y, width, height in bounds]
-        self._boxes: dict[tuple[int, int], dict[int, Box]] = defaultdict(dict)  # in each cell, by id() of the node
+        self._nodes, self._groups = Grid(), Grid()
         for node in objects(graph, "nodes"):
-            self._add(node)
+            self._nodes.add(node, _box(node))
+        for group in objects(graph, "groups"):
+            x, y, width, height = _numbers(group, "bounding", 4)
+            self._groups.add(group, Box(x, y, x + width, y + height))
 
     def resize(self, node: dict[str, Any]) -> None:
         """Give a converted node its size. If it does not fit there, it is moved a little, or else collapsed."""
         old = _box(node)
-        for cell in old.cells():
-            self._boxes[cell].pop(id(node), None)
-        node["size"] = [max(_numbers(node, "size", 2)[0], SIZE[0]), SIZE[1]]
-        new = _box(node)
-        fits = not any(map(new.overlaps, self._near(new))) and self._groups_of(new) == self._groups_of(old)
-        if not fits and not self._move(node, old, _SHORT_OFFSETS):
+        self._nodes.remove(node, old)
+        node["size"] = [min(max(_numbers(node, "size", 2)[0], SIZE[0]), 4 * SIZE[0]), SIZE[1]]
+        if not self._move(node, old, [(0, 0)], 0) and not self._move(node, old, _SHORT_OFFSETS, _GAP):
             _collapse(node)
-        self._add(node)
+        self._nodes.add(node, _box(node))
 
     def place_beside(self, node: dict[str, Any], loader: dict[str, Any]) -> None:
         """Put a new node on the nearest free spot. In a crowd it is collapsed, and may cover others."""
         x, y = _numbers(loader, "pos", 2)
         node.update(pos=[x, y - _TITLE_HEIGHT], size=list(SIZE))
-        if not self._move(node, _box(loader), _OFFSETS):
+        if not self._move(node, _box(loader), _OFFSETS, _GAP):
             _collapse(node)
-            self._move(node, _box(loader), _OFFSETS)
-        self._add(node)
+            self._move(node, _box(loader), _OFFSETS, _GAP)
+        self._nodes.add(node, _box(node))
 
-    def _move(self, node: dict[str, Any], home: Box, offsets: list[tuple[int, int]]) -> bool:
+    def _move(self, node: dict[str, Any], home: Box, offsets: list[tuple[int, int]], gap: int) -> bool:
         """Move the node to the first free spot in the same groups as `home`: people bypass nodes by their group."""
-        groups, (x, y) = self._groups_of(home), _numbers(node, "pos", 2)
+        box, (x, y) = _box(node), _numbers(node, "pos", 2)
+        area = box.grown(_REACH + _GAP)
+        others, groups = self._nodes.near(area), self._groups.near(area)
+        if others is None or groups is None:
+            return False
+        own_groups = [group.holds_centre_of(home) for group in groups]
+        room, blocker = box.grown(gap), None
         for right, down in offsets:
-            box = _box(node | {"pos": [x + right, y + down]})
-            room = box.with_gap()
-            if not any(map(room.overlaps, self._near(room))) and self._groups_of(box) == groups:
-                node["pos"] = [x + right, y + down]
+            spot = room.moved(right, down)
+            if blocker is None or not spot.overlaps(blocker):  # what was in the way at the last spot often still is
+                blocker = next(filter(spot.overlaps, others), None)
+            if blocker is None and [group.holds_centre_of(spot) for group in groups] == own_groups:
+                if right or down:
+                    node["pos"] = [x + right, y + down]
                 return True
         return False
-
-    def _add(self, node: dict[str, Any]) -> None:
-        box = _box(node)
-        for cell in box.cells():
-            self._boxes[cell][id(node)] = box
-
-    def _near(self, box: Box) -> Iterator[Box]:
-        return (other for cell in box.cells() for other in self._boxes[cell].values())
-
-    def _groups_of(self, box: Box) -> list[Box]:
-        return [group for group in self._groups if group.holds_centre_of(box)]
 
 
 def _box(node: dict[str, Any]) -> Box:
