@@ -44,6 +44,17 @@ def checked_aliases(aliases: Mapping[str, str] | None) -> dict[str, str]:
     return {_DROPPED_BY_THE_FRONTEND.sub("", str(old)): known for old, known in checked.items()} | checked
 
 
+def case_hint(node_type: str, aliases: Mapping[str, str]) -> str | None:
+    """What to write, for an id that differs only in case from an alias or from a known id. ComfyUI tells them apart."""
+    lower = node_type.lower()
+    alias = next((old for old in aliases if str(old).lower() == lower), None)
+    if alias is None and lower not in _KNOWN:
+        return None
+    other = f"the known id {_KNOWN[lower]}" if alias is None else f"your alias '{one_line(alias)}'"
+    entry = f"{one_line(node_type)} = {_KNOWN[lower] if alias is None else aliases[alias]}"
+    return f"its id differs from {other} in upper and lower case. If they are the same node, add the alias '{entry}'"
+
+
 def _known_id(old: str, known: str) -> str:
     if old == WINNOW or old in LOADER_OUTPUTS:
         raise ValueError(f"{old} is what old nodes become, so it cannot be an alias. Remove that entry.")

@@ -4,9 +4,10 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .aliases import checked_aliases
+from .aliases import case_hint, checked_aliases
 from .chains import resolve_chains
 from .formats.api import ApiPrompt, is_node
+from .formats.expected import expected_prompt
 from .formats.ui import UiWorkflow
 from .formats.ui_graph import graphs_of, grouped_nodes, listed
 from .notes import converted_note, left_note
@@ -18,6 +19,8 @@ from .rules.target import RECORD
 from .rules.unconverted import NO_COUNTERPART, UNKNOWN, suggests_attention_patch
 from .text import node_name, one_line
 
+_STRANDED = "it shares a promoted widget with a node that is left, whose note says why"
+
 
 @dataclass(frozen=True)
 class Migration:
@@ -25,6 +28,7 @@ class Migration:
     notes: list[str]  # one line for each node that was converted or left
     changed: int  # nodes converted
     left: int  # attention nodes that could not be converted
+    prompt: dict[str, Any] | None = None  # what a frontend must queue for `workflow`, if asked for
 
 
 def migrate_workflow(
@@ -35,20 +39,26 @@ def migrate_workflow(
     keep: Container[str] = (),
     installed: Container[str] | None = None,
     prefer_named: bool = True,
+    prompt: dict[str, Any] | None = None,
 ) -> Migration:
     """A copy of `workflow` in which WinnowAttention stands for other packs' attention nodes.
 
     `workflow` is parsed JSON: a UI workflow, an API prompt, or a /prompt body. `aliases` maps a renamed or forked
     node id to a known one. `core` converts ComfyUI's own attention nodes too. The types in `keep` are passed over.
     Given the `installed` types, the notes say which packs are missing. `prefer_named` takes `widgets_values_named`
-    over the list where they disagree, as the newest frontend does.
+    over the list where they disagree, as the newest frontend does. `prompt` is what a frontend would queue for a UI
+    workflow, and asks for the one that it must queue for the result.
     Raises ValueError, in one line, for what is not a workflow or is past the limits.
     """
     aliases = checked_aliases(aliases)
     result, document = _read(workflow, prefer_named)
     outcomes = dict(_outcomes(document, aliases, core, keep))
     rewrites = {node: rewrite for node, rewrite in outcomes.items() if isinstance(rewrite, NodeRewrite)}
-    resolve_chains(document, rewrites)
+    refused = resolve_chains(document, rewrites)
+    remaining = {node: rewrite for node, rewrite in rewrites.items() if node not in refused}
+    refused |= dict.fromkeys(document.stranded(remaining), Unconvertible(_STRANDED))
+    rewrites = {node: rewrite for node, rewrite in rewrites.items() if node not in refused}
+    outcomes |= refused
     notes, left = [], 0
     for node, outcome in outcomes.items():
         if isinstance(outcome, NodeRewrite):
@@ -62,10 +72,14 @@ def migrate_workflow(
             name = node_name(inner.get("index"), inner.get("title"), node_type, f' in group node "{one_line(group)}"')
             notes.append(left_note(name, "convert the group to nodes, and try again"))
             left += 1
+    if not rewrites:
+        return Migration(result, notes, 0, left, prompt)
     for node, rewrite in rewrites.items():
         document.apply(node, rewrite)
     document.finish()
-    return Migration(result, notes, len(rewrites), left)
+    if prompt is not None and isinstance(document, UiWorkflow):
+        prompt = expected_prompt(prompt, rewrites, document.patch_ids)
+    return Migration(result, notes, len(rewrites), left, prompt)
 
 
 def legacy_nodes(
@@ -78,7 +92,8 @@ def legacy_nodes(
     needs: dict[str, dict[str, None]] = {}
     for node, rewrite in _outcomes(_read(workflow, prefer_named)[1], checked_aliases(aliases), True, ()):
         if isinstance(rewrite, NodeRewrite):
-            packages = rewrite.conversion.needs if node.runs and not rewrite.known_node.core else ()
+            variants = rewrite.distinct if node.runs and not rewrite.known_node.core else []
+            packages = (package for variant in variants for package in variant.conversion.needs)
             needs.setdefault(node.type, {}).update(dict.fromkeys(packages))
     return {node_type: tuple(packages) for node_type, packages in needs.items()}
 
@@ -127,7 +142,8 @@ def _outcomes(
                     yield node, reason
             except Unconvertible as reason:
                 yield node, reason
-        elif (
-            node.type not in keep and node.type not in TABLE and suggests_attention_patch(node.type, node.takes_a_model)
-        ):
-            yield node, Unconvertible(UNKNOWN)
+        elif node.type not in keep and node.type not in TABLE:
+            if hint := case_hint(node.type, aliases):
+                yield node, Unconvertible(hint)
+            elif suggests_attention_patch(node.type, node.takes_a_model):
+                yield node, Unconvertible(UNKNOWN)

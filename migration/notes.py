@@ -1,8 +1,8 @@
 """The one-line notes that tell the user what becomes of each old node."""
 
-from .rewrite import NodeRewrite
+from .rewrite import NodeRewrite, Variant
 from .rules.saved import Linked
-from .rules.target import DEFAULTS, TITLE
+from .rules.target import TITLE
 from .text import one_line
 
 
@@ -22,9 +22,11 @@ def converted_note(name: str, rewrite: NodeRewrite, missing: bool) -> str:
         ]
     else:
         sentences = [f"{subject} becomes ComfyUI's {loader.core_type}, followed by {TITLE}"]
-    sentences.append(_what_to_expect(rewrite))
-    if rewrite.conversion.differences:
-        sentences.append(f"What differs: {'; '.join(rewrite.conversion.differences)}")
+    sentences += _what_to_expect(rewrite)
+    if differences := dict.fromkeys(each for variant in rewrite.distinct for each in variant.conversion.differences):
+        sentences.append(f"What differs: {'; '.join(differences)}")
+    if rewrite.promoted:
+        sentences.append(f"Now promoted, so that each use keeps its own value: {', '.join(rewrite.promoted)}")
     if rewrite.cut:
         sentences.append(f"No longer set from outside the node: {', '.join(map(one_line, rewrite.cut))}")
     return ". ".join(sentences + rewrite.remarks) + "."
@@ -34,29 +36,43 @@ def left_note(name: str, reason: object) -> str:
     return f"{name} is left as it is: {reason}."
 
 
-def _what_to_expect(rewrite: NodeRewrite) -> str:
-    values = rewrite.values
+def _what_to_expect(rewrite: NodeRewrite) -> list[str]:
+    """From the values that the new node gets, in each use of its subgraph."""
     if rewrite.bypassed:
-        return f"That is bypassed, or it would switch off the sparsity of an earlier {TITLE}"
-    if rewrite.conversion.disabled:
-        return "It was switched off and stays off, so the picture and the speed do not change"
-    if not rewrite.is_sparse:
+        return [f"That is bypassed, or it would switch off the sparsity of an earlier {TITLE}"]
+    densities = _densities([variant for variant in rewrite.distinct if variant.values["sparsity"]])
+    outcomes = list(dict.fromkeys(_outcome(variant, densities) for variant in rewrite.distinct))
+    if len(outcomes) > 1:
+        outcomes = [f"In {'other' if n else 'some'} uses of its subgraph, {each}" for n, each in enumerate(outcomes)]
+    sentences = [outcome[0].upper() + outcome[1:] for outcome in outcomes]
+    if any(not variant.values["sparsity"] and not variant.conversion.disabled for variant in rewrite.distinct):
+        later = rewrite.before_sparse
+        sentences += [
+            "A later node switches sparsity on" if later else "For more speed, you can now switch sparsity on"
+        ]
+    return sentences
+
+
+def _outcome(variant: Variant, densities: str) -> str:
+    values = variant.values
+    if variant.conversion.disabled:
+        return "it was switched off and stays off, so the picture and the speed do not change"
+    if not values["sparsity"]:
         picture = "the same" if values["precision"] == "16-bit" else "nearly the same"
-        speed = "" if rewrite.conversion.differences else ", at a similar speed"  # a difference says how it changes
-        advice = (
-            "A later node switches sparsity on"
-            if rewrite.before_sparse
-            else "For more speed, you can now switch sparsity on"
-        )
-        return f"Its sparsity is off, so the picture stays {picture}{speed}. {advice}"
+        speed = "" if variant.conversion.differences else ", at a similar speed"  # a difference says how it changes
+        return f"its sparsity is off and its precision is {values['precision']}, so the picture stays {picture}{speed}"
     if values["quality"] != "custom":
         return (
-            f"Its quality is {values['quality']}: density {DEFAULTS['density']:g}, and more where the picture needs "
-            "it. It chooses what to skip in another way, so the picture and the speed will change"
+            f"its method is {values['method']} and its quality {values['quality']}. That chooses what to skip in "
+            "another way, so the picture and the speed will change"
         )
-    known = (density.value if isinstance(density, Linked) else density for density in rewrite.densities)
-    densities = " or ".join(dict.fromkeys(f"{density:g}" for density in known if density is not None))
     return (
-        f"Its density (the share of attention computed) {f'is {densities}' if densities else 'comes over the link'}, "
+        f"its density (the share of attention computed) {f'is {densities}' if densities else 'comes over the link'}, "
         "as before. Expect a similar picture and speed, not identical ones"
     )
+
+
+def _densities(variants: list[Variant]) -> str:
+    densities = (variant.values["density"] for variant in variants if variant.values["quality"] == "custom")
+    known = (density.value if isinstance(density, Linked) else density for density in densities)
+    return " or ".join(dict.fromkeys(f"{float(density):g}" for density in known if density is not None))

@@ -6,7 +6,7 @@ from typing import Any
 # Large real workflows have a few MB, a thousand nodes and a dozen levels.
 MAX_BYTES = 64 * 2**20
 MAX_NODES = 100_000
-MAX_DEPTH = 100  # lists and objects within each other
+MAX_DEPTH = 100  # lists and objects within each other, or subgraphs
 
 
 def check_size(size: int) -> None:
@@ -30,7 +30,10 @@ def parse_json(data: bytes | str) -> Any:
 
 def check_node_count(count: int) -> None:
     if count > MAX_NODES:
-        raise ValueError(f"The workflow has {count:,} nodes, and the limit is {MAX_NODES:,}. Migrate it in parts.")
+        raise ValueError(
+            f"The workflow has at least {count:,} nodes, with each use of a subgraph counted, and the limit is "
+            f"{MAX_NODES:,}. Migrate it in parts."
+        )
 
 
 def checked_copy(value: Any, depth: int = 0) -> Any:

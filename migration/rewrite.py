@@ -1,8 +1,6 @@
 """Decides what one old node becomes, whichever format it is saved in. Nothing here edits a workflow."""
 
-import itertools
-import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +11,6 @@ from .rules.table import PROMOTED_AS, KnownNode
 from .rules.target import DEFAULTS, TITLE
 from .text import one_line
 
-MAX_VARIANTS = 256  # combinations of values that the instances of a subgraph give one node
 # These nodes only hold a value, which can therefore be read through a link.
 PRIMITIVES = (
     "PrimitiveNode",
@@ -35,24 +32,34 @@ def is_scalar(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Feed:
-    """The values that an input gets over a link, or from a promoted widget."""
+    """What an input gets over a link, or from a promoted widget."""
 
-    values: tuple[Any, ...] = ()  # several if instances of a subgraph differ; none if computed at run time
+    values: Mapping[Any, Any] = field(default_factory=dict)  # in each use of the node. Empty if computed at run time
     rewritable: bool = False  # they sit in promoted widgets that serve nothing else
-    shared: bool = False  # they sit in promoted widgets that serve other nodes too
     lost: bool = False  # a frontend that lacked the old node has dropped them
+
+
+@dataclass(eq=False)
+class Variant:
+    """The old node converted with the values that it has in some of its uses."""
+
+    old: SavedValues
+    outputs_used: int
+    conversion: Conversion
+    values: dict[str, Any]  # of WinnowAttention, and of a core loader. Some may be Linked
+    kept_for: list[str]  # the features for which an old loader stays
 
 
 @dataclass
 class NodeRewrite:
     known_node: KnownNode
-    conversion: Conversion
-    kept_for: list[str]  # the features for which an old loader stays
-    values: dict[str, Any]  # of WinnowAttention, and of a core loader
+    variants: dict[Any, Variant]  # by use: a node in a subgraph has one for each instance
+    kept_for: list[str]
+    values: dict[str, Any]  # for the new nodes' own widgets
     rewired: dict[str, str] = field(default_factory=dict)  # old input -> the new one that takes its link
     recoded: dict[str, dict[Any, Any]] = field(default_factory=dict)  # old input -> its promoted values, old to new
+    promoted: list[str] = field(default_factory=list)  # new inputs that differ by use, with no old one to follow
     cut: list[str] = field(default_factory=list)  # old inputs whose links go
-    densities: list[Any] = field(default_factory=list)  # one for each combination of fed values
     remarks: list[str] = field(default_factory=list)
     bypassed: bool = False
     before_sparse: bool = False  # a later node on the same model decides sparsity
@@ -66,8 +73,8 @@ class NodeRewrite:
         return {name: value for name, value in self.values.items() if name not in DEFAULTS}
 
     @property
-    def is_sparse(self) -> bool:
-        return bool(self.values["sparsity"]) or "sparsity" in self.rewired.values()
+    def distinct(self) -> list[Variant]:
+        return list(dict.fromkeys(self.variants.values()))
 
 
 class NothingToConvert(Unconvertible):
@@ -80,76 +87,90 @@ def check_outputs(known_node: KnownNode, outputs_used: int) -> None:
 
 
 def plan_rewrite(
-    known_node: KnownNode, values: Mapping[str, Any], feeds: Mapping[str, Feed], outputs_used: int
+    known_node: KnownNode,
+    values: Mapping[str, Any],
+    feeds: Mapping[str, Feed],
+    outputs_used: int,
+    uses: Collection[Any],
 ) -> NodeRewrite:
-    """Convert the node once for each combination of fed values, and find one wiring that serves them all."""
-    if lost := [one_line(name) for name, feed in feeds.items() if feed.lost]:
-        raise Unconvertible(
-            f"ComfyUI dropped the value of {', '.join(lost)} while the node was missing. Reopen the original file "
-            "and convert that. If you no longer have it, disconnect that input, to use the node's own saved value"
-        )
-    known = {name: feed.values for name, feed in feeds.items() if feed.values}
-    if math.prod(map(len, known.values())) > MAX_VARIANTS:
-        raise Unconvertible(f"the instances of its subgraph give it over {MAX_VARIANTS} combinations of values")
+    """Convert the node with the values of each use, and find one wiring that serves them all."""
+    if lost := [name for name, feed in feeds.items() if feed.lost]:
+        raise lost_values(lost)
     values = {name: value for name, value in values.items() if value is not None}
-    cases = [dict(zip(known, case, strict=True)) for case in itertools.product(*known.values())]
-    unknown = feeds.keys() - known.keys()
-    variants = [_variant(known_node, SavedValues(values | case, feeds, unknown), outputs_used) for case in cases]
+    known = [name for name, feed in feeds.items() if feed.values]
+    unknown = feeds.keys() - known
+    cases = {use: tuple(feeds[name].values[use] for name in known) for use in uses}
+    by_case = {
+        case: convert_values(
+            known_node, SavedValues(values | dict(zip(known, case, strict=True)), feeds, unknown), outputs_used
+        )
+        for case in dict.fromkeys(cases.values())
+    }
+    variants = list(by_case.values())
     if known_node.loader and all(variant.conversion.disabled for variant in variants):
         raise NothingToConvert(f"it leaves attention alone, so there is nothing to convert. It needs {known_node.pack}")
 
-    conversions = [variant.conversion for variant in variants]
-    conversion = Conversion(
-        conversions[0].inputs,
-        tuple(dict.fromkeys(package for conversion in conversions for package in conversion.needs)),
-        list(dict.fromkeys(difference for conversion in conversions for difference in conversion.differences)),
-        all(conversion.disabled for conversion in conversions),
-    )
-    rewrite = NodeRewrite(known_node, conversion, variants[0].kept_for, dict(variants[0].values))
-    rewrite.densities = [variant.values["density"] for variant in variants if not variant.conversion.disabled]
-    for new, value in variants[0].values.items():
+    kept_for = list(dict.fromkeys(feature for variant in variants for feature in variant.kept_for))
+    rewrite = NodeRewrite(known_node, {use: by_case[case] for use, case in cases.items()}, kept_for, {})
+    for new in DEFAULTS if kept_for else list(variants[0].values):
+        if any(variant.values[new] != variants[0].values[new] for variant in variants):
+            for variant in variants:  # a link cannot serve only some uses
+                if isinstance(link := variant.values[new], Linked):
+                    variant.values[new] = variant.old.get(link.name)
+        value = variants[0].values[new]
+        rewrite.values[new] = value
         if isinstance(value, Linked):
             rewrite.rewired[value.name] = new
-            rewrite.values[new] = DEFAULTS.get(new, values.get(value.name, "")) if value.value is None else value.value
+            rewrite.values[new] = _under_link(value, new, values.get(value.name), feeds[value.name])
     for name, feed in feeds.items():
-        if name not in rewrite.rewired and not (feed.rewritable and _recode(rewrite, name, cases, variants)):
+        if name not in rewrite.rewired and not (feed.rewritable and _recode(rewrite, name, values.get(name))):
             if not (known_node.loader and rewrite.kept_for) or name in known_node.loader.switch_off:
                 rewrite.cut.append(name)
 
     if foreign := [one_line(name) for name in rewrite.cut if name in unknown and not known_node.has_input(str(name))]:
         raise Unconvertible(f"no known version of it has the linked input {', '.join(foreign)}")
-    recoded = {rewrite.rewired[name] for name in rewrite.recoded}
-    fixed = [{new: value for new, value in variant.values.items() if new not in recoded} for variant in variants]
-    # Cutting a shared link can leave one reader, which a second migration would convert. Refuse, to be idempotent.
-    contested = any(name in PROMOTED_AS and len(known.get(name, ())) > 1 and feeds[name].shared for name in rewrite.cut)
-    if contested or any(other != fixed[0] for other in fixed):
-        varying = ", ".join(one_line(name) for name, fed in known.items() if len(fed) > 1)
-        raise Unconvertible(
-            f"the instances of its subgraph differ in {varying}, in a way that no promoted input of {TITLE} "
-            "can follow. Give them the same value, or unpack them, and try again"
-        )
+    for new in rewrite.values:
+        if new not in rewrite.rewired.values() and any(each.values[new] != rewrite.values[new] for each in variants):
+            rewrite.promoted.append(new)
     return rewrite
 
 
-def _variant(known_node: KnownNode, old: SavedValues, outputs_used: int) -> NodeRewrite:
+def lost_values(names: list[str]) -> Unconvertible:
+    return Unconvertible(
+        f"ComfyUI dropped the value of {', '.join(map(one_line, names))} while the node was missing. "
+        "Reopen the original file and convert that"
+    )
+
+
+def convert_values(known_node: KnownNode, old: SavedValues, outputs_used: int) -> Variant:
     conversion = known_node.rule(old)
-    rewrite = NodeRewrite(known_node, conversion, [], DEFAULTS | conversion.inputs)
+    variant = Variant(old, outputs_used, conversion, DEFAULTS | conversion.inputs, [])
     if known_node.loader:
-        rewrite.kept_for = beyond_core(known_node.loader, old, outputs_used)
-        if not rewrite.kept_for:
-            rewrite.values |= core_inputs(known_node.loader, old)
-    return rewrite
+        variant.kept_for = beyond_core(known_node.loader, old, outputs_used)
+        if not variant.kept_for:
+            variant.values |= core_inputs(known_node.loader, old)
+    return variant
 
 
-def _recode(rewrite: NodeRewrite, name: str, cases: list[dict[str, Any]], variants: list[NodeRewrite]) -> bool:
+def _under_link(link: Linked, new: str, own: Any, feed: Feed) -> Any:
+    """The widget's value counts where an instance has none, or the node that feeds it is muted."""
+    default = DEFAULTS.get(new, "")
+    if link.value is None:
+        return own if is_scalar(own) and isinstance(own, str) == isinstance(default, str) else default
+    return own if own in feed.values.values() else link.value
+
+
+def _recode(rewrite: NodeRewrite, name: str, own: Any) -> bool:
     """Keep `name` promoted as a new input, if its value alone decides that input's."""
     new = PROMOTED_AS.get(name)
     if new is None or new in rewrite.rewired.values():
         return False
     table: dict[Any, Any] = {}
-    for case, variant in zip(cases, variants, strict=True):
+    for variant in rewrite.distinct:
         value = variant.values[new]
-        if isinstance(value, Linked) or table.setdefault(case[name], value) != value:
+        if isinstance(value, Linked) or table.setdefault(variant.old.values[name], value) != value:
             return False
     rewrite.rewired[name], rewrite.recoded[name] = new, table
+    if is_scalar(own) and own in table:
+        rewrite.values[new] = table[own]
     return True

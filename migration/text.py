@@ -1,8 +1,13 @@
-"""Shortens text from a workflow, such as a title, for use in a one-line message."""
+"""Turns what a workflow holds into text: an id for comparing, or a title for a one-line message."""
 
 from typing import Any
 
 _LONGEST = 80
+
+
+def plain(value: Any) -> str:
+    """The same text for 7, 7.0 and "7": JSON has one kind of number, and writers spell it as they like."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def one_line(value: Any) -> str:

@@ -1,7 +1,8 @@
 """API prompts: `{id: {"class_type": ..., "inputs": {...}}}`, where an input of `[id, slot]` is a link."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,9 @@ from ..rules.saved import Unconvertible
 from ..rules.table import KnownNode
 from ..rules.target import DEFAULTS, RECORD, TITLE, WINNOW
 from ..rules.titles import is_default_title
-from ..text import node_name
+from ..text import node_name, plain
 from .ids import next_id
+from .ui_graph import by_name
 
 
 @dataclass(eq=False)
@@ -26,13 +28,11 @@ class ApiNode:
 
     @property
     def meta(self) -> dict[str, Any]:
-        meta = self.data.get("_meta")
-        return meta if isinstance(meta, dict) else {}
+        return by_name(self.data, "_meta")
 
     @property
     def inputs(self) -> dict[str, Any]:
-        inputs = self.data.get("inputs")
-        return inputs if isinstance(inputs, dict) else {}
+        return by_name(self.data, "inputs")
 
     @property
     def runs(self) -> bool:
@@ -42,42 +42,32 @@ class ApiNode:
     def takes_a_model(self) -> bool:
         return "model" in self.inputs
 
-    @property
-    def key(self) -> Hashable:
-        return self.id
-
-    @property
-    def sparsity(self) -> bool:
-        """The value of that input, if this is a WinnowAttention."""
-        return bool(self.inputs.get("sparsity"))
-
 
 class ApiPrompt:
     def __init__(self, prompt: dict[str, Any]) -> None:
         self._prompt = prompt
-        self._by_id = {
+        self.by_id = {
             node_id: ApiNode(node_id, data, data["class_type"]) for node_id, data in prompt.items() if is_node(data)
         }
-        self.nodes = list(self._by_id.values())
-        self._next_id = next_id(prompt)
+        self.nodes = list(self.by_id.values())
         self._bypassed: dict[str, Sequence[Any]] = {}  # by node id: the link into its model input
         self._readers: dict[str, list[list[Any]]] = defaultdict(list)  # the links from each node
-        for node in self.nodes:
-            for link in filter(_is_link, node.inputs.values()):
-                self._readers[str(link[0])].append(link)
-                self._next_id = max(self._next_id, next_id(link[:1]))
+        for data in prompt.values():  # a frontend's prompt has its missing nodes too, with no class_type
+            for link in filter(is_link, by_name(data, "inputs").values() if isinstance(data, dict) else ()):
+                self._readers[plain(link[0])].append(link)
+        self._new_ids = itertools.count(next_id([*prompt, *self._readers]))
 
     def plan(self, node: ApiNode, known_node: KnownNode) -> NodeRewrite:
         if not isinstance(node.data.get("inputs"), dict):
             raise Unconvertible("its inputs are damaged")
-        links = {name: value for name, value in node.inputs.items() if _is_link(value)}
+        links = {name: value for name, value in node.inputs.items() if is_link(value)}
         values = {name: value for name, value in node.inputs.items() if name not in links}
         feeds = {name: self._feed(link) for name, link in links.items() if name != "model"}
-        outputs_used = max((link[1] + 1 for link in self._readers[node.id]), default=0)
+        outputs_used = max((int(link[1]) + 1 for link in self._readers[node.id]), default=0)
         check_outputs(known_node, outputs_used)
-        return plan_rewrite(known_node, {**known_node.omitted, **values}, feeds, outputs_used)
+        return plan_rewrite(known_node, {**known_node.omitted, **values}, feeds, outputs_used, [None])
 
-    def apply(self, node: ApiNode, rewrite: NodeRewrite) -> None:
+    def apply(self, node: ApiNode, rewrite: NodeRewrite, patch_id: str | None = None) -> None:
         old = node.inputs
         record = {"type": node.type, "inputs": {name: _detached(value) for name, value in old.items()}}
         links = {new: old[name] for name, new in rewrite.rewired.items()}
@@ -85,10 +75,10 @@ class ApiPrompt:
         loader = rewrite.known_node.loader
         if loader is None:
             _retype(node, WINNOW, TITLE, ({"model": old["model"]} if "model" in old else {}) | inputs)
-            if rewrite.bypassed and _is_link(old.get("model")):  # a prompt has no bypass, so links go round
+            if rewrite.bypassed and is_link(old.get("model")):  # a prompt has no bypass, so links go round
                 self._bypassed[node.id] = old["model"]
         else:
-            self._insert_after(node, inputs)
+            self._insert_after(node, inputs, patch_id or str(next(self._new_ids)))
             if rewrite.kept_for or loader.core_type is None:
                 old.update({name: off for name, off in loader.switch_off.items() if name in old})
             else:
@@ -100,16 +90,15 @@ class ApiPrompt:
         """Connect each reader of a bypassed node to that node's own input."""
         for node_id in list(self._bypassed):
             origin, passed = self._bypassed[node_id], {node_id}
-            while str(origin[0]) in self._bypassed and str(origin[0]) not in passed:
-                passed.add(str(origin[0]))
-                origin = self._bypassed[str(origin[0])]
+            while plain(origin[0]) in self._bypassed and plain(origin[0]) not in passed:
+                passed.add(plain(origin[0]))
+                origin = self._bypassed[plain(origin[0])]
             self._bypassed.update(dict.fromkeys(passed, tuple(origin)))  # so that a long chain is walked once
         for node_id, origin in self._bypassed.items():
             for link in self._readers[node_id]:
                 link[:] = origin
 
-    def _insert_after(self, loader: ApiNode, inputs: dict[str, Any]) -> None:
-        patch_id, self._next_id = str(self._next_id), self._next_id + 1
+    def _insert_after(self, loader: ApiNode, inputs: dict[str, Any], patch_id: str) -> None:
         for link in self._readers[loader.id]:
             if link[1] == 0:
                 link[0] = patch_id
@@ -117,28 +106,44 @@ class ApiPrompt:
         self._prompt[patch_id] = {"class_type": WINNOW, "inputs": inputs, "_meta": {"title": TITLE}}
 
     def _feed(self, link: list[Any]) -> Feed:
-        origin = self._by_id.get(str(link[0]))
+        origin = self.by_id.get(plain(link[0]))
         value = origin.inputs.get("value") if origin and origin.type in PRIMITIVES else None
-        return Feed((value,)) if is_scalar(value) else Feed()
+        return Feed({None: value}) if is_scalar(value) else Feed()
+
+    def stranded(self, rewrites: Mapping[ApiNode, NodeRewrite]) -> Iterator[ApiNode]:
+        """A prompt has no promoted widgets for nodes to share."""
+        return iter(())
+
+    def uses_that_run(self, node: ApiNode) -> list[None]:
+        """Each node of a prompt has one use, which is None."""
+        return [None]
+
+    def is_sparse(self, node: ApiNode, use: None) -> bool:
+        """For a WinnowAttention."""
+        return bool(node.inputs.get("sparsity"))
 
     def model_edges(self) -> Iterator[tuple[Hashable, Hashable]]:
         """A prompt's links have no types: any link into a switch or a `*model*` input counts as a model."""
         for node in self.nodes:
             for name, value in node.inputs.items():
-                if _is_link(value) and ("model" in str(name).lower() or "switch" in node.type.lower()):
-                    yield str(value[0]), node.id
+                if is_link(value) and ("model" in str(name).lower() or "switch" in node.type.lower()):
+                    yield (None, plain(value[0])), (None, node.id)
 
 
 def is_node(data: Any) -> bool:
     return isinstance(data, dict) and isinstance(data.get("class_type"), str)
 
 
-def _is_link(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 2 and type(value[0]) in (str, int) and type(value[1]) is int
+def is_link(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and type(value[0]) in (str, int, float) and _is_slot(value[1])
+
+
+def _is_slot(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())
 
 
 def _detached(value: Any) -> Any:
-    return list(value) if _is_link(value) else value
+    return list(value) if is_link(value) else value
 
 
 def _retype(node: ApiNode, new_type: str, title: str, inputs: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from ..text import plain
 from .ui_graph import Graph
 
 _WHOLE_NUMBER = re.compile(r"[0-9]{1,100}")
@@ -12,7 +13,7 @@ _COUNTERS = {"node": ("last_node_id", "lastNodeId"), "link": ("last_link_id", "l
 
 def next_id(taken: Iterable[Any]) -> int:
     """The number after the highest of `taken`, which may hold numbers as text, and ids that are no numbers."""
-    return 1 + max((int(used) for used in map(str, taken) if _WHOLE_NUMBER.fullmatch(used)), default=0)
+    return 1 + max((int(used) for used in map(plain, taken) if _WHOLE_NUMBER.fullmatch(used)), default=0)
 
 
 class UiIds:

@@ -1,106 +1,137 @@
-"""Where a subgraph's instance keeps the values of its promoted widgets."""
+"""The promoted widgets of a subgraph's instance, wherever a frontend has saved their values.
 
+A widget is promoted in one of two ways. Today it is linked to an input of the subgraph. Older frontends instead list
+it in `proxyWidgets`, which makes it a *proxy*. Newer ones turn a proxy into an input on loading, or, if its node is
+missing, move it to `proxyWidgetErrorQuarantine`.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from .ui_graph import KEPT_VALUES, NAMED_VALUES, VALUES, UiNode, by_name, listed
+from ..text import plain
+from .ui_graph import KEPT_VALUES, NAMED_VALUES, VALUES, UiNode, by_name, listed, objects
 
-OWN = "-1"  # in proxyWidgets: the widget is an input of the subgraph, not a view of an inner node's
-Key = tuple[str, str]  # OWN and an input's name, or an inner node's id and its widget's name
+INPUT = "-1"  # in place of a node's id: the name is that of an input of the subgraph
+_PROXIES, _QUARANTINE = "proxyWidgets", "proxyWidgetErrorQuarantine"
+_NESTED_NAME = re.compile(r"(?:\s*(\d+)\s*:\s*)*(.*)", re.DOTALL)  # a proxy of a proxy, such as "8: steps"
+
+Key = tuple[str, str]  # INPUT and an input's name, or an inner node's id and its widget's name
+
+
+@dataclass(eq=False)
+class Widget:
+    entry: list[Any]  # as in proxyWidgets
+    value: Any = None  # None leaves the value to the inner widget
+    in_list: bool = False  # widgets_values has a place for it
+    lost: bool = False  # a frontend that lacked the inner node has dropped the value
+    quarantined: dict[str, Any] | None = None
+    removed: bool = False
+
+    @property
+    def key(self) -> Key:
+        return plain(self.entry[0]), self._name[2]
+
+    @property
+    def inner_id(self) -> str | None:
+        """For a proxy of an inner instance's widget: the node behind that, where the entry names it."""
+        return self._name[1] or next(map(plain, self.entry[2:]), None)
+
+    @property
+    def _name(self) -> re.Match[str]:
+        match = _NESTED_NAME.fullmatch(str(self.entry[1]))
+        assert match
+        return match
 
 
 class Instance:
-    """Values are saved in the order of `proxyWidgets` if there is one, else in that of the inputs that are widgets."""
-
-    def __init__(self, node: UiNode, widget_inputs: list[str], prefer_named: bool) -> None:
+    def __init__(self, node: UiNode, inputs: Collection[str], linked: Mapping[Key, str], prefer_named: bool) -> None:
+        """`inputs` are the subgraph's inputs that feed widgets, and `linked` gives the input of each such widget."""
         self.node = node
-        self._prefer_named = prefer_named
-        self._proxies = listed(node.meta, "proxyWidgets")
-        self.keys = [_key(proxy) for proxy in self._proxies] or [(OWN, name) for name in widget_inputs]
-        self._quarantine = listed(node.meta, "proxyWidgetErrorQuarantine")
-        self._dropped: set[Key] = set()
-        if not self._proxies:
-            self._restore_kept_values(widget_inputs)
-            self._find_dropped_values()
-
-    def has_lost(self, key: Key) -> bool:
-        if key[0] != OWN:  # a view cannot be promoted again among values whose order is unknown
-            return bool(self._dropped)
-        return key in self._dropped and self.get(key) is None
-
-    def views(self) -> list[Key]:
-        """The inner widgets that the instance shows, or showed until the frontend found their node missing."""
-        return list(dict.fromkeys([*self.keys, *(_original_key(entry) for entry in self._quarantine)]))
-
-    def get(self, key: Key) -> Any:
-        """None if nothing is saved, and the inner widget's value therefore counts."""
-        return next((owner[at] for owner, at in self._places(key) if owner[at] is not None), None)
-
-    def set(self, key: Key, value: Any) -> None:
-        for owner, at in self._places(key):
-            owner[at] = value
-
-    def rename(self, key: Key, node_id: Any, name: str) -> None:
-        """Point a view of an inner widget at the widget that replaces it."""
-        if key not in self.keys and not self._dropped:
-            self._promote_again(key)
-        if key[0] != OWN and key in self.keys:
-            self._proxies[self.keys.index(key)][:2] = [str(node_id), name]
-
-    def remove(self, key: Key) -> None:
-        for owner, at in self._places(key):
-            del owner[at]
-        self._quarantine[:] = [entry for entry in self._quarantine if _original_key(entry) != key]
-        if key in self.keys:
-            index = self.keys.index(key)
-            del self.keys[index], self._proxies[index : index + 1]
-
-    def _promote_again(self, key: Key) -> None:
-        """Move a view from the frontend's quarantine back into proxyWidgets, which it promotes on loading."""
-        value = self.get(key)
-        self.remove(key)
-        values = [*listed(self.node.data, VALUES), *[None] * len(self.keys)][: len(self.keys)]
-        self.node.data[VALUES] = [*values, value]
-        self._proxies = self.node.meta["proxyWidgets"] = [*(self._proxies or map(list, self.keys)), list(key)]
-        self.keys.append(key)
-
-    def _restore_kept_values(self, names: list[str]) -> None:
-        data, kept = self.node.data, self.node.kept_values
-        others = [name for name in names if name not in kept]
-        if kept and len(others) == len(listed(data, VALUES)):
-            values = kept | dict(zip(others, listed(data, VALUES), strict=True))
-            data[VALUES] = [values[name] for name in names]
-            if NAMED_VALUES in data:
-                data[NAMED_VALUES] = kept | by_name(data, NAMED_VALUES)
-            del self.node.meta[KEPT_VALUES]
-
-    def _find_dropped_values(self) -> None:
-        """A frontend that writes previewExposures saves the value of every widget, but a missing node has none."""
-        values = listed(self.node.data, VALUES)
-        if len(values) < len(self.keys) and (values or "previewExposures" in self.node.meta):
-            named = [key for key in self.keys if key[1] in by_name(self.node.data, NAMED_VALUES)]
-            placed = named if len(named) == len(values) else []
-            self._dropped, self.keys = set(self.keys) - set(placed), placed
-
-    def _places(self, key: Key) -> list[tuple[Any, Any]]:
-        """Every copy of the value, the one that the frontend prefers first."""
-        data = self.node.data
-        places: list[tuple[Any, Any]] = [
-            (entry, "hostValue") for entry in self._quarantine if _original_key(entry) == key and "hostValue" in entry
+        self.edited = bool(node.kept_values)
+        self.has_proxies = bool(listed(node.meta, _PROXIES))
+        entries = listed(node.meta, _PROXIES) or [[INPUT, name] for name in inputs]
+        self._widgets = [Widget(_entry(entry)) for entry in entries]
+        quarantine = [
+            Widget(_entry(item.get("originalEntry")), item.get("hostValue"), quarantined=item)
+            for item in objects(node.meta, _QUARANTINE)
         ]
-        values = listed(data, VALUES)
-        if key in self.keys[: len(values)]:
-            places.append((values, self.keys.index(key)))
-        for named in (data.get(VALUES), data.get(NAMED_VALUES)):
-            if isinstance(named, dict) and key[0] == OWN and key[1] in named:
-                places.append((named, key[1]))
-        if self._prefer_named and NAMED_VALUES in data:
-            places.sort(key=lambda place: place[0] is not data[NAMED_VALUES])
-        return places
+        self.inputs: dict[str, Widget] = {}
+        self.proxies: dict[Key, list[Widget]] = defaultdict(list)
+        self._set_aside: dict[str, list[Widget]] = defaultdict(list)  # in the quarantine, by input
+        for widget in (*self._widgets, *quarantine):
+            name = str(widget.entry[1]) if widget.key[0] == INPUT else linked.get(widget.key)
+            if name is None:
+                self.proxies[widget.key].append(widget)
+            elif widget.quarantined:
+                self._set_aside[name].append(widget)
+            else:
+                self.inputs.setdefault(name, widget)
+        self._quarantine = quarantine
+        self._read_values(prefer_named)
+        self.is_complete = all(widget.in_list and not widget.lost for widget in self._widgets)
+
+    def add_input(self, name: str, entry: list[str]) -> None:
+        self.inputs[name] = Widget(entry, in_list=self.is_complete)
+        self._widgets.append(self.inputs[name])
+        self.edited = True
+
+    def save(self) -> None:
+        data, meta = self.node.data, self.node.meta
+        # The frontend would load a null in the list as the value, so a widget that has none stays among the kept.
+        kept = (name for name in self.node.kept_values if name in self.inputs and not self.inputs[name].removed)
+        unset = {name: None for name in kept if self.inputs[name].value is None}
+        for name in unset:
+            self.inputs[name].in_list = False
+        widgets = [widget for widget in self._widgets if not widget.removed]
+        if values := [widget.value for widget in widgets if widget.in_list]:
+            data[VALUES] = values
+        elif VALUES in data:
+            data[VALUES] = []
+        if NAMED_VALUES in data:
+            inputs = (item for item in self.inputs.items() if not item[1].removed)
+            data[NAMED_VALUES] = {name: widget.value for name, widget in inputs if widget.value is not None}
+        if self.has_proxies:
+            meta[_PROXIES] = [widget.entry for widget in widgets]
+        for name, set_aside in self._set_aside.items():  # its value, which the frontend would prefer, is in the list
+            for widget in set_aside:
+                widget.removed = name in self.inputs
+        if _QUARANTINE in meta:
+            meta[_QUARANTINE] = [widget.quarantined for widget in self._quarantine if not widget.removed]
+        meta.pop(KEPT_VALUES, None)
+        meta.update({KEPT_VALUES: unset} if unset else {})
+
+    def _read_values(self, prefer_named: bool) -> None:
+        values, named = listed(self.node.data, VALUES), by_name(self.node.data, NAMED_VALUES)
+        kept = self.node.kept_values
+        holders, dropped = self._widgets, False
+        if not self.has_proxies and len(values) < len(holders):
+            # A frontend that writes previewExposures saves the value of every widget, but a missing node has none.
+            dropped = bool(values or kept) or "previewExposures" in self.node.meta
+            live = [name for name in self.inputs if name not in kept]
+            if len(live) != len(values):
+                live = [name for name in live if name in named]
+            holders = [self.inputs[name] for name in live] if len(live) == len(values) else []
+        for widget, value in zip(holders, values, strict=False):
+            widget.value, widget.in_list = value, True
+
+        for name, widget in self.inputs.items():
+            set_aside = self._set_aside.get(name, [])
+            places = [kept.get(name), named.get(name) if prefer_named else None]
+            places += [each.value for each in set_aside if each.key[0] == INPUT]
+            places += [widget.value, named.get(name), *(each.value for each in set_aside)]
+            widget.value = next((value for value in places if value is not None), None)
+            widget.lost = dropped and widget.value is None and not (widget.in_list or name in kept or set_aside)
+        if not self.has_proxies and (dropped or any(widget.value is not None for widget in self._widgets)):
+            # Writing the list anew would lose the values that could not be placed.
+            unplaced = len(holders) < len(values) and any(widget.lost for widget in self._widgets)
+            for widget in self._widgets:
+                widget.in_list = True
+                widget.lost |= unplaced
+            self.edited &= not unplaced
 
 
-def _original_key(entry: Any) -> Key:
-    return _key(entry.get("originalEntry") if isinstance(entry, dict) else None)
-
-
-def _key(proxy: Any) -> Key:
-    return (str(proxy[0]), str(proxy[1])) if isinstance(proxy, list) and len(proxy) > 1 else ("", "")
+def _entry(entry: Any) -> list[Any]:
+    return entry if isinstance(entry, list) and len(entry) > 1 else ["", ""]

@@ -1,32 +1,22 @@
 """UI workflows, with their subgraphs: finds each old node's values, and rewrites the node and its links."""
 
 import copy
-import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-from ..rewrite import MAX_VARIANTS, Feed, NodeRewrite, check_outputs, is_scalar, plan_rewrite
+from ..rewrite import Feed, NodeRewrite, check_outputs, is_scalar, lost_values, plan_rewrite
 from ..rules.saved import Unconvertible
 from ..rules.table import KnownNode
-from ..rules.target import BASIC_INPUTS, DEFAULTS, LOADER_OUTPUTS, RECORD, WINNOW, socket_type
+from ..rules.target import DEFAULTS, LOADER_OUTPUTS, RECORD, WINNOW, socket_type
 from ..rules.titles import is_default_title
 from .ids import UiIds
+from .instances import INPUT
 from .placement import Canvas
-from .promotion import Promotions, Slot, Source
-from .ui_graph import (
-    BYPASSED,
-    KEPT_VALUES,
-    NAMED_VALUES,
-    SUBGRAPH_INPUTS,
-    SUBGRAPH_OUTPUTS,
-    VALUES,
-    Graph,
-    UiNode,
-    graphs_of,
-    input_name,
-    listed,
-)
-from .ui_values import change_values, read_values, replace_values
+from .promotion import UNKNOWN, Promotions, Source
+from .promotion_edits import PromotionEdits
+from .ui_graph import BYPASSED, KEPT_VALUES, NAMED_VALUES, VALUES, Graph, UiNode, add_widget_socket, graphs_of, listed
+from .ui_values import change_values, read_values, replace_values, restore_primitive
+from .uses import Use, model_edges, unfold
 
 _SEARCH_NAME = "Node name for S&R"
 _PACK_PROPERTIES = ("cnr_id", "aux_id", "ver")  # from which the Manager works out what to install
@@ -37,29 +27,68 @@ class UiWorkflow:
         self._prefer_named = prefer_named
         self._graphs = [Graph(data, data is workflow) for data in graphs_of(workflow)]
         self.nodes = [node for graph in self._graphs for node in graph.nodes]
-        self._promotions = Promotions(self._graphs, prefer_named)
-        self._sources: dict[UiNode, dict[str, Source]] = {}
-        self._rewritable: dict[Source, bool] = {}
-        self._recoded: set[Source] = set()
-        self._cut_slots: list[Slot] = []
-        self._canvases: dict[Graph, Canvas] = {}
+        subgraphs = {str(graph.id): graph for graph in self._graphs[1:]}
+        self._uses = unfold(self._graphs, subgraphs)
         self._ids = UiIds(self._graphs)
+        self._promotions = Promotions(self._graphs, subgraphs, prefer_named)
+        self._edits = PromotionEdits(self._promotions, self._ids)
+        self._sources: dict[UiNode, dict[str, list[Source]]] = {}  # of each fed input, in each use
+        self._copies: dict[Hashable, set[UiNode] | None] = {}
+        self._canvases: dict[Graph, Canvas] = {}
+        self.patch_ids: dict[UiNode, int] = {}  # of the node that was put after each loader
 
     def plan(self, node: UiNode, known_node: KnownNode) -> NodeRewrite:
         sockets = (node.data.get(key) or [] for key in ("inputs", "outputs"))
         if not all(isinstance(side, list) and all(isinstance(socket, dict) for socket in side) for side in sockets):
             raise Unconvertible("its inputs or outputs are damaged")
-        if node.graph.by_id[node.id] is not node or type(node.data.get("id")) not in (int, str):
+        if node.graph.by_id[node.id] is not node or type(node.data.get("id")) not in (int, float, str):
             raise Unconvertible("it has no id of its own")
         slots = range(len(listed(node.data, "outputs")))
         outputs_used = max((slot + 1 for slot in slots if node.graph.leaving((node.id, str(slot)))), default=0)
         check_outputs(known_node, outputs_used)
         values, remarks = read_values(node, known_node, self._prefer_named)
-        self._sources[node] = self._promotions.sources(node)
-        feeds = {name: self._feed(source, values.get(name)) for name, source in self._sources[node].items()}
-        rewrite = plan_rewrite(known_node, values, feeds, outputs_used)
+        if orphaned := list(filter(known_node.has_input, self._promotions.orphaned.get(node.graph, ()))):
+            raise lost_values(orphaned)
+
+        def saved(owner: UiNode, name: str) -> Any:
+            if owner.type != node.type:
+                return UNKNOWN
+            return (values if owner is node else read_values(owner, known_node, self._prefer_named)[0]).get(name)
+
+        uses = self._uses[node.graph]
+        sources = self._sources[node] = {
+            name: [self._promotions.follow(use, node, name, saved) for use in uses]
+            for name in self._promotions.fed_inputs(node)
+        }
+        feeds = {name: self._feed(uses, sources[name]) for name in sources}
+        rewrite = plan_rewrite(known_node, values, feeds, outputs_used, uses)
+        if rewrite.promoted and not all(map(self._edits.can_promote, uses)):
+            raise Unconvertible(
+                f"the uses of its subgraph need different values of {', '.join(rewrite.promoted)}, and were saved in "
+                "an older way that has no room for them. Open it in an up-to-date ComfyUI, and convert it there"
+            )
         rewrite.remarks += remarks
         return rewrite
+
+    def stranded(self, rewrites: Mapping[UiNode, NodeRewrite]) -> Iterator[UiNode]:
+        """The nodes that would convert the value of a promoted widget which also feeds a node that is left."""
+        whole = {id(copies) for copies in self._copies.values() if copies is not None and copies <= rewrites.keys()}
+        for node, rewrite in rewrites.items():
+            if any(id(self._copies_fed_by(self._sources[node][name])) not in whole for name in rewrite.recoded):
+                yield node
+
+    def uses_that_run(self, node: UiNode) -> list[Use]:
+        """If none does, those that would if their instances were switched on."""
+        uses = self._uses[node.graph] if node.runs else []
+        return [use for use in uses if use.runs] or uses
+
+    def is_sparse(self, node: UiNode, use: Use) -> bool:
+        """For a WinnowAttention."""
+        own = listed(node.data, VALUES)[:1] != [False]
+        return bool(self._promotions.follow(use, node, "sparsity", lambda *_: own).value)
+
+    def model_edges(self) -> Iterator[tuple[Hashable, Hashable]]:
+        return (edge for uses in self._uses.values() for use in uses for edge in model_edges(use))
 
     def apply(self, node: UiNode, rewrite: NodeRewrite) -> None:
         data, loader = node.data, rewrite.known_node.loader
@@ -86,64 +115,54 @@ class UiWorkflow:
         data["properties"][RECORD] = record
 
     def finish(self) -> None:
-        self._promotions.retire(self._cut_slots)
+        self._edits.finish()
+        for node in self.nodes:
+            restore_primitive(node)
         for graph in self._graphs:
             graph.finish()
 
-    def _feed(self, source: Source, own: Any) -> Feed:
-        values = itertools.islice(source.values, MAX_VARIANTS + 2)  # enough to be over the limit
-        # If an instance falls back on the node's own value, that comes first: the new widget gets the first value.
-        fed = [own] * (None in source.values) + [value for value in values if value is not None]
-        if source.lost or not source.known or not all(map(is_scalar, fed)):
-            return Feed(lost=source.lost)
-        if source not in self._rewritable:
-            self._rewritable[source] = source.rewritable and self._has_one_kind_of_reader(source)
-        rewritable = self._rewritable[source]
-        return Feed(tuple(dict.fromkeys(fed)), rewritable, shared=source.rewritable and not rewritable)
+    def _feed(self, uses: list[Use], sources: list[Source]) -> Feed:
+        lost = any(source.lost for source in sources)
+        if lost or not all(is_scalar(source.value) for source in sources):
+            return Feed(lost=lost)
+        rewritable = not any(source.from_node for source in sources) and self._copies_fed_by(sources) is not None
+        return Feed({use: source.value for use, source in zip(uses, sources, strict=True)}, rewritable)
 
-    def _has_one_kind_of_reader(self, source: Source) -> bool:
-        """Whether only copies of one node read the source, so that all of them convert it in the same way."""
-        kinds = set()
-        for reader in self._promotions.readers(source):
-            if reader is None:
-                return False
-            node, socket = reader
-            origins = {name: link.origin for name, link in node.links_in().items() if name != "model"}
-            kinds.add((node.graph, node.type, input_name(socket), str(node.data.get(VALUES)), str(origins)))
-        return len(kinds) <= 1
+    def _copies_fed_by(self, sources: list[Source]) -> set[UiNode] | None:
+        """The nodes that read the sources' subgraph inputs, if all are copies of one and so convert them alike."""
+        inputs = frozenset((step.graph, step.key[1]) for each in sources for step in each.steps if step.key[0] == INPUT)
+        if inputs not in self._copies:
+            readers = list(self._promotions.readers(inputs))
+            kinds = {reader and (reader[1], *_likeness(reader[0])) for reader in readers}
+            are_copies = len(kinds) <= 1 and None not in kinds
+            self._copies[inputs] = {reader[0] for reader in readers if reader} if are_copies else None
+        return self._copies[inputs]
 
     def _rewire(self, node: UiNode, rewrite: NodeRewrite, patch: dict[str, Any]) -> None:
-        """Move each link to its new input, and remove the links that have none."""
-        graph, links, sources = node.graph, node.links_in(), self._sources[node]
-        for name, new in rewrite.rewired.items():
-            if name in rewrite.recoded and sources[name] not in self._recoded:
-                self._recoded.add(sources[name])
-                self._promotions.recode(sources[name], rewrite.recoded[name], new, socket_type(new))
-            if new in DEFAULTS and new not in BASIC_INPUTS:
-                self._promotions.show_advanced(sources[name])
-            self._promotions.fill_gaps(node, sources[name], rewrite.values[new])
-            self._promotions.rename_views(node, name, patch["id"] if new in DEFAULTS else node.id, new)
-        for name in rewrite.cut:
-            self._promotions.remove_views(node, name)
-            if name in links:
-                graph.remove_link(links[name])
-                if links[name].origin[0] == SUBGRAPH_INPUTS:
-                    self._cut_slots.append((graph, links[name].origin[1]))
-
+        """Move each link and promotion to its new input, and remove those that have none."""
+        links, sources = node.links, self._sources[node]
         if rewrite.kept_for:
-            for socket in node.inputs:
-                if input_name(socket) in (*rewrite.rewired, *rewrite.cut):
-                    socket["link"] = None
+            for name in node.sockets.keys() & {*rewrite.rewired, *rewrite.cut}:
+                node.sockets[name]["link"] = None
         else:
-            node.data["inputs"] = [socket for socket in node.inputs if input_name(socket) == "model"]
+            node.data["inputs"] = [node.sockets["model"]] if "model" in node.sockets else []
             if "model" in links:
                 links["model"].update(target_slot=0)
         for name, new in rewrite.rewired.items():
+            owner = patch if new in DEFAULTS else node.data
             if name in links:
-                owner = patch if new in DEFAULTS else node.data
-                links[name].update(target_id=owner["id"], target_slot=len(owner["inputs"]))
-                socket = {"name": new, "type": socket_type(new), "widget": {"name": new}, "link": links[name]["id"]}
-                owner["inputs"].append(socket)
+                slot = add_widget_socket(owner, new, socket_type(new), links[name]["id"])
+                links[name].update(target_id=owner["id"], target_slot=slot)
+            for source in sources[name]:
+                self._edits.move(source, node, owner, new, rewrite.recoded.get(name))
+        for new in rewrite.promoted:
+            values = {use: variant.values[new] for use, variant in rewrite.variants.items()}
+            self._edits.promote(patch if new in DEFAULTS else node.data, new, new, values)
+        for name in rewrite.cut:
+            if name in links:
+                node.graph.remove_link(links[name])
+            for source in sources[name]:
+                self._edits.cut(source, node)
 
     def _insert_after(self, loader: UiNode) -> dict[str, Any]:
         """A WinnowAttention that takes over the links from the loader's model."""
@@ -166,29 +185,13 @@ class UiWorkflow:
             "properties": {_SEARCH_NAME: WINNOW},
         }
         graph.data["nodes"].append(patch)
+        self.patch_ids[loader] = patch_id
         return patch
 
-    def model_edges(self) -> Iterator[tuple[Hashable, Hashable]]:
-        """The links that carry a model: between nodes, through subgraphs, and from a SetNode to its GetNodes."""
-        for node in self.nodes:
-            if node.type in ("SetNode", "GetNode"):
-                variable = str(listed(node.data, VALUES)[:1])
-                yield (node.key, variable) if node.type == "SetNode" else (variable, node.key)
-        for graph in self._graphs:
-            for link in graph.links.values():
-                if link["type"] not in ("MODEL", "*"):
-                    continue
-                origin_id, origin_slot = link.origin
-                origin: Hashable = (graph, origin_id)
-                if origin_id == SUBGRAPH_INPUTS:
-                    origin = (SUBGRAPH_INPUTS, (graph, origin_slot))
-                elif (outer := graph.by_id.get(origin_id)) and outer.runs and outer.type in self._promotions.subgraphs:
-                    origin = (SUBGRAPH_OUTPUTS, (self._promotions.subgraphs[outer.type], origin_slot))
-                if str(link["target_id"]) == SUBGRAPH_OUTPUTS:
-                    yield origin, (SUBGRAPH_OUTPUTS, (graph, str(link["target_slot"])))
-                elif target := graph.target(link):
-                    slot = self._promotions.slot_entered(*target)
-                    yield origin, (SUBGRAPH_INPUTS, slot) if slot and target[0].runs else target[0].key
+
+def _likeness(node: UiNode) -> tuple[Hashable, ...]:
+    origins = {name: link.origin for name, link in node.links.items() if name != "model"}
+    return node.graph, node.type, str([node.data.get(VALUES), node.data.get(NAMED_VALUES), node.kept_values, origins])
 
 
 def _retype(node: dict[str, Any], new_type: str, values: dict[str, Any], outputs: int) -> dict[str, Any]:

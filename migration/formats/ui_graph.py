@@ -1,11 +1,12 @@
 """A UI workflow's graphs, indexed. These classes edit the JSON in place, and ignore malformed parts."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from ..text import node_name, one_line
+from ..text import node_name, one_line, plain
 
 SUBGRAPH_INPUTS, SUBGRAPH_OUTPUTS = "-10", "-20"  # the ids at the outer end of a subgraph's links
 BYPASSED, MUTED = 4, 2
@@ -50,6 +51,8 @@ class Link:
 
     def __init__(self, data: Any) -> None:
         self.data = data
+        self.id = plain(self["id"])
+        self.origin = plain(self["origin_id"]), plain(self["origin_slot"])  # as it was when the graph was read
 
     def __getitem__(self, field: str) -> Any:
         return self.data.get(field) if isinstance(self.data, dict) else self.data[_LINK_FIELDS.index(field)]
@@ -57,10 +60,6 @@ class Link:
     def update(self, **fields: Any) -> None:
         for field, value in fields.items():
             self.data[field if isinstance(self.data, dict) else _LINK_FIELDS.index(field)] = value
-
-    @property
-    def origin(self) -> tuple[str, str]:
-        return str(self["origin_id"]), str(self["origin_slot"])
 
 
 @dataclass(eq=False)
@@ -84,34 +83,34 @@ class UiNode:
 
     @property
     def takes_a_model(self) -> bool:
-        return any(socket.get("type") == "MODEL" or socket.get("name") == "model" for socket in self.inputs)
+        return any(socket.get("type") == "MODEL" or name == "model" for name, socket in self.sockets.items())
 
     @property
     def kept_values(self) -> dict[str, Any]:
         return by_name(self.meta, KEPT_VALUES)
 
-    @property
-    def key(self) -> Hashable:
-        return self.graph, self.id
+    @cached_property
+    def sockets(self) -> dict[str, dict[str, Any]]:
+        """The inputs as they were read, by the name of their widget or else their own."""
+        return {_input_name(socket): socket for socket in objects(self.data, "inputs")}
 
-    @property
-    def sparsity(self) -> bool:
-        """The value of that widget, if this is a WinnowAttention."""
-        return listed(self.data, VALUES)[:1] != [False]
-
-    @property
-    def inputs(self) -> list[dict[str, Any]]:
-        return objects(self.data, "inputs")
-
-    def links_in(self) -> dict[str, Link]:
-        """The incoming links, by the name of their widget or socket."""
-        links = ((input_name(socket), self.graph.links.get(str(socket.get("link")))) for socket in self.inputs)
+    @cached_property
+    def links(self) -> dict[str, Link]:
+        """The incoming links as they were read, by the same names."""
+        links = ((name, self.graph.links.get(plain(socket.get("link")))) for name, socket in self.sockets.items())
         return {name: link for name, link in links if link}
 
 
-def input_name(socket: dict[str, Any]) -> str:
+def _input_name(socket: dict[str, Any]) -> str:
     widget = socket.get("widget")
     return str(widget["name"] if isinstance(widget, dict) and "name" in widget else socket.get("name"))
+
+
+def add_widget_socket(node: dict[str, Any], name: str, kind: str, link_id: Any) -> int:
+    """Returns its slot."""
+    node["inputs"] = listed(node, "inputs")
+    node["inputs"].append({"name": name, "type": kind, "widget": {"name": name}, "link": link_id})
+    return len(node["inputs"]) - 1
 
 
 class Graph:
@@ -119,23 +118,35 @@ class Graph:
         self.data = data
         self.id = None if is_root else str(data.get("id"))
         self.place = "" if is_root else f' in subgraph "{one_line(data.get("name", self.id))}"'
-        self.nodes = [UiNode(self, node, str(node.get("id")), str(node.get("type"))) for node in objects(data, "nodes")]
+        self.nodes = [
+            UiNode(self, node, plain(node.get("id")), str(node.get("type"))) for node in objects(data, "nodes")
+        ]
         self.by_id = {node.id: node for node in self.nodes}
         links = [Link(link) for link in listed(data, "links") if _is_link(link)]
-        self.links = {str(link["id"]): link for link in links}
+        self.links = {link.id: link for link in links}
         self._as_arrays = isinstance(links[0].data, list) if links else is_root and data.get("version") != 1
         self._removed: dict[str, Link] = {}
         self._leaving: dict[tuple[str, str], list[Link]] = defaultdict(list)
         for link in self.links.values():
             self._leaving[link.origin].append(link)
-        self._sockets = {str(socket.get("link")): (node, socket) for node in self.nodes for socket in node.inputs}
+        self._targets = {link.id: (node, name) for node in self.nodes for name, link in node.links.items()}
+        sockets = {str(slot): socket for slot, socket in enumerate(objects(data, "inputs"))}
+        self.input_names = {slot: str(socket.get("name")) for slot, socket in sockets.items()}
+        self.inputs = {self.input_names[slot]: (slot, socket) for slot, socket in sockets.items()}
 
     def leaving(self, origin: tuple[str, str]) -> list[Link]:
-        return [link for link in self._leaving[origin] if str(link["id"]) not in self._removed]
+        return [link for link in self._leaving[origin] if link.id not in self._removed]
 
-    def target(self, link: Link) -> tuple[UiNode, dict[str, Any]] | None:
-        """The node and the socket that the link entered when the graph was read."""
-        return self._sockets.get(str(link["id"]))
+    def target(self, link: Link) -> tuple[UiNode, str] | None:
+        """The node and the input that the link entered when the graph was read."""
+        return self._targets.get(link.id)
+
+    def inner_links(self, name: str) -> list[Link]:
+        """The links from the subgraph's input of that name."""
+        return self.leaving((SUBGRAPH_INPUTS, self.inputs[name][0])) if name in self.inputs else []
+
+    def readers(self, name: str) -> list[tuple[UiNode, str]]:
+        return list(filter(None, map(self.target, self.inner_links(name))))
 
     def add_link(self, *fields: Any) -> None:
         link = list(fields) if self._as_arrays else dict(zip(_LINK_FIELDS, fields, strict=True))
@@ -143,24 +154,22 @@ class Graph:
         self.data["links"].append(link)
 
     def remove_link(self, link: Link) -> None:
-        self._removed[str(link["id"])] = link
+        self._removed[link.id] = link
 
     def finish(self) -> None:
         """Take the removed links out of every list that names them, in one pass."""
         if not self._removed:
             return
         gone = self._removed
-        self.data["links"] = [
-            link for link in self.data["links"] if not (_is_link(link) and str(Link(link)["id"]) in gone)
-        ]
+        self.data["links"] = [link for link in self.data["links"] if not (_is_link(link) and Link(link).id in gone)]
         extra = self.data.get("extra")
         holders = [(output, "links") for node in objects(self.data, "nodes") for output in objects(node, "outputs")]
         holders += [(slot, "linkIds") for slot in objects(self.data, "inputs")]
         holders += [(reroute, "linkIds") for owner in (self.data, extra) for reroute in objects(owner, "reroutes")]
         for holder, key in holders:
-            listed(holder, key)[:] = [link_id for link_id in listed(holder, key) if str(link_id) not in gone]
+            listed(holder, key)[:] = [link_id for link_id in listed(holder, key) if plain(link_id) not in gone]
         extensions = listed(extra, "linkExtensions")
-        extensions[:] = [item for item in extensions if not (isinstance(item, dict) and str(item.get("id")) in gone)]
+        extensions[:] = [item for item in extensions if not (isinstance(item, dict) and plain(item.get("id")) in gone)]
 
 
 def _is_link(link: Any) -> bool:

@@ -15,8 +15,13 @@ _KINDS = {"n": (int, float), "b": (bool,), "s": (str,)}
 
 def read_values(node: UiNode, known_node: KnownNode, prefer_named: bool) -> tuple[dict[str, Any], list[str]]:
     """The values by name, and remarks on how they were read."""
-    if KEPT_VALUES in node.meta:  # the inputs of an API file's node
+    if KEPT_VALUES in node.meta and not node.data.get(VALUES):  # the inputs of an API file's node
         return {**known_node.omitted, **node.kept_values}, []
+    values, remarks = _saved_values(node, known_node, prefer_named)
+    return values | node.kept_values, remarks  # those are from a subgraph that was unpacked
+
+
+def _saved_values(node: UiNode, known_node: KnownNode, prefer_named: bool) -> tuple[dict[str, Any], list[str]]:
     saved, named = node.data.get(VALUES), by_name(node.data, NAMED_VALUES)
     if not saved:
         remarks = [] if named or not known_node.omitted else ["It had no saved values, so its defaults were used"]
@@ -55,6 +60,13 @@ def change_values(node: dict[str, Any], known_node: KnownNode, changes: dict[str
     for named in (node.get(VALUES), node.get(NAMED_VALUES), node["properties"].get(KEPT_VALUES)):
         if isinstance(named, dict):
             named.update({name: value for name, value in changes.items() if name in named})
+
+
+def restore_primitive(node: UiNode) -> None:
+    """A PrimitiveNode has no widgets, and so no list, while the node that it feeds is missing."""
+    if node.type == "PrimitiveNode" and node.kept_values:
+        kept = node.meta.pop(KEPT_VALUES)
+        node.data[VALUES] = [kept[name] for name in ("value", "control_after_generate") if name in kept]
 
 
 def widget_names(layouts: Sequence[str], values: list[Any]) -> list[str]:

@@ -25,6 +25,8 @@ class Conversion:
 
     def keep_share(self, share: Any, method: str = "sla") -> None:
         density = max(round(share, 6), MIN_DENSITY) if isinstance(share, float) else share
+        if isinstance(share, float) and round(share, 6) < MIN_DENSITY:
+            self.differences.append(f"Winnow's least density is {MIN_DENSITY}, where it had {share:g}")
         self.inputs.update(quality="custom", method=method, density=density, error_limit=0.0)
 
     def replace_threshold(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ..text import one_line
+from ..text import one_line, plain
 
 T = TypeVar("T")
 
@@ -15,7 +15,7 @@ class Unconvertible(Exception):
 
 @dataclass(frozen=True)
 class Linked:
-    """The link to the old input `name` means the same on the new node. `value` is for the widget under it."""
+    """The link to the old input `name` means the same on the new node. `value` is None if it is unknown."""
 
     name: str
     value: Any = field(compare=False)
@@ -36,7 +36,7 @@ class SavedValues:
         if name in self.unknown:
             raise Unconvertible(
                 f"{name} needs converting, but comes over a link whose value is not in the workflow. "
-                "Type the value into the node and try again"
+                "Link a Primitive node with that value in its place, and try again"
             )
         value = self.values.get(name, absent)
         if value is None:
@@ -62,9 +62,9 @@ class SavedValues:
 
     def text(self, name: str, absent: str | None = "") -> str:
         value = self.get(name, absent)
-        if not isinstance(value, (str, int)):
+        if not isinstance(value, (str, int, float)):
             raise _bad_value(name, value, "text")
-        return str(value)
+        return plain(value)
 
     def choice(self, name: str, meanings: Mapping[str, T], absent: str | None = None) -> T:
         value = self.text(name, absent)
@@ -80,7 +80,10 @@ class SavedValues:
         """Read an input that means the same on the new node, and so keeps its link if it has one."""
         if name not in self.linked:
             return read(name)
-        return Linked(name, None if name in self.unknown else read(name))
+        if name in self.unknown:
+            return Linked(name, None)
+        read(name)  # which refuses a bad value
+        return Linked(name, self.get(name))
 
 
 def _bad_value(name: str, value: Any, wanted: str) -> Unconvertible:

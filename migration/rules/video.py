@@ -3,7 +3,6 @@
 from .conversion import Conversion
 from .index_lists import first, joined, last
 from .saved import SavedValues
-from .target import MIN_DENSITY
 
 _KITCHEN, _TRITON, _SPARGE = ("comfy_kitchen",), ("triton",), ("spas_sage_attn",)
 _BACKENDS = {  # precision, block size, packages
@@ -60,7 +59,7 @@ def radial(old: SavedValues) -> Conversion:
 def _budget(old: SavedValues) -> Conversion:
     precision, block_size, needs = old.choice("backend", _BACKENDS, "auto")
     conversion = Conversion({"precision": precision, "block_size": block_size, "protect": "all"}, needs)
-    conversion.keep_share(old.keep_link("video_budget", lambda name: max(old.number(name, 0, 1), MIN_DENSITY)))
+    conversion.keep_share(old.keep_link("video_budget", lambda name: old.number(name, 0, 1)))
     if old.values.get("video_token_order") != "Raster (stock H3 order)":
         conversion.differences.append("video tokens are not reordered into tiles")
     conversion.take_dense_calls()

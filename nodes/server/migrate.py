@@ -20,10 +20,15 @@ SCOPES = ("missing", "broken", "all")
 logger = logging.getLogger("winnow")
 
 
-def convert(workflow: Any, alias_text: str, scope: str, prefer_named: bool) -> dict[str, Any]:
-    """Converts the types that are not installed; with "broken", also those that lack their kernels; or "all"."""
+def convert(workflow: Any, alias_text: str, scope: str, prefer_named: bool, prompt: Any) -> dict[str, Any]:
+    """Converts the types that are not installed; with "broken", also those that lack their kernels; or "all".
+
+    Given the `prompt` that the browser would queue now, the answer has the one that it must queue afterwards.
+    """
     if scope not in SCOPES:
         raise ValueError(f"convert cannot be {scope!r}. Choose one of: {', '.join(SCOPES)}.")
+    if not isinstance(prompt, dict | None):
+        raise ValueError("prompt must be a JSON object, as in a request to /prompt.")
     aliases, alias_problem = _usable_aliases(alias_text)
     installed = set(nodes.NODE_CLASS_MAPPINGS)
     broken = [
@@ -34,9 +39,9 @@ def convert(workflow: Any, alias_text: str, scope: str, prefer_named: bool) -> d
     ]
     keep = {"missing": installed, "broken": installed - {entry["type"] for entry in broken}, "all": set()}[scope]
     done = migrate_workflow(
-        workflow, aliases=aliases, core=True, keep=keep, installed=installed, prefer_named=prefer_named
+        workflow, aliases=aliases, core=True, keep=keep, installed=installed, prefer_named=prefer_named, prompt=prompt
     )
-    found = {"broken": broken, "alias_problem": alias_problem}
+    found = {"broken": broken, "alias_problem": alias_problem, "prompt": done.prompt}
     return {"workflow": done.workflow, "notes": list(done.notes), "changed": done.changed, "left": done.left, **found}
 
 
@@ -48,8 +53,8 @@ def on_prompt(body: Any) -> Any:
             return body
         aliases, problem = _usable_aliases(_saved_aliases())
         done = migrate_workflow(prompt, aliases=aliases, core=True, keep=installed, installed=installed)
-        if problem:
-            _say_once(f"The aliases in Winnow's settings are ignored. {problem}")
+        if problem and not _all_installed(done.workflow, installed):  # ComfyUI is about to refuse the prompt
+            logger.warning("Winnow: The aliases in its settings are ignored. %s", problem)
         for note in done.notes:
             _say_once(note)
         return {**body, "prompt": done.workflow}

@@ -28,7 +28,7 @@ def serve(server: Any) -> None:
 async def _migrate(request: web.Request) -> web.Response:
     def convert(body: dict[str, Any]) -> dict[str, Any]:
         scope, prefer_named = body.get("convert", "missing"), bool(body.get("prefer_named", True))
-        return migrate.convert(body.get("workflow"), _alias_text(body), scope, prefer_named)
+        return migrate.convert(body.get("workflow"), _alias_text(body), scope, prefer_named, body.get("prompt"))
 
     return await _answer(request, convert)
 

@@ -61,6 +61,17 @@ def test_the_users_aliases_apply_to_prompts(server):
         server.set_setting("Winnow.Migration.Aliases", "")
 
 
+def test_a_mistake_in_the_aliases_is_logged_for_each_prompt_that_it_costs(server):
+    earlier = len(server.log())
+    server.set_setting("Winnow.Migration.Aliases", "ForkedSLA = H3SLAAttentoin")
+    try:
+        for _ in range(2):
+            refusal(server, "/prompt", {"prompt": prompt_with(old=("ForkedSLA", SLA))})
+    finally:
+        server.set_setting("Winnow.Migration.Aliases", "")
+    assert server.log()[earlier:].count("Did you mean H3SLAAttention?") == 2
+
+
 def test_a_prompt_that_the_migration_refuses_still_runs(server):
     prompt, deep = prompt_with(), []
     for _ in range(300):
@@ -90,6 +101,7 @@ def test_the_route_converts_what_is_missing_or_also_broken_or_all(server, scope,
         ("migrate", {"workflow": "workflow.json"}),
         ("migrate", {"workflow": prompt_with(), "convert": ["some"]}),
         ("migrate", {"workflow": prompt_with(), "aliases": {"a": "b"}}),
+        ("migrate", {"workflow": prompt_with(), "prompt": "a cat"}),
         ("aliases", {"aliases": "Fork = NoSuchNode"}),
     ],
 )

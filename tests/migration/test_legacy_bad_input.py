@@ -71,7 +71,7 @@ def test_a_damaged_file_gives_json_that_is_fully_migrated_or_a_clear_error(name,
     try:
         result = migrate_workflow(workflow, core=True)
     except ValueError as error:
-        assert str(error).startswith("This is not a ComfyUI workflow")
+        assert str(error).startswith(("This is not a ComfyUI workflow", "Its subgraphs contain each other"))
         return
     assert json.dumps(workflow) == before and all(note.isprintable() for note in result.notes)
     assert (json.dumps(result.workflow) == before) == (result.changed == 0)

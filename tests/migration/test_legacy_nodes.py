@@ -108,7 +108,7 @@ def test_a_list_and_named_values_that_disagree_are_read_as_the_frontend_reads_th
     [
         (fixture("promoted_ui.json"), ["ComfyUI-PlagueKind-Nodes is not installed", "becomes Winnow Attention"]),
         (fixture("promoted_ui.json"), ["is 0.4, as before", "similar picture and speed"]),
-        (chain(node(2, "SolAttnPatch", SOL_8)), ["density 0.1", "the picture and the speed will change"]),
+        (chain(node(2, "SolAttnPatch", SOL_8)), ["quality balanced", "the picture and the speed will change"]),
         (chain(node(2, SAGE, ["auto"])), ["picture stays nearly the same", "you can now switch sparsity on"]),
         (chain(node(2, SAGE, ["auto"])), ["at a similar speed"]),
         (chain(node(2, SAGE, ["disabled"])), ["the picture and the speed do not change"]),
@@ -225,6 +225,12 @@ def test_an_alias_converts_a_fork_unless_that_is_installed():
 def test_an_alias_matches_an_id_that_the_frontend_has_stripped_of_markup():
     for node_type in ("Sage & Co", "Sage  Co"):
         assert migrated(chain(node(2, node_type, ["auto"])), aliases=parse_aliases(f"Sage & Co = {SAGE}")).changed == 1
+
+
+def test_an_id_in_the_wrong_case_gets_the_alias_to_write():
+    for node_type, aliases in (("H3Turbo", {"h3turbo": H3}), ("H3SlaAttention", {})):
+        result = migrated(chain(node(2, node_type, SLA_6)), aliases=aliases)
+        assert result.left == 1 and f"add the alias '{node_type} = {H3}'" in result.notes[0]
 
 
 def test_only_nodes_that_run_need_their_kernel_package():

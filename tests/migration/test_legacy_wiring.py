@@ -88,7 +88,7 @@ def test_a_value_promoted_through_two_subgraphs_is_converted_in_every_copy():
     result = migrated(workflow, prefer_named=False).workflow
     assert values_of(result, 1, 2, 20) == [["auto"], ["16-bit"], ["16-bit"]]
     assert find(result, 1)["widgets_values_named"] == {MODE: "auto"}
-    assert find(result, 1)["properties"]["proxyWidgetErrorQuarantine"][0]["hostValue"] == "auto"
+    assert find(result, 1)["properties"]["proxyWidgetErrorQuarantine"] == []  # or it would override later edits
 
 
 def test_a_promoted_widget_without_a_counterpart_does_not_shift_the_others():
@@ -155,10 +155,11 @@ def test_an_old_style_promotion_that_the_frontend_has_set_aside_is_converted_and
     aside = [{"originalEntry": ["10", MODE], "hostValue": FP16}, {"originalEntry": ["10", "allow_compile"]}]
     inner = subgraph("inner", [node(10, SAGE, ["disabled", False]), node(11, "Other")], [("steps", "INT", [11])])
     instance = node(1, "inner", [20], properties={"proxyWidgetErrorQuarantine": aside})
-    converted = find(migrated(chain(instance, subgraphs=[inner])).workflow, 1)
+    result = migrated(chain(instance, subgraphs=[inner])).workflow
+    converted = find(result, 1)
     assert converted["widgets_values"] == [20, "auto"]
-    assert converted["properties"]["proxyWidgets"] == [["-1", "steps"], ["10", "precision"]]
-    assert converted["properties"]["proxyWidgetErrorQuarantine"] == []
+    assert converted["properties"] == {"proxyWidgetErrorQuarantine": []}
+    assert result["definitions"]["subgraphs"][0]["inputs"][2]["label"] == find(result, 10)["inputs"][1]["name"]
 
 
 def test_an_input_shared_with_another_kind_of_node_is_not_rewritten():
@@ -169,20 +170,22 @@ def test_an_input_shared_with_another_kind_of_node_is_not_rewritten():
     result = migrated(workflow(FP16, FP16)).workflow
     assert values_of(result, 1, 2) == [[FP16], [FP16]] and nearest_inputs(result)["precision"] == "auto"
     result = migrated(workflow(FP16, "disabled"))
-    assert result.workflow == workflow(FP16, "disabled") and "differ in sage_attention" in result.notes[0]
+    assert values_of(result.workflow, 1, 2) == [[FP16, "auto"], ["disabled", "16-bit"]]
+    assert "each use keeps its own value: precision" in result.notes[0]
 
 
-def test_two_different_old_nodes_on_one_promoted_input_are_left_if_its_instances_differ():
+def test_two_different_old_nodes_on_one_promoted_input_each_follow_it_in_their_own_way():
     nodes = [node(10 + n, H3, [*SLA_10, "Off", False, True, on]) for n, on in enumerate(("comfy_kitchen", "triton"))]
     inner = subgraph("inner", nodes, [("use_int8_qk", "BOOLEAN", [10, 11])])
-    assert migrated(chain(node(1, "inner", [True]), node(2, "inner", [False]), subgraphs=[inner])).changed == 0
+    result = migrated(chain(node(1, "inner", [True]), node(2, "inner", [False]), subgraphs=[inner])).workflow
+    assert values_of(result, 1, 2) == [["auto"], ["16-bit"]] and widgets(find(result, 10))["precision"] == "auto"
 
 
-def test_instances_on_one_outer_input_each_fall_back_to_their_own_value():
+def test_an_input_with_no_value_gives_all_of_its_widgets_that_of_the_first():
     instances = [node(20, "inner", ["disabled"]), node(21, "inner", [FP16])]
     outer = subgraph("outer", instances, [(MODE, "COMBO", [20, 21])])
     result = migrated(chain(node(1, "outer", []), subgraphs=[outer, sage_subgraph(10)])).workflow
-    assert values_of(result, 20, 21) == [["16-bit"], ["auto"]]
+    assert values_of(result, 20, 21) == [["16-bit"], ["16-bit"]]
 
 
 @pytest.mark.parametrize(("dtype", "loader_type"), [("default", "UNETLoader"), ("bf16", "DiffusionModelLoaderKJ")])
@@ -197,16 +200,14 @@ def test_a_split_loaders_promoted_widgets_go_to_the_new_loader_or_to_winnow(dtyp
     assert result["last_node_id"] == result["definitions"]["subgraphs"][0]["state"]["lastNodeId"] == 100
 
 
-def test_subgraphs_that_contain_each_other_do_not_loop():
+def test_subgraphs_that_contain_each_other_or_unfold_past_the_limits_are_refused():
     first = subgraph("first", [node(10, SAGE, ["auto"]), node(11, "second", ["auto"])], [(MODE, "COMBO", [10, 11])])
     second = subgraph("second", [node(20, "first", ["auto"]), node(21, SAGE, ["auto"])], [(MODE, "COMBO", [20])])
-    result = migrated(chain(node(1, "first", ["auto"]), subgraphs=[first, second]))
-    assert (find(result.workflow, 10)["type"], find(result.workflow, 21)["type"]) == (SAGE, "WinnowAttention")
-
-
-def test_a_widget_promoted_through_hundreds_of_subgraphs_is_left():
-    levels = [subgraph(f"s{n}", [node(20, f"s{n - 1}" if n else "inner")], [(MODE, "COMBO", [20])]) for n in range(400)]
-    assert migrated(chain(node(1, "s399", ["auto"]), subgraphs=[sage_subgraph(10), *levels])).changed == 0
+    deep = [subgraph(f"s{n}", [node(20, f"s{n - 1}")]) for n in range(400)]
+    doubling = [subgraph(f"s{n}", [node(20, f"s{n - 1}"), node(21, f"s{n - 1}")]) for n in range(60)]
+    for subgraphs, cause in (([first, second], "contain each other"), (deep, "levels deep"), (doubling, "the limit")):
+        with pytest.raises(ValueError, match=cause):
+            migrated(chain(node(1, subgraphs[-1]["id"]), subgraphs=subgraphs))
 
 
 def test_a_dense_patch_serves_a_later_sparse_one_and_never_undoes_an_earlier_one():
@@ -217,6 +218,67 @@ def test_a_dense_patch_serves_a_later_sparse_one_and_never_undoes_an_earlier_one
     assert "A later node switches sparsity on" in result.notes[0]
     assert sum("bypassed" in note for note in result.notes) == 2
     assert find(migrated(chain(node(2, H3, SLA_6, mode=4), node(5, SAGE, ["auto"]))).workflow, 5)["mode"] == 0
+
+
+def test_each_use_of_a_subgraph_is_on_a_chain_of_its_own():
+    def workflow(inner, *after):
+        """One instance comes after a sparse patch, and another, with the nodes `after` it, does not."""
+        graph = chain(node(3, "inner"), *after, subgraphs=[subgraph("inner", [inner])])
+        graph["nodes"] += [node(1, H3, SLA_6), node(2, "inner")]
+        connect(graph, 1, 0, 2)
+        return graph
+
+    assert find(migrated(workflow(node(10, "LoraLoaderModelOnly"), node(4, SAGE, ["auto"]))).workflow, 4)["mode"] == 0
+    assert find(migrated(workflow(node(10, SAGE, ["disabled"]))).workflow, 10)["mode"] == 4
+    result = migrated(workflow(node(10, SAGE, ["auto"])))
+    assert find(result.workflow, 10)["type"] == SAGE and "the others need it" in result.notes[1]
+
+
+def test_a_proxy_of_a_proxy_and_a_proxy_of_a_primitive_give_the_outermost_value():
+    inner = subgraph("inner", [node(10, H3, SLA_6)])
+    inner["nodes"].append(node(11, "PrimitiveInt", [0, "fixed"]))
+    connect(inner, 11, 0, 10, "dense_last_steps", "INT")
+    proxies = {"proxyWidgets": [["10", "sparsity_ratio"], ["11", "value"]]}
+    outer = subgraph("outer", [node(20, "inner", [0.5, 2], properties=proxies)])
+    instance = node(1, "outer", [0.75], properties={"proxyWidgets": [["20", "10: sparsity_ratio"]]})
+    result = migrated(chain(instance, subgraphs=[inner, outer]))
+    assert find(result.workflow, 1)["properties"] == {"proxyWidgets": [["20", "10: density"]]}
+    assert values_of(result.workflow, 1) == [[0.25]] and "is 0.25, as before" in result.notes[0]
+    assert widgets(find(result.workflow, 10))["dense_steps"] == "-2, -1"
+
+
+def test_a_muted_primitive_leaves_the_value_to_the_widget():
+    for name, new, value in (("min_seq_len", "min_tokens", 8000), ("sparsity_ratio", "density", 0.1)):
+        for origin in ("PrimitiveFloat", "Maths")[: 1 + (new == "min_tokens")]:
+            result = migrated(linked(H3, SLA_6, name, node(5, origin, [1], mode=2)))
+            assert nearest_inputs(result.workflow)[new] == value
+
+
+def test_uses_that_differ_and_have_no_saved_values_are_left_for_a_frontend_to_fill_in():
+    workflow = fixture("two_uses_ui.json")
+    assert values_of(migrated(workflow).workflow, 7, 8) == [
+        [1, 20, False, 4.5, 0.7, "16-bit"],
+        [2, 10, True, 3, 1, "auto"],
+    ]
+    find(workflow, 8).update(widgets_values=[], properties={})
+    result = migrated(workflow)
+    assert result.workflow == workflow and "convert it there" in result.notes[0]
+
+
+def test_a_value_that_was_set_aside_for_a_node_that_pasting_has_renumbered_is_not_ignored():
+    aside = [{"originalEntry": ["7", MODE], "reason": "missingSourceWidget", "hostValue": "disabled"}]
+    instance = node(1, "inner", properties={"proxyWidgetErrorQuarantine": aside})
+    result = migrated(chain(instance, subgraphs=[subgraph("inner", [node(10, SAGE, ["auto"])])]))
+    assert result.changed == 0 and "Reopen the original file" in result.notes[0]
+
+
+def test_a_shared_promoted_widget_is_not_converted_under_a_node_that_is_left():
+    inner = sage_subgraph(10, 11)
+    inner["nodes"][1]["outputs"].append({"name": "extra", "links": []})
+    connect(inner, 11, 1, -20)
+    workflow = chain(node(1, "inner", [FP16]), subgraphs=[inner])
+    result = migrated(workflow)
+    assert result.workflow == workflow and "shares a promoted widget" in result.notes[0]
 
 
 def test_a_chain_is_followed_through_set_and_get_nodes():

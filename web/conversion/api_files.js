@@ -12,6 +12,10 @@ const ID_WIDGET = "id in the file";
 const linksOf = (entry) => Object.entries(entry.inputs ?? {}).filter(([, value]) => Array.isArray(value));
 const valuesOf = (entry) => Object.entries(entry.inputs ?? {}).filter(([, value]) => !Array.isArray(value));
 
+/** An alias may be given later, to any node that patches or loads a model. */
+const mayBeConverted = ({ class_type: type, inputs }) =>
+  mayBeAttention(type) || ["model", "model_name", "ckpt_name"].some((name) => name in (inputs ?? {}));
+
 /** `created` gets each node of the type, with its entry in `prompt`. */
 function placeholderType(type, prompt, created) {
   const links = Object.values(prompt).flatMap(linksOf);
@@ -46,8 +50,9 @@ function undoRounding(node, entry, prompt) {
 
 /** Calls `load` with the prompt to open. Returns its result, and whether any placeholder was needed. */
 export async function withPlaceholders(prompt, load) {
-  const old = Object.entries(prompt).filter(([, { class_type: type }]) => mayBeAttention(type) && !isInstalled(type));
-  const types = new Set(old.map(([, entry]) => entry.class_type));
+  const missing = Object.values(prompt).filter((entry) => entry.class_type && !isInstalled(entry.class_type));
+  const types = new Set(missing.filter(mayBeConverted).map((entry) => entry.class_type));
+  const old = Object.entries(prompt).filter(([, entry]) => types.has(entry.class_type));
   const marked = old.map(([id, entry]) => [id, { ...entry, inputs: { ...entry.inputs, [ID_WIDGET]: id } }]);
   const created = new Map();
   for (const type of types) window.LiteGraph.registerNodeType(type, placeholderType(type, prompt, created));

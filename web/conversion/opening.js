@@ -6,11 +6,12 @@ import { app, changeTracker, setting } from "../comfyui.js";
 import { withoutPreferences } from "../nodes/new_nodes.js";
 import { ON_OPEN } from "../settings.js";
 import { withPlaceholders } from "./api_files.js";
-import { apply, ask, propose, showFailure, startOver } from "./convert.js";
+import { apply, ask, pause, propose, showFailure, startOver } from "./convert.js";
 import { isDecided, markChecked, markDecided } from "./decided.js";
 import { keepValues, placeKeptValues } from "./kept_values.js";
 import { announce } from "./notes.js";
 import { isInstalled, oldTypes, serialisedCanvas } from "./saved_workflow.js";
+import { watchUnpacking } from "./unpacking.js";
 
 const PATIENCE_MS = 2000;
 
@@ -20,8 +21,6 @@ export const loaded = new EventTarget();
 let loadsStarted = 0;
 let loadsRunning = 0;
 let leavesSubgraph = false;
-
-const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** Nodes that are installed but lack their kernels always need a yes, whatever the setting. */
 async function offer(signal) {
@@ -90,6 +89,7 @@ async function untilInItsTab(previous) {
 export function watchOpenings() {
   const { loadGraphData, loadApiJson } = app;
   const tabs = app.extensionManager.workflow;
+  watchUnpacking();
 
   app.loadGraphData = function (...args) {
     leavesSubgraph = Boolean(app.canvas.subgraph);

@@ -41,9 +41,12 @@ class Frontend:
     def until(self, condition):
         self.page.wait_for_function(condition, polling=50)
 
-    def reload(self):
+    def until_stored(self):
         """The frontend stores its tabs from a timer of 512 ms, which fires before a longer one that is set now."""
         self.page.evaluate("new Promise(resolve => setTimeout(resolve, 1000))")
+
+    def reload(self):
+        self.until_stored()
         self.page.reload()
         self.until(SETTLED)
 
@@ -69,6 +72,9 @@ class Frontend:
     def wait_for_type(self, kind):
         self.until(f"""({SETTLED})() && [app.rootGraph, ...app.rootGraph.subgraphs.values()]
             .some(graph => graph.nodes.some(node => (node.type || node.last_serialization?.type) === "{kind}"))""")
+
+    def saved(self):
+        return self.page.evaluate("JSON.parse(JSON.stringify(app.rootGraph.serialize()))")
 
     def missing_nodes(self):
         return self.page.evaluate(

@@ -15,6 +15,7 @@ from .workflows import (
     BROKEN,
     CONVERT,
     MISSING,
+    ON_OPEN,
     WINNOW,
     demo_prompt,
     legacy_file,
@@ -30,6 +31,27 @@ API_FILE = {  # the frontend's loader rounds a PrimitiveFloat to one decimal
     "4": {"class_type": "KSampler", "inputs": {"model": ["3", 0], "cfg": 4.5}},
 }
 OLD_PROMOTION = json.dumps(legacy_file("sage_promoted_subgraph_ui")).replace(BROKEN, "PatchSageAttentionDM")
+
+SAGE_OFF = json.dumps(legacy_file("proxy_widgets_sage_off_ui")).replace(BROKEN, "PatchSageAttentionDM")
+SAGE_ON = json.dumps(legacy_file("proxy_widgets_sage_off_ui")).replace('"disabled"', '"auto"')
+
+
+def with_proxy_values(text, values):
+    workflow = json.loads(text)
+    next(node for node in workflow["nodes"] if "proxyWidgets" in node["properties"])["widgets_values"] = values
+    return workflow
+
+
+def with_a_proxied_primitive():
+    workflow = in_the_old_style([["20", "value"]], [0.6], linked=False)
+    (subgraph,) = workflow["definitions"]["subgraphs"]
+    output = {"name": "FLOAT", "type": "FLOAT", "widget": {"name": "sparsity_ratio"}, "links": [21]}
+    primitive = {"id": 20, "type": "PrimitiveNode", "pos": [0, 500], "outputs": [output], "widgets_values": [0.875]}
+    subgraph["nodes"][0]["inputs"][1]["link"] = 21
+    subgraph["nodes"].append(primitive)
+    ends = {"origin_id": 20, "origin_slot": 0, "target_id": 8, "target_slot": 1}
+    subgraph["links"].append({"id": 21, "type": "FLOAT", **ends})
+    return workflow
 
 
 def in_the_old_style(proxies, values, linked):
@@ -58,22 +80,28 @@ CASES = {  # a file, the inputs due on the Winnow Attention before its sampler, 
     "old_views": (in_the_old_style(VIEWS, [2048, 0.6], False), {"density": 0.4, "min_tokens": 2048}, {}),
     "old_linked_views": (in_the_old_style(VIEWS, [2048, 0.6], True), {"density": 0.4, "min_tokens": 2048}, {}),
     "old_inputs_unset": (in_the_old_style([["-1", "sparsity_ratio"]], [], True), {"density": 0.125}, {}),
+    "proxies": (legacy_file("proxy_widgets_sla_ui"), {"density": 0.15}, {"seed": 1, "steps": 8}),
+    "proxies_switched_off": (json.loads(SAGE_OFF), {"sparsity": False, "precision": "16-bit"}, {"steps": 8}),
+    "null_proxies": (
+        with_proxy_values(SAGE_OFF, [None, 5, None, None]),
+        {"precision": "16-bit"},
+        {"seed": 5, "steps": 8},
+    ),
+    "null_proxies_installed": (with_proxy_values(SAGE_ON, [None] * 4), {"precision": "auto"}, {"steps": 8}),
+    "proxied_primitive": (with_a_proxied_primitive(), {"density": 0.4}, {}),
     "old_promotion": (json.loads(OLD_PROMOTION), {"sparsity": False, "precision": "auto"}, {}),
 }
 OUTGROWN = f"""app.rootGraph.findNodesByType("{WINNOW}").map(node => [...node.computeSize()])
     .filter(([width, height]) => width > {SIZE[0]} || height > {SIZE[1]})"""
 WAYS_IN = ("at_once", "after_cancel", "after_undo", "after_reload", "after_saving")
-IN_CI = {("promoted_with_sampler", "after_cancel"), ("primitives", "after_undo"), ("small_share", "after_cancel")}
+IN_CI = {("primitives", "after_undo"), ("small_share", "after_cancel")}
+ON_BOTH = {("promoted_with_sampler", "after_cancel"), ("proxies", "at_once"), ("proxies_switched_off", "at_once")}
 
 
 def marks_of(case, way):
-    if (case, way) not in IN_CI:
-        return [pytest.mark.exhaustive]
-    return [pytest.mark.both_frontends] if case == "promoted_with_sampler" else []
-
-
-def saved(ui):
-    return ui.page.evaluate("JSON.parse(JSON.stringify(app.rootGraph.serialize()))")
+    if (case, way) in ON_BOTH:
+        return [pytest.mark.both_frontends]
+    return [] if (case, way) in IN_CI else [pytest.mark.exhaustive]
 
 
 def assert_converted(ui, winnow_due, sampler_due):
@@ -103,22 +131,118 @@ def test_a_workflow_converts_to_the_files_values_by_every_way_in(ui, case, way):
     if way == "after_reload":
         ui.reload()
     if way == "after_saving":
-        ui.open(saved(ui), f"{case}_saved")
+        ui.open(ui.saved(), f"{case}_saved")
     elif way != "at_once":
         ui.command(CONVERT)
     ui.answer("Confirm")
     assert_converted(ui, winnow_due, sampler_due)
 
     assert ui.page.evaluate(OUTGROWN) == []  # or the room that was made for the node would not hold it
-    text = json.dumps(saved(ui))
+    text = json.dumps(ui.saved())
     assert "winnow_migrated_from" in text and "winnow_kept_values" not in text
     others = [node for node in workflow.get("nodes", ()) if node["type"] not in TABLE and "-" not in node["type"]]
-    now = {str(node["id"]): node for node in saved(ui)["nodes"]}
+    now = {str(node["id"]): node for node in ui.saved()["nodes"]}
     for node in others:
         assert [now[str(node["id"])].get(key) for key in ("type", "widgets_values")] == [
             node["type"],
             node["widgets_values"],
         ]
+
+
+@pytest.mark.both_frontends
+def test_a_missing_node_that_is_unpacked_keeps_the_value_that_its_subgraph_node_gave_it(ui):
+    ui.open(legacy_file("promoted_ui"), "unpacked")
+    ui.answer("Cancel")
+    ui.page.evaluate("app.canvas.select(app.rootGraph.getNodeById(9))")
+    ui.command("Comfy.Graph.UnpackSubgraph")
+    ui.until("!app.rootGraph.getNodeById(9)")
+    ui.command(CONVERT)
+    ui.answer("Confirm")
+    assert_converted(ui, {"density": 0.4, "min_tokens": 2048}, {})
+
+
+@pytest.mark.both_frontends
+def test_a_subgraph_that_is_on_in_one_use_and_off_in_another_stays_so(ui):
+    ui.open(legacy_file("two_uses_ui"), "two_uses")
+    assert "In some uses of its subgraph, it was switched off" in ui.dialog.inner_text()
+    ui.answer("Confirm")
+    ui.wait_for_type(WINNOW)
+    prompt = ui.prompt()
+    found = [prompt[f"{use}:2"]["inputs"] | prompt[f"{use}:3"]["inputs"] for use in (7, 8)]
+    assert [[inputs[name] for name in ("sparsity", "precision", "steps", "cfg")] for inputs in found] == [
+        [False, "16-bit", 20, 4.5],
+        [True, "auto", 10, 3],
+    ]
+
+
+@pytest.mark.both_frontends
+def test_an_alias_that_is_given_after_opening_an_api_file_converts_it_with_its_links(ui):
+    ui.open(legacy_file("fork_api"), "fork")
+    ui.set({ALIASES: "H3Turbo = H3SparseAttentionAdvanced"})
+    ui.command(CONVERT)
+    ui.answer("Confirm")
+    assert_converted(ui, {"density": 0.25, "dense_steps": "0-2, -1"}, {"steps": 8})
+
+
+def node_of(answer, node_id):
+    return next(node for node in answer["workflow"]["nodes"] if node["id"] == node_id)
+
+
+FAULTS = {  # what goes wrong with a conversion of the demo, by the words that it must get
+    "get 0.9 for density, where it should get 0.5": lambda answer: node_of(answer, 2)["widgets_values"].insert(4, 0.9),
+    "get 77 for seed": lambda answer: node_of(answer, 3).update(widgets_values=[77], widgets_values_named={"seed": 77}),
+    "would no longer run": lambda answer: node_of(answer, 2).update(mode=4),
+    "nothing for model, where it should get output 1 of node 1": lambda answer: disconnect(answer, 2),
+}
+
+
+def disconnect(answer, node_id):
+    answer["workflow"]["links"] = [link for link in answer["workflow"]["links"] if link[3] != node_id]
+    node_of(answer, node_id)["inputs"][0]["link"] = None
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        pytest.param(words, marks=pytest.mark.exhaustive if n else pytest.mark.both_frontends)
+        for n, words in enumerate(FAULTS)
+    ],
+)
+def test_a_conversion_that_would_queue_another_prompt_is_undone_with_the_reason(ui, legacy, words):
+    def spoil(route):
+        answer = route.fetch().json()
+        FAULTS[words](answer)
+        route.fulfill(json=answer)
+
+    ui.page.route("**/winnow/migrate", spoil)
+    ui.open(legacy, "spoiled")
+    before = ui.prompt()
+    ui.answer("Confirm")
+    assert words in ui.toast("the conversion was undone").inner_text()
+    assert ui.prompt() == before and ui.missing_nodes()
+    assert ui.page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.redoQueue") == []
+
+
+@pytest.mark.exhaustive
+def test_the_check_neither_rolls_the_dice_of_a_dynamic_prompt_nor_disables_them(ui):
+    workflow, choices = legacy_file("promoted_ui"), "{a|b}" * 40
+    next(node for node in workflow["nodes"] if node["type"] == "CLIPTextEncode")["widgets_values"] = [choices]
+    ui.set({ON_OPEN: "always"})
+    ui.open(workflow, "dynamic")
+    ui.toast("Winnow converted 1 attention node").wait_for()
+    assert len(ui.prompt()["4"]["inputs"]["text"]) == 40
+
+
+@pytest.mark.exhaustive
+def test_an_edit_of_a_promoted_widget_that_an_older_frontend_saved_survives(ui):
+    ui.open(in_the_old_style([["-1", "sparsity_ratio"], ["-1", "min_seq_len"]], [0.6, 2048], True), "edited_input")
+    ui.answer("Confirm")
+    ui.wait_for_type(WINNOW)
+    ui.page.evaluate(
+        "app.rootGraph.getNodeById(9).widgets.find(widget => widget.name === 'sparsity_ratio').value = 0.3"
+    )
+    ui.open(ui.saved(), "edited_input")
+    assert_converted(ui, {"density": 0.3, "min_tokens": 2048}, {})
 
 
 def test_edits_made_before_confirming_survive_and_promoted_widgets_show_in_nodes_2(ui):

@@ -12,6 +12,7 @@ from winnow_attention.migration.rules.unconverted import NO_COUNTERPART
 from .workflows import (
     ALIASES,
     BROKEN,
+    CONVERT,
     MISSING,
     ON_OPEN,
     PRECISION,
@@ -161,6 +162,52 @@ def test_an_undone_conversion_stays_undone_and_settings_survive_a_reload(ui, leg
     ]
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("kind", "choice"), [("ui", "Cancel"), ("ui", "Undo"), ("api", "Cancel"), ("api", "Undo")])
+def test_a_workflow_with_no_id_remembers_the_choice_across_a_reload(ui, legacy, kind, choice):
+    del legacy["id"]
+    ui.open(legacy if kind == "ui" else legacy_file("small_share_api"), f"{kind}_{choice}")
+    ui.answer("Cancel" if choice == "Cancel" else "Confirm")
+    if choice == "Undo":
+        ui.wait_for_type(WINNOW)
+        ui.until_stored()  # frontend 1.62 misses an Undo that comes sooner
+        ui.command("Comfy.Undo")
+    old_type = MISSING if kind == "ui" else "SolAttnMiniMax"
+    ui.wait_for_type(old_type)
+    sent = ui.migrate_requests()
+    for _ in range(2):
+        ui.reload()
+        ui.wait_for_type(old_type)
+    assert sent == []
+
+
+def test_a_mistake_in_the_aliases_is_shown_at_each_conversion_and_the_wrong_case_gets_a_hint(ui, demo):
+    ui.set({ALIASES: "Turbo = H3SLAAttentoin"})
+    ui.toast("Winnow ignores your aliases").wait_for()
+    for _ in range(2):
+        ui.clear_toasts()
+        ui.toast("Winnow ignores your aliases").wait_for(state="detached")
+        ui.open(demo(type="Turbo", widgets_values=[0.75]))
+        assert f"Did you mean {MISSING}?" in ui.toast("Winnow ignores your aliases").inner_text()
+    ui.errors = [error for error in ui.errors if "400" not in error]
+    ui.set({ALIASES: f"turbo = {MISSING}"})
+    ui.open(demo(type="Turbo", widgets_values=[0.75]))
+    assert f"add the alias 'Turbo = {MISSING}'" in ui.toast("Winnow could not convert 1").inner_text()
+
+
+def test_a_server_that_hangs_gets_a_plain_message(ui, legacy):
+    ui.set({ON_OPEN: "never"})
+    ui.open(legacy)
+    held = []
+    ui.page.route("**/winnow/migrate", lambda route: held.append(route), times=1)
+    ui.page.evaluate("""() => {  // the next minute passes at once
+        const wait = window.setTimeout;
+        window.setTimeout = (work, ms) => wait(work, ms === 60000 ? ((window.setTimeout = wait), 100) : ms);
+    }""")
+    ui.command(CONVERT)
+    assert "did not answer within 60 seconds" in ui.toast("Winnow could not convert this workflow").inner_text()
+
+
 def test_an_installed_node_without_its_kernels_is_offered_even_under_always(ui):
     ui.set({ON_OPEN: "always"})
     ui.open(legacy_file("sage_promoted_subgraph_ui"))
@@ -199,7 +246,7 @@ def test_a_slow_server_does_not_block_opening_and_a_failing_one_is_reported_for_
     sent = ui.migrate_requests()
     ui.open(demo(type="SomeOtherPacksNode"))
     ui.open(legacy | {"id": str(uuid4())})
-    ui.toast("Winnow could not convert this workflow").wait_for()
+    assert "server cannot be reached" in ui.toast("Winnow could not convert this workflow").inner_text()
     ui.wait_for_type(MISSING)
     assert len(sent) == 1
     ui.errors = [error for error in ui.errors if "net::ERR_FAILED" not in error]
