@@ -5,16 +5,36 @@ So the rotation, the masks, the gates and the attention call are all ComfyUI's. 
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .calls import Piece
-from .split import Arguments, Job, Split, as_rows, even_slices, joined, joined_in_place, sliced
+from .split import Arguments, Job, Split, as_rows, even_slices, joined, joined_in_place, pieces_of, sliced
 from .weights import is_linear, stand_in, with_ready_weights, with_rows
 
 Group = Callable[[slice], Callable[[Tensor], Tensor]]  # from a group of heads to the layer that serves it
+
+
+class Normed(NamedTuple):
+    """A layer that is followed by a norm over all heads. It runs first, by tokens."""
+
+    layer: str
+    norm: str
+    argument: str = "x"
+
+    def for_groups(self, module: nn.Module, job: Job, heads: int, groups: list[slice]) -> list[Tensor]:
+        """The normalised output, as a tensor for each group of heads."""
+        layer, norm, x = getattr(module, self.layer), getattr(module, self.norm), job.arguments[self.argument]
+        rows, head_dim = as_rows(x), layer.out_features // heads
+        outs = [rows.new_empty(*rows.shape[:-1], (group.stop - group.start) * head_dim) for group in groups]
+        for piece in pieces_of(rows.shape[-2], job.piece_tokens):
+            result = norm(layer(rows[..., piece, :]))
+            for out, group in zip(outs, groups, strict=True):
+                _copy(out[..., piece, :], _of_heads(result, heads, group))
+            del result
+        return [out.view(*x.shape[:-1], -1) for out in outs]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -23,8 +43,7 @@ class ByHeads(Split):
     output: str  # the output layer
     # The layers whose outputs go by heads, each with how many tensors it stacks: 3 for a fused q, k and v.
     projections: Mapping[str, int]
-    # The layers that are followed by a norm over all heads, each with that norm and its input. The queries' is first.
-    normed: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    normed: tuple[Normed, ...] = ()  # the queries' and the keys' layers, if they cannot go by heads
     head_axes: Mapping[str, int] = field(default_factory=dict)  # of each argument that has a value for each head
     group_tokens: int  # the most in a group, over all its heads
 
@@ -54,38 +73,33 @@ class ByHeads(Split):
     def _attend(self, job: Job) -> Tensor:
         """The input of the output layer."""
         heads = getattr(job.module, self.heads)
+        groups = even_slices(heads, job.groups)
         module = with_ready_weights(job.module, self.main_input(job.arguments), skip=[self.output])
-        normed = {
-            name: _normed(getattr(module, name), getattr(module, norm), job.arguments[source], job.piece_tokens)
-            for name, (norm, source) in self.normed.items()
+        layers: dict[str, Group] = {
+            name: _projection(layer, heads, stacked)
+            for name, stacked in self.projections.items()
+            if (layer := getattr(module, name)) is not None
         }
-        groups: dict[str, Group] = {name: _columns(values, heads) for name, values in normed.items()}
-        for name, stacked in self.projections.items():
-            if (layer := getattr(module, name)) is not None:
-                groups[name] = _projection(layer, heads, stacked)
-        done = dict.fromkeys([self.output, *(norm for norm, _ in self.normed.values())], _unchanged)
-        # A group's output takes the place of its queries, once attention has returned and needs them no more.
-        out = next(iter(normed.values()), None)
-        for group in even_slices(heads, job.groups):
+        out = None
+        if self.normed:
+            q, k = self.normed
+            # A group's output takes the place of its queries, once attention has returned and needs them no more.
+            (out,) = queries = q.for_groups(module, job, heads, [slice(0, heads)])
+            keys = k.for_groups(module, job, heads, groups)  # Each group's are freed once they have been rotated.
+            layers[q.layer] = lambda group: lambda x: _of_heads(queries[0], heads, group)
+            layers[k.layer] = lambda group: lambda x: keys.pop(0)
+        done = dict.fromkeys([self.output, *(one.norm for one in self.normed)], _unchanged)
+        for group in groups:
             count = group.stop - group.start
-            part = stand_in(module, **{name: layer(group) for name, layer in groups.items()}, **done)
+            part = stand_in(module, **{name: layer(group) for name, layer in layers.items()}, **done)
             setattr(part, self.heads, count)
             result = part.forward(**sliced(job.arguments, self.head_axes, group) | job.options_for(Piece(heads=heads)))
             if out is None:
                 out = result.new_empty(*result.shape[:-1], result.shape[-1] // count * heads)
-            _as_words(_of_heads(out, heads, group)).copy_(_as_words(result))
+            _copy(_of_heads(out, heads, group), result)
             del part, result
         assert out is not None
         return out
-
-
-def _normed(layer: nn.Module, norm: nn.Module, x: Tensor, piece_tokens: int) -> Tensor:
-    rows = as_rows(x)
-    return joined(lambda piece: norm(layer(rows[..., piece, :])), rows.shape[-2], piece_tokens).view(*x.shape[:-1], -1)
-
-
-def _columns(values: Tensor, heads: int) -> Group:
-    return lambda group: lambda x: _of_heads(values, heads, group)
 
 
 def _projection(layer: Any, heads: int, stacked: int) -> Group:
@@ -112,9 +126,9 @@ def _of_heads(x: Tensor, heads: int, group: slice) -> Tensor:
     return x[..., group.start * head_dim : group.stop * head_dim]
 
 
-def _as_words(x: Tensor) -> Tensor:
+def _copy(target: Tensor, source: Tensor) -> None:
     """PyTorch copies a strided tensor one element at a time, so wider elements take a fraction of the time."""
-    return x.view(torch.int64)
+    target.view(torch.int64).copy_(source.view(torch.int64))
 
 
 def _unchanged(x: Tensor) -> Tensor:

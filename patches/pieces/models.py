@@ -1,7 +1,7 @@
 """Which modules of each model run in pieces, and how.
 
-A group of heads costs four times its queries in memory, and the kernels' workspace. Smaller groups would fill the GPU
-less well, and a quantised layer quantises its input again for each one.
+A group of heads costs up to four times its queries in memory, and the kernels' workspace. Smaller groups would fill
+the GPU less well, and a quantised layer quantises its input again for each one.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .by_heads import ByHeads
+from .by_heads import ByHeads, Normed
 from .by_tokens import ByTokens
 from .embeddings import ChannelsLast, DeferredLinear, FinalLayer, OncePerFrame, OncePerValue, OutputByFrames
 from .split import Split
@@ -32,7 +32,7 @@ _WAN_ATTENTION = ByHeads(
     heads="num_heads",
     output="o",
     projections={"v": 1},
-    normed={"q": ("norm_q", "x"), "k": ("norm_k", "x")},
+    normed=(Normed("q", "norm_q"), Normed("k", "norm_k")),
     group_tokens=GROUP_TOKENS,
 )
 _LTX_ATTENTION = ByHeads(
@@ -42,7 +42,7 @@ _LTX_ATTENTION = ByHeads(
     heads="heads",
     output="to_out",
     projections={"to_v": 1, "to_gate_logits": 1},
-    normed={"to_q": ("q_norm", "x"), "to_k": ("k_norm", "x")},
+    normed=(Normed("to_q", "q_norm"), Normed("to_k", "k_norm")),
     head_axes={"pe": 2, "k_pe": 2},
     group_tokens=GROUP_TOKENS,
 )
@@ -51,7 +51,7 @@ _LTX_VIDEO_TO_AUDIO = replace(
     name="attention from audio to video",
     token_axes={"context": 1, "k_pe": 1},
     shared=("x", "pe"),
-    normed={"to_q": ("q_norm", "x"), "to_k": ("k_norm", "context")},
+    normed=(Normed("to_q", "q_norm"), Normed("to_k", "k_norm", "context")),
     group_tokens=2 * GROUP_TOKENS,  # Its heads are half as wide.
 )
 _LTX_CROSS_ATTENTION = ByTokens(

@@ -82,9 +82,13 @@ def even_slices(total: int, count: int) -> list[slice]:
     return [slice(start, min(total, start + size)) for start in range(0, total, size)]
 
 
+def pieces_of(tokens: int, piece_tokens: int) -> list[slice]:
+    return even_slices(tokens, -(-tokens // piece_tokens))
+
+
 def joined(compute: Callable[[slice], Tensor], tokens: int, piece_tokens: int, out: Tensor | None = None) -> Tensor:
     """The results for each piece of the tokens, joined along the last axis but one."""
-    for piece in even_slices(tokens, -(-tokens // piece_tokens)):
+    for piece in pieces_of(tokens, piece_tokens):
         result = compute(piece)
         if out is None:
             out = result.new_empty(*result.shape[:-2], tokens, result.shape[-1])
