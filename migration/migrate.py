@@ -70,7 +70,7 @@ def migrate_workflow(
         node_type = str(inner.get("type"))
         if _known_as(node_type, aliases, core, keep):
             name = node_name(inner.get("index"), inner.get("title"), node_type, f' in group node "{one_line(group)}"')
-            notes.append(left_note(name, "convert the group to nodes, and try again"))
+            notes.append(left_note(name, "with its pack installed, convert the group to nodes, and try again"))
             left += 1
     if not rewrites:
         return Migration(result, notes, 0, left, prompt)

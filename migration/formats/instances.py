@@ -50,7 +50,6 @@ class Instance:
     def __init__(self, node: UiNode, inputs: Collection[str], linked: Mapping[Key, str], prefer_named: bool) -> None:
         """`inputs` are the subgraph's inputs that feed widgets, and `linked` gives the input of each such widget."""
         self.node = node
-        self.edited = bool(node.kept_values)
         self.has_proxies = bool(listed(node.meta, _PROXIES))
         entries = listed(node.meta, _PROXIES) or [[INPUT, name] for name in inputs]
         self._widgets = [Widget(_entry(entry)) for entry in entries]
@@ -70,8 +69,10 @@ class Instance:
             else:
                 self.inputs.setdefault(name, widget)
         self._quarantine = quarantine
+        self.is_misaligned = False  # values have left its list, and nothing says which widgets the others belong to
         self._read_values(prefer_named)
-        self.is_complete = all(widget.in_list and not widget.lost for widget in self._widgets)
+        self.is_complete = all(widget.in_list for widget in self._widgets) and not self.is_misaligned
+        self.edited = bool(node.kept_values) and not self.is_misaligned
 
     def add_input(self, name: str, entry: list[str]) -> None:
         self.inputs[name] = Widget(entry, in_list=self.is_complete)
@@ -80,16 +81,13 @@ class Instance:
 
     def save(self) -> None:
         data, meta = self.node.data, self.node.meta
-        # The frontend would load a null in the list as the value, so a widget that has none stays among the kept.
-        kept = (name for name in self.node.kept_values if name in self.inputs and not self.inputs[name].removed)
-        unset = {name: None for name in kept if self.inputs[name].value is None}
-        for name in unset:
-            self.inputs[name].in_list = False
+        # The frontend would load a null in the list as the value. Among the kept values, it means the inner widget's.
+        unset: dict[str, None] = {}
+        for name, widget in self.inputs.items():
+            if widget.in_list and widget.value is None and not (widget.removed or self.has_proxies):
+                unset[name], widget.in_list = None, False
         widgets = [widget for widget in self._widgets if not widget.removed]
-        if values := [widget.value for widget in widgets if widget.in_list]:
-            data[VALUES] = values
-        elif VALUES in data:
-            data[VALUES] = []
+        data[VALUES] = [widget.value for widget in widgets if widget.in_list]
         if NAMED_VALUES in data:
             inputs = (item for item in self.inputs.items() if not item[1].removed)
             data[NAMED_VALUES] = {name: widget.value for name, widget in inputs if widget.value is not None}
@@ -125,12 +123,9 @@ class Instance:
             widget.value = next((value for value in places if value is not None), None)
             widget.lost = dropped and widget.value is None and not (widget.in_list or name in kept or set_aside)
         if not self.has_proxies and (dropped or any(widget.value is not None for widget in self._widgets)):
-            # Writing the list anew would lose the values that could not be placed.
-            unplaced = len(holders) < len(values) and any(widget.lost for widget in self._widgets)
+            self.is_misaligned = len(holders) < len(values) and any(widget.lost for widget in self._widgets)
             for widget in self._widgets:
                 widget.in_list = True
-                widget.lost |= unplaced
-            self.edited &= not unplaced
 
 
 def _entry(entry: Any) -> list[Any]:

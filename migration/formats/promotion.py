@@ -111,6 +111,8 @@ class Promotions:
                 if proxy is None:
                     return source
                 key, widget = proxy
+            if instance and instance.is_misaligned:
+                return Source(UNKNOWN, lost=True)
             if widget and widget.value is not None:
                 source.value, source.lost = widget.value, False
             source.lost |= bool(widget and widget.lost)

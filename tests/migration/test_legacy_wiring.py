@@ -272,6 +272,16 @@ def test_a_value_that_was_set_aside_for_a_node_that_pasting_has_renumbered_is_no
     assert result.changed == 0 and "Reopen the original file" in result.notes[0]
 
 
+@pytest.mark.parametrize(("values", "converted"), [([], ["16-bit"]), ([20], None)])
+def test_a_proxy_is_promoted_beside_values_that_were_dropped_only_if_no_other_would_be_lost(values, converted):
+    promoted = [("strength", "FLOAT", [11]), ("steps", "INT", [11])]
+    inner = subgraph("inner", [node(10, SAGE, ["auto"]), node(11, "Other")], promoted)
+    aside = [{"originalEntry": ["10", MODE], "hostValue": "disabled"}]
+    instance = node(1, "inner", values, properties={"previewExposures": [], "proxyWidgetErrorQuarantine": aside})
+    result = migrated(chain(instance, subgraphs=[inner]))
+    assert (result.changed, *values_of(result.workflow, 1)) == (bool(converted), converted or values)
+
+
 def test_a_shared_promoted_widget_is_not_converted_under_a_node_that_is_left():
     inner = sage_subgraph(10, 11)
     inner["nodes"][1]["outputs"].append({"name": "extra", "links": []})

@@ -36,6 +36,11 @@ function placeholderType(type, prompt, created) {
         created.set(this, prompt[id]);
       });
     }
+
+    /** As frontend 1.62 saves a missing node's values, and reads them to put ComfyUI's replacement in its place. */
+    onSerialize(data) {
+      data.widgets_values_named = { ...this.properties[KEPT_VALUES] };
+    }
   };
 }
 

@@ -12,11 +12,16 @@ function parsed([id, name, innerId]) {
   return { id: String(id), name: widget, innerId: prefix ?? innerId };
 }
 
+const originOf = ({ graph }, input) => graph.getNodeById(graph.getLink(input?.link)?.origin_id);
+
 /** The values that have no widget on `host`, each as `{ node, name, innerId, value }`. */
 function valuesWithin(host) {
-  const kept = Object.entries(host.properties[KEPT_VALUES] ?? {}).flatMap(([input, value]) =>
-    targetsOf(host, input).map(([node, name]) => ({ node, name, value })),
-  );
+  const kept = Object.entries(host.properties[KEPT_VALUES] ?? {}).flatMap(([input, own]) => {
+    // The frontend links a PrimitiveNode to only one missing node.
+    const origin = originOf(host, host.inputs.find(({ name }) => name === input));
+    const value = origin?.type === "PrimitiveNode" ? origin.properties[KEPT_VALUES]?.value : own;
+    return targetsOf(host, input).map(([node, name]) => ({ node, name, value }));
+  });
   const proxied = (host.properties[QUARANTINE] ?? []).map(({ originalEntry, hostValue: value }) => {
     const { id, name, innerId } = parsed(originalEntry);
     return { node: host.subgraph.getNodeById(id), name, innerId, value };
@@ -65,8 +70,7 @@ export function watchUnpacking() {
     const lacksWidgets = ({ properties }) => properties[KEPT_VALUES] || properties[QUARANTINE];
     if (![host, ...inner].some(lacksWidgets)) return unpackSubgraph.call(this, host, ...rest);
     const give = (each) => setProperties(each.node, withValue(each));
-    const feeding = Array.from(host.inputs, ({ link }) => this.getNodeById(this.getLink(link)?.origin_id));
-    primitiveValues(feeding).forEach(give);
+    primitiveValues(Array.from(host.inputs, (input) => originOf(host, input))).forEach(give);
     const restores = [...primitiveValues(inner), ...valuesWithin(host)].map(give);
     try {
       return unpackSubgraph.call(this, host, ...rest);
