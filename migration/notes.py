@@ -5,6 +5,8 @@ from .rules.saved import Linked
 from .rules.target import TITLE
 from .text import one_line
 
+_MOST_LISTED = 4  # densities in one note
+
 
 def converted_note(name: str, rewrite: NodeRewrite, missing: bool) -> str:
     """`missing` says that the old node is known not to be installed."""
@@ -75,4 +77,7 @@ def _outcome(variant: Variant, densities: str) -> str:
 def _densities(variants: list[Variant]) -> str:
     densities = (variant.values["density"] for variant in variants if variant.values["quality"] == "custom")
     known = (density.value if isinstance(density, Linked) else density for density in densities)
-    return " or ".join(dict.fromkeys(f"{float(density):g}" for density in known if density is not None))
+    values = sorted({float(density) for density in known if density is not None})
+    if len(values) > _MOST_LISTED:
+        return f"between {values[0]:g} and {values[-1]:g}"
+    return " or ".join(f"{value:g}" for value in values)

@@ -1,6 +1,7 @@
 """Reads and writes a UI node's widget values: a list by position, a dict by name, or both."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..rules.table import KnownNode
 from ..text import one_line
 from .ui_graph import KEPT_VALUES, NAMED_VALUES, VALUES, UiNode, by_name, listed
 
+_NUMBER = re.compile(r"-?[0-9.]+([eE][-+]?[0-9]+)?")
 _KINDS = {"n": (int, float), "b": (bool,), "s": (str,)}
 
 
@@ -77,6 +79,7 @@ def widget_names(layouts: Sequence[str], values: list[Any]) -> list[str]:
     """
     parsed = [dict(widget.split(":") for widget in layout.split()) for layout in layouts]
     fitting = [layout for layout in parsed if all(map(_is_of_kind, values, layout.values()))]
+    fitting = fitting or [layout for layout in parsed if all(map(_reads_as_kind, values, layout.values()))]
     if not fitting:
         raise Unconvertible("its saved values match no known version of that node")
     layout = next((layout for layout in fitting if len(values) <= len(layout)), max(fitting, key=len))
@@ -85,6 +88,11 @@ def widget_names(layouts: Sequence[str], values: list[Any]) -> list[str]:
 
 def _is_of_kind(value: Any, kinds: str) -> bool:
     return value is None or any(type(value) in _KINDS[kind] for kind in kinds)  # null: the slot of a linked widget
+
+
+def _reads_as_kind(value: Any, kinds: str) -> bool:
+    """ComfyUI takes "0.8" for a number too."""
+    return _is_of_kind(value, kinds) or ("n" in kinds and isinstance(value, str) and bool(_NUMBER.fullmatch(value)))
 
 
 def _child_of(key: Any) -> str:

@@ -49,6 +49,7 @@ SLA_STEPS = {"dense_steps": "1, -2, -1"}
 
 VERSIONS = [
     (H3, SLA_6, share(0.1, "16-bit", "32x32", "all", 8000, dense_steps="")),
+    (H3, ["0.9", 32.0, "8e3", "0", True, True], share(0.1, "16-bit", "32x32", "all", 8000, dense_steps="")),
     (H3, [*SLA_6[:4], "off", True], share(0.1, "16-bit", "32x32", "off", 8000)),
     (H3, [*SLA_6[:5], False], dense("16-bit") | {"density": 0.1}),
     (H3, SLA_10, share(0.3, "16-bit", "128x64", "all", 4096, **SLA_STEPS)),
@@ -171,7 +172,7 @@ LEFT = [
     ("DiffusionModelLoaderKJ", ["m", "default", "default", False, "disabled", False], "nothing to convert"),
     ("BlockSparseAttention", ["sla", None, *BLOCK_9], "no saved value"),
     (SAGE, ["sageattn9"], "sageattn9"),
-    (H3, ["64", 0.9], "no known version"),
+    (H3, ["Light", 0.9], "no known version"),
     (H3, [90, "64"], "between 0 and 1"),
     (H3, [*SLA_6, "first"], "not a list"),
     ("SolAttnPatch", [1.3, 0.9, 0.2], "after its end_percent"),

@@ -247,6 +247,13 @@ def test_a_proxy_of_a_proxy_and_a_proxy_of_a_primitive_give_the_outermost_value(
     assert widgets(find(result.workflow, 10))["dense_steps"] == "-2, -1"
 
 
+@pytest.mark.parametrize(("count", "words"), [(2, "is 0.8 or 0.9,"), (6, "is between 0.4 and 0.9,")])
+def test_the_note_gives_the_densities_of_the_uses_and_not_the_unused_one_inside(count, words):
+    inner = subgraph("inner", [node(10, H3, [0.95, *SLA_6[1:]])], [("sparsity_ratio", "FLOAT", [10])])
+    instances = [node(index, "inner", [index / 10]) for index in range(1, count + 1)]
+    assert words in migrated(chain(*instances, subgraphs=[inner])).notes[0]
+
+
 def test_a_muted_primitive_leaves_the_value_to_the_widget():
     for name, new, value in (("min_seq_len", "min_tokens", 8000), ("sparsity_ratio", "density", 0.1)):
         for origin in ("PrimitiveFloat", "Maths")[: 1 + (new == "min_tokens")]:

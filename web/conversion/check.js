@@ -48,7 +48,7 @@ export function firstDifference(due, found) {
     if (!due[id]) return `Node ${id} would run, where it should not.`;
     if (!found[id]) return `Node ${id} would no longer run.`;
     const type = found[id].class_type;
-    if (type && type !== due[id].class_type) return `Node ${id} would be ${type}, where it should be ${due[id].class_type}.`;
+    if (type && type !== due[id].class_type) return `Node ${id} would be ${type}, not ${due[id].class_type}.`;
     for (const name of Object.keys({ ...due[id].inputs, ...found[id].inputs })) {
       const values = [found[id].inputs[name], due[id].inputs[name]];
       const [is, should] = values.map(inWords);

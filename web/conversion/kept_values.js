@@ -27,8 +27,8 @@ function promotedInputsOf(subgraphs) {
       return sockets.map(({ link, name, widget }) => [link, [id, widget?.name ?? name]]);
     };
     const widgetByLink = new Map((nodes ?? []).flatMap(widgetsOf));
-    const targetsOf = ({ linkIds }) => (linkIds ?? []).map((id) => widgetByLink.get(id)).filter(Boolean);
-    const all = (inputs ?? []).map((input) => ({ name: input.name, targets: targetsOf(input) }));
+    const widgetsFedBy = ({ linkIds }) => (linkIds ?? []).map((id) => widgetByLink.get(id)).filter(Boolean);
+    const all = (inputs ?? []).map((input) => ({ name: input.name, targets: widgetsFedBy(input) }));
     return found.set(subgraphId, all.filter(({ targets }) => targets.length)).get(subgraphId);
   };
 }
@@ -93,7 +93,8 @@ export function keepValues(workflow) {
   const nodes = nodesOf(workflow);
   const subgraphs = new Map(graphsOf(workflow).slice(1).map((subgraph) => [subgraph.id, subgraph]));
   // An alias may be given later, to any missing node that gives a model.
-  const mayBeAliased = ({ type, outputs }) => !isInstalled(type) && !subgraphs.has(type) && outputs?.[0]?.type === "MODEL";
+  const isMissing = (type) => !isInstalled(type) && !subgraphs.has(type);
+  const mayBeAliased = ({ type, outputs }) => isMissing(type) && outputs?.[0]?.type === "MODEL";
   if (!oldTypes(workflow).length && !nodes.some((node) => mayBeAliased(node) || node.properties?.[KEPT_VALUES])) return;
   sortInnermostFirst(workflow.definitions?.subgraphs ?? [], subgraphs);
   for (const graph of graphsOf(workflow)) refreshSockets(graph, { onlyBroken: true });
@@ -142,7 +143,7 @@ export function placeKeptValues(graph = app.rootGraph, done = new Set()) {
   if (done.has(graph)) return;
   done.add(graph);
   for (const node of graph.nodes) {
-    if (node.isSubgraphNode()) placeKeptValues(node.subgraph, done); // first, as an outer widget may show an inner value
+    if (node.isSubgraphNode()) placeKeptValues(node.subgraph, done); // first, as an outer widget may show its value
     if (node.properties?.[KEPT_VALUES]) placeInto(node);
   }
 }
