@@ -6,7 +6,7 @@ one: under guidance their errors then cancel, instead of being multiplied by the
 
 import math
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Latents(NamedTuple):
 
     key: Hashable  # the same at every step, and for every condition
     distinct: int  # how many of its first items differ; the rest repeat them, once for each further condition
-    batch: int
+    items: tuple[Hashable, ...]  # a key for each, the same at every step, which tells the conditions apart too
 
 
 class Kept(NamedTuple):
@@ -52,6 +52,7 @@ class PlanCache:
         self._step = -1
         self._sigma: float | None = None
         self._seen: dict[Hashable, list[Sequence[float]]] = defaultdict(list)  # the latents at this sigma, in turn
+        self._conditions: Counter[Hashable] = Counter()  # how often each of those has come
         self._device_is_full = self._has_pinned = False
 
     def begin_forward(self, step: int, steps: int, sigma: float, latent: Tensor, window: Hashable) -> Latents:
@@ -70,9 +71,14 @@ class PlanCache:
             if (step, sigma) != (self._step, self._sigma):
                 self._step, self._sigma = step, sigma
                 self._seen.clear()
+                self._conditions.clear()
             seen = self._seen[window, latent.device]
             numbers = tuple(_number_among(seen, item, sigma) for item in items[:distinct])
-        return Latents((window, latent.device, numbers), distinct, batch)
+            keys = []
+            for number in numbers * (batch // distinct):
+                self._conditions[key := (window, latent.device, number)] += 1
+                keys.append((key, self._conditions[key]))
+        return Latents((window, latent.device, numbers), distinct, tuple(keys))
 
     def get(self, key: Hashable) -> Kept | None:
         return self._kept.get(key)

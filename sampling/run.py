@@ -72,6 +72,7 @@ class Run:
         """Frees the plans and completes the record, which waits for the GPU."""
         self.record.steps, self.record.plan_bytes = self.schedule.steps, self._plans.device_bytes
         with log_and_ignore("free the plans"):
+            self._dispatcher.history.clear()
             self._plans.clear()
         with log_and_ignore("read the audits"):
             self.record.close()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ..kernels.spec.precision import MODES
-from ..kernels.spec.sparsity import BLOCK_SIZES, METHODS, PRESETS, SparsityConfig
+from ..kernels.spec.sparsity import BLOCK_SIZES, METHODS, PRESETS, SparsityConfig, preset
 from .emphasis import Emphasis
 from .index_list import IndexList
 
@@ -43,6 +43,7 @@ IGNORED_WHEN: dict[str, dict[str, list[bool | str]]] = {
     **{field.name: _DENSE for field in fields(NodeInputs) if field.name not in _ALWAYS_USED},
     "density": _DENSE | {"quality": list(PRESETS)},
     "error_limit": _DENSE | {"quality": list(PRESETS), "method": ["sla"]},
+    "block_size": _DENSE | {"method": ["clustered"]},
 }
 
 
@@ -127,7 +128,7 @@ def _sparsity(inputs: NodeInputs) -> SparsityConfig:
     if inputs.quality == "custom":
         density, error_limit = inputs.density, inputs.error_limit
     else:
-        density, error_limit = PRESETS[inputs.quality]
+        density, error_limit = preset(inputs.quality, inputs.method)
     if inputs.method == "sla":
         error_limit = 0.0  # SLA-distilled LoRAs are trained at one fixed density
     block_size = BLOCK_SIZE_NAMES[inputs.block_size]

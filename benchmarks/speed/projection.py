@@ -41,8 +41,8 @@ RATES = {  # operations a clock on each multiprocessor, with 32-bit sums
     "sm__ops_path_tensor_src_int8.sum": 2048,
 }
 # The counters cannot tell how a kernel sums its float16 products. A card runs these kernels' at so many times the rate
-# above: 2 for float16 sums. They are our main loop and SageAttention's.
-FP16_RATES = {"_attend": 2, "_attn_fwd": 2}
+# above: 2 for float16 sums. They are our main loop, our pass of the means, and SageAttention's loop.
+FP16_RATES = {"_attend": 2, "_mark": 2, "_attn_fwd": 2}
 CYCLES, BYTES, NANOSECONDS = "sm__cycles_active.sum", "dram__bytes.sum", "gpu__time_duration.sum"
 METRICS = (*RATES, CYCLES, BYTES, NANOSECONDS)
 NCU = "ncu --profile-from-start off --clock-control none --cache-control none --csv --page raw --print-units base"

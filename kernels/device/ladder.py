@@ -16,7 +16,7 @@ from .support import amd_family, capability, device_kind, gfx_name, triton_is_be
 
 GEFORCE_SHARED = 101_376  # bytes of shared memory for a block on sm_86, 89 and 120
 
-Work = Literal["attend", "rows", "tail_bias", "block_mass"]  # the main loop, and the other kernels that loop over keys
+Work = Literal["attend", "mark"]  # the main loop, and the pass that chooses single keys
 
 
 class Hardware(NamedTuple):
@@ -37,7 +37,7 @@ GEFORCE = CPU._replace(auto="int8-full", fp8_sums="float16", measured_as="GeForc
 NVIDIA: dict[tuple[int, int] | int, Hardware] = {
     (8, 6): GEFORCE,
     (8, 9): GEFORCE,
-    8: CPU._replace(measured_as="GeForce"),
+    8: CPU._replace(measured_as="Hopper"),
     9: CPU._replace(warpgroups=True, measured_as="Hopper"),
     10: CPU._replace(warpgroups=True),
     12: GEFORCE._replace(fp8_sums="scaled"),
@@ -53,6 +53,11 @@ class Shape(NamedTuple):
     pv: torch.dtype
     lookup: bool  # reading a table doubles the stages that fetch one tile ahead
     work: Work = "attend"
+    half_sums: bool = False
+
+    @property
+    def gathered(self) -> bool:
+        return self.block_size[1] == 1
 
 
 class NoConfigFits(KernelError):
@@ -80,8 +85,8 @@ _override: Hardware | None = None
 
 def configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
     block_q, block_k = shape.block_size
-    if shape.work != "attend":  # their rows come from many blocks, so a tile need not fit one
-        best, block_q = _small_configs(hardware, shape), 128
+    if shape.gathered:
+        best, block_k = _gathered_configs(hardware, shape), 64
     else:
         best = _hopper_configs(shape) if hardware.warpgroups else _geforce_configs(shape)
     if hardware.warpgroups and shape.pv == torch.int8 and shape.width > 128:
@@ -89,17 +94,16 @@ def configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
     if hardware.amd:
         best = amd_configs(hardware.amd, shape.width)
     cut = (r._replace(tile_q=min(r.tile_q, block_q), tile_k=min(r.tile_k, block_k)) for r in (*best, *LAST_RESORTS))
-    return list(dict.fromkeys(cut))
+    # A word of marks covers 32 keys.
+    return list(dict.fromkeys(r._replace(tile_k=max(32, r.tile_k)) if shape.work == "mark" else r for r in cut))
 
 
-def _small_configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
+def _gathered_configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
     if shape.width > 128:
         return [KernelConfig(64, 32, 4, 2)]
-    if shape.work == "block_mass":
-        return [KernelConfig(32, 64, 2, 3 if shape.qk.itemsize == 1 else 2)]
-    if shape.work == "tail_bias":
-        return [KernelConfig(64, 64, 4, 4, registers=128)]
-    return [KernelConfig(64, 64, 4, 3 if hardware.warpgroups or shape.qk.itemsize == 1 else 2)]
+    if shape.work == "mark":
+        return [KernelConfig(64, 64, 4, 3 if hardware.warpgroups else 2)]
+    return [KernelConfig(64, 64, 4, 3 if hardware.warpgroups else 2, registers=168)]
 
 
 def _hopper_configs(shape: Shape) -> list[KernelConfig]:
@@ -140,7 +144,7 @@ def _geforce_configs(shape: Shape) -> list[KernelConfig]:
 def loads_with_tma(hardware: Hardware, shape: Shape) -> bool:
     """On the GeForce proxy most INT8 calls are faster through pointers, and sm_120's loop is a fifth shorter."""
     by_pointers = shape.pv == torch.int8 or (shape.qk == torch.int8 and not hardware.warpgroups)
-    return hardware.tma and shape.work == "attend" and not by_pointers
+    return hardware.tma and not (shape.gathered or by_pointers)
 
 
 def launch_first_fit(

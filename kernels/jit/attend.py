@@ -1,215 +1,316 @@
-"""The main loop: FlashAttention's forward pass, for every precision, over all key blocks or over a lookup table.
+"""The main loop: FlashAttention's forward pass, for every precision, over all keys, chosen blocks or chosen keys.
 
-One program attends one tile of queries: to its keys, then to the pooled tail or a prefix. `key_loops` has the loops
-themselves.
+One program attends one tile of queries. `key_loops` has the loops themselves.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..device.ladder import hardware_of
 from ..spec.kernel_config import KernelConfig
-from ..spec.operands import AttendAux, Operands, TailTerms, cdiv
+from ..spec.operands import Operands, Outputs, cdiv
 from .addressing import head_start, is_finite, load_channels, scratch, strides_of
-from .first_order import add_first_order
-from .key_loops import any_tiles, pv_loop, whole_tiles, with_first_shift
-from .kv import KVSource, formats, kv_arguments_for_tma, kv_offsets
+from .form import form_of
+from .key_lists import WINDOW, list_keys, start_listing
+from .key_loops import any_tiles, pv_loop, sums_rounded_weights, whole_tiles, with_first_shift
+from .kv import KVHead, KVSource, kv_arguments, kv_head
 from .launch import Launch, launch_on_ladder
 from .products import held_in_registers
-from .queries import as_operand, load_queries, q_arguments, through_memory, tokens_at
-from .softmax import VANISHED, Softmax, empty_state, kept_if, log_sum, no_overflow, normalized
+from .queries import as_operand, load_queries, q_source, through_memory, tokens_at
+from .softmax import Softmax, empty_state, folded, kept_if, log_sum, no_overflow, normalized, sums_from_zero
+from .sparse.tail import tail_correction, tail_source
 
 LN_2 = tl.constexpr(0.6931471805599453)
-NO_TAIL = TailTerms(None, None, None, None, None)
 
 
-def attend(operands: Operands, out: Tensor, return_lse: bool) -> AttendAux:
-    batch, heads, q_len, head_dim = out.shape
-    keys, lookup, tables, block_q = operands.keys, operands.lookup, operands.tables, operands.block_size[0]
-    lse = scratch(out, batch, heads, q_len) if return_lse else None
-    row_sum = None if operands.normalize else scratch(out, batch, heads, q_len)
-    pv, warpgroups = pv_loop(operands), hardware_of(out.device).warpgroups
-    # A shift of zero saves scoring the first tile twice. It slows a dense 16-bit P.V on Hopper's GeForce path.
-    zero_shift = operands.k_mean is not None and (lookup is not None or pv == "int8")
-    is_staged = warpgroups and formats(operands)["Q_MAX"] is not None and head_dim >= 16
-    staged_scale = scratch(out, batch, heads, q_len) if is_staged else None
-    slots = operands.q.length if tables is None else cdiv(operands.q.length, block_q) * block_q
+class Choice(NamedTuple):
+    """Which keys each query block attends: parts of `Tables`, `Guard`, `Lookup` and `Marks`. All None if dense."""
+
+    LaunchOrder: Any
+    AllKeys: Any
+    GuardCount: Any
+    NextRound: Any
+    Lookup: Any
+    Counts: Any
+    Marks: Any
+    Workspace: Any
+
+
+class Destination(NamedTuple):
+    """`Outputs`, and what must be undone of packing."""
+
+    Out: Any
+    strides: Any
+    Lse: Any
+    RowSum: Any
+    Dense: Any
+    DenseLse: Any
+    KMean: Any
+    VMean: Any
+    VScale: Any
+    VAmax: Any
+    StagedScale: Any  # see `through_memory`
+
+
+class Job(NamedTuple):
+    """What one program does."""
+
+    batch_head: Any
+    tile: Any  # of the head's slots
+    is_split: Any  # it is of a dense block, whose keys are split between programs
+    part: Any
+    parts: Any
+    index: Any  # counting through the heads: its first row in `Outputs.dense` if it is split, else its sparse block
+    sparse_blocks: Any
+
+
+def attend(operands: Operands, outputs: Outputs, this_round: int = 0) -> KernelConfig:
+    (batch, heads, q_len, head_dim), out = operands.q.values.shape, outputs.out
+    tables, lookup, marks, tail = operands.tables, operands.lookup, operands.marks, operands.tail
+    slots, block_q = operands.q.slots if tables is None else tables.slots, operands.block_size[0]
+    parts, dense_slots = (1, 0) if outputs.dense is None else outputs.dense.shape[2:4]
+    pv, warpgroups = pv_loop(operands, outputs), hardware_of(operands.q.values.device).warpgroups
+    is_staged = warpgroups and operands.keys.k.dtype.itemsize == 1 and operands.q.scale is None and head_dim >= 16
+    options = {
+        "PV": pv,
+        "SUM_ROUNDED": out is None or (marks is not None and sums_rounded_weights(operands)),
+        "CAUSAL": operands.causal,
+        # A shift of zero saves scoring the first tile twice. It slows a dense 16-bit P.V on Hopper's GeForce path.
+        "ZERO_SHIFT": operands.k_mean is not None and (lookup is not None or pv == "int8"),
+        "Q_HELD_IN": "shared memory" if is_staged else "registers" if pv == "int8" else None,
+        "PARTS": parts,
+        "OUT_MAX": None if out is None else torch.finfo(out.dtype).max,
+    }
+    choice = Choice(
+        tables and tables.launch_order, lookup and tables and tables.all_keys, *(operands.guard or (None, None)),
+        lookup and lookup.blocks, (lookup or marks) and (lookup or marks).counts,
+        marks and marks.kept, marks and marks.workspace,
+    )  # fmt: skip
+    destination = Destination(
+        out, None if out is None else strides_of(out), *outputs[1:], None if outputs.lse is None else operands.k_mean,
+        operands.v_mean, operands.v_scale, tail and operands.v_amax,
+        scratch(out, batch, heads, slots) if is_staged else None,
+    )  # fmt: skip
+    extra = tail.pooled._replace(bias=marks.tail_bias) if tail else operands.prefix
 
     def arguments(config: KernelConfig, tma: bool) -> Launch:
+        # With no table to fetch, fewer stages fill the same buffers. With wide tiles a third is slower, or too big.
+        stages = min(config.stages // 2 + 1, 2 if config.tile_k >= 64 else 3) if marks else config.stages
         return Launch.of(
-            batch * heads * cdiv(slots, config.tile_q),
-            *q_arguments(operands.q), operands.scale, staged_scale,
-            *kv_arguments_for_tma(keys, config.tile_k, tma),
-            *kv_arguments_for_tma(operands.extra_kv, config.tile_k, tma),
-            *(lookup or (None, None)),
-            *((tables.launch_order, tables.dense_blocks, tables.skippable) if tables else (None,) * 3),
-            operands.k_mean if return_lse else None, operands.v_mean, operands.v_scale, operands.tail_terms or NO_TAIL,
-            out, strides_of(out), lse, row_sum, heads, keys.k.values.shape[1], q_len,
-            **formats(operands), TILE_Q=config.tile_q, TILE_K=config.tile_k, CAUSAL=operands.causal,
-            PV=pv, ZERO_SHIFT=zero_shift,
-            OUT_MAX=torch.finfo(out.dtype).max,
-            EXTRA_STAGES=_stages_without_table(config) if lookup else config.stages,
+            batch * heads * cdiv(slots + (parts - 1) * dense_slots, config.tile_q), q_source(operands.q),
+            *kv_arguments(operands.keys, config.tile_k, tma), *kv_arguments(extra, config.tile_k, tma),
+            choice, tail and tail_source(tail, marks), destination, heads, operands.keys.k.values.shape[1],
+            q_len, slots, dense_slots // block_q, tables.candidates if tables else 0, this_round,
+            form_of(operands, TILE_Q=config.tile_q, TILE_K=config.tile_k, EXTRA_STAGES=stages, **options),
         )  # fmt: skip
 
-    return AttendAux(lse, row_sum, launch_on_ladder(_attend, operands, arguments, "attend"))
-
-
-def _stages_without_table(config: KernelConfig) -> int:
-    """With no table to fetch, fewer stages fill the same buffers. With wide tiles a third is slower, or too big."""
-    return min(config.stages // 2 + 1, 2 if config.tile_k >= 64 else 3)
+    return launch_on_ladder(_attend, operands, arguments, "attend", variant=(outputs.row_sum is None, parts))
 
 
 @triton.jit(
     do_not_specialize=[
-        "slots", "bias_heads", "kv_len", "extra_heads", "extra_len", "dense_blocks", "skippable",
-        "heads", "kv_heads", "q_len",
-    ],
-    do_not_specialize_on_alignment=["QOrder"],
+        "kv_len", "extra_len", "heads", "kv_heads", "q_len", "slots", "dense_blocks", "candidates", "this_round",
+    ]
 )  # fmt: skip
 def _attend(
-    queries, QOrder, slots, scale, StagedScale,
-    K, V, kv, bias_heads, kv_len, ExtraK, ExtraV, extra_kv, extra_heads, extra_len,
-    Lut, Counts, LaunchOrder, dense_blocks, skippable, KMean, VMean, VScale, tail,
-    Out, out_strides, Lse, RowSum, heads, kv_heads, q_len,
-    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-    QK_TYPE: tl.constexpr, Q_MAX: tl.constexpr, ROTATE: tl.constexpr, FP8_SUMS: tl.constexpr,
-    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, CAUSAL: tl.constexpr, PV: tl.constexpr, ZERO_SHIFT: tl.constexpr,
-    OUT_MAX: tl.constexpr, EXTRA_STAGES: tl.constexpr,
+    queries, K, V, kv, kv_len, ExtraK, ExtraV, extra, extra_len, choice, tail, to,
+    heads, kv_heads, q_len, slots, dense_blocks, candidates, this_round, form,
 ):  # fmt: skip
-    kv = KVSource(K, V, kv.k_strides, kv.v_strides, kv.KScale, kv.RowScale, kv.VScale, kv.Bias, kv.bias_strides)
-    batch_head, tile = _place(LaunchOrder, dense_blocks, slots, BLOCK_Q, TILE_Q, CAUSAL)
-    kv_index, q_block = batch_head // (heads // kv_heads), tile * TILE_Q // BLOCK_Q
-    block_index = batch_head.to(tl.int64) * tl.cdiv(slots, BLOCK_Q) + q_block
-    rows = tile * TILE_Q + tl.arange(0, TILE_Q)  # [TILE_Q]
+    """For each query, with s = q.k * scale + bias in log2 units, over its block's keys and the extra ones:
 
-    tokens = tokens_at(QOrder, batch_head, rows, slots)
-    x = load_queries(queries, batch_head, heads, tokens, HEAD_DIM, WIDTH)  # [TILE_Q, WIDTH]
-    q, q_scale = as_operand(x, queries.SmoothScale, kv_index, scale, HEAD_DIM, QK_TYPE, Q_MAX, ROTATE)
-    Out = head_start(Out, out_strides, batch_head // heads, batch_head % heads)
-    if StagedScale is not None:
-        StagedScale += batch_head.to(tl.int64) * q_len
-        q, q_scale = through_memory(q, q_scale, Out, out_strides[2], StagedScale, tokens, HEAD_DIM)
-    elif PV == "int8":  # so that a third program fits a GeForce card's shared memory
+        p = 2 ** s / sum(2 ** s),    out = sum(p * v) + share * (offset + (q - its block's mean) @ slope)
+
+    The extra keys are a prefix, or the tail's pooled keys. `share` is the tail's part of sum(p), and is 0 without one.
+    """
+    job = _job(choice.LaunchOrder, dense_blocks, slots, form)
+    batch_head, keeps_all = job.batch_head, job.is_split
+    if choice.NextRound is not None:
+        if (this_round > 0) & (job.is_split | (tl.load(choice.NextRound + batch_head) != this_round)):
+            return
+        keeps_all |= tl.load(choice.GuardCount + batch_head) >= candidates
+    if K is not None:
+        kv = KVSource(K, V, None, None, kv.KScale, kv.VScale, kv.Bias, kv.stride, kv.BIAS_BY_HEAD)
+    if ExtraK is not None:
+        extra = KVSource(ExtraK, ExtraV, None, None, None, None, None, None, None)
+    at = kv_head(kv, kv_len, batch_head, heads, kv_heads)
+    given_slots = slots if queries.Order is not None else q_len
+    q, q_scale, lse_offset = _load_tile_of_queries(queries, to, job, at.index, heads, q_len, given_slots, form)
+
+    if choice.Marks is not None:
+        pooled_at = KVHead(at.batch, at.kv_head, at.index, tl.where(keeps_all, 0, extra_len), job.index * extra.stride)
+        listing = start_listing(choice.Marks, choice.Workspace, job, keeps_all, candidates, kv_len - 1, form)
+        state, tail_lse = _attend_listed(q, q_scale, kv, at, listing, extra, pooled_at, form, form.PV)
+        if form.PV == "fixed shift":
+            if not no_overflow(state):
+                state, tail_lse = _attend_listed(q, q_scale, kv, at, listing, extra, pooled_at, form, "running maximum")
+        out, lse = state.acc.to(tl.float32) if form.PV_SUMS == tl.float16 else normalized(state), log_sum(state)
+        if not keeps_all:
+            tl.store(choice.Counts + job.index, listing.count)
+            share = tl.where(state.row_sum > 0, tl.exp2(tail_lse - lse), 0.0)
+            out = tail_correction(out, share, q, q_scale, tail, at.index, job.index, extra_len, form)
+    else:
+        prefix_at = at if extra is None else kv_head(extra, extra_len, batch_head, heads, kv_heads)
+        if choice.Lookup is None:
+            state = _attend_blocks(q, q_scale, kv, at, None, None, extra, prefix_at, job, form)
+        else:
+            key_blocks = tl.cdiv(kv_len, form.BLOCK_K)
+            first, stop = job.part * key_blocks // job.parts, (job.part + 1) * key_blocks // job.parts
+            Table = choice.Lookup + job.index * key_blocks
+            count = tl.load(choice.Counts + job.index, ~keeps_all, other=stop - first)
+            if choice.AllKeys is not None:
+                Table = tl.where(keeps_all, choice.AllKeys + first, Table)
+            state = _attend_blocks(q, q_scale, kv, at, Table, count, None, None, job, form)
+        out, lse = state.acc if to.RowSum is not None else normalized(state), log_sum(state)
+
+    if to.VScale is not None:
+        out *= load_channels(to.VScale, at.index, form.HEAD_DIM, form.WIDTH)[None, :]
+    if to.VMean is not None:
+        saw_keys = (state.row_sum != 0).to(tl.float32)
+        out += load_channels(to.VMean, at.index, form.HEAD_DIM, form.WIDTH)[None, :] * saw_keys[:, None]
+    if to.VAmax is not None:
+        v_amax = tl.load(to.VAmax + at.index)
+        out = tl.clamp(out, -v_amax, v_amax, tl.PropagateNan.ALL)
+    elif to.Out is not None:  # rounding p can carry an output near its type's maximum just past it
+        out = tl.where(is_finite(out), tl.clamp(out, -form.OUT_MAX, form.OUT_MAX), out)
+
+    rows, channels = tl.arange(0, form.TILE_Q), tl.arange(0, form.WIDTH)[None, :]
+    if to.Dense is not None:
+        if job.is_split:
+            tl.store(to.Dense + (job.index + rows[:, None]) * form.WIDTH + channels, out)
+            tl.store(to.DenseLse + job.index + rows, lse + lse_offset)
+            return
+    if to.Out is not None:
+        tokens = tokens_at(queries.Order, batch_head, job.tile * form.TILE_Q + rows, given_slots)
+        Out = head_start(to.Out, to.strides, batch_head // heads, batch_head % heads)
+        in_bounds, places = tokens >= 0, batch_head.to(tl.int64) * q_len + tokens
+        pointers = Out + tokens.to(tl.int64)[:, None] * to.strides[2] + channels
+        tl.store(pointers, out.to(Out.dtype.element_ty), in_bounds[:, None] & (channels < form.HEAD_DIM))
+        if to.Lse is not None:
+            tl.store(to.Lse + places, (lse + lse_offset) * LN_2, in_bounds)
+        if to.RowSum is not None:
+            tl.store(to.RowSum + places, tl.where(state.row_sum == 0, 1.0, state.row_sum), in_bounds)
+
+
+@triton.jit
+def _job(LaunchOrder, dense_blocks, slots, form):
+    """The longest programs go first. Then a head's run together, so that its keys stay in L2."""
+    TILES: tl.constexpr = form.BLOCK_Q // form.TILE_Q
+    program, tiles = tl.program_id(0), tl.cdiv(slots, form.TILE_Q)
+    split_tiles = 0 if form.PARTS == 1 else dense_blocks * TILES
+    others, split_jobs = tiles - split_tiles, split_tiles * form.PARTS
+    all_split_jobs = tl.num_programs(0) // (others + split_jobs) * split_jobs
+    is_split = program < all_split_jobs
+    job, per_head = tl.where(is_split, program, program - all_split_jobs), tl.where(is_split, split_jobs, others)
+    batch_head, part = job // per_head, tl.where(is_split, job % per_head // tl.maximum(split_tiles, 1), 0)
+    tile = job % per_head + tl.where(is_split, -part * split_tiles, split_tiles)
+    blocks = tl.cdiv(others, TILES)
+    index = tl.where(
+        is_split, job.to(tl.int64) * form.TILE_Q, batch_head.to(tl.int64) * blocks + job % per_head // TILES
+    )
+    if LaunchOrder is not None:
+        tile = tl.load(LaunchOrder + tile // TILES) * TILES + tile % TILES
+    elif form.CAUSAL:
+        tile = tiles - 1 - tile
+    return Job(batch_head, tile, is_split, part, tl.where(is_split, form.PARTS, 1), index, blocks)
+
+
+@triton.jit
+def _load_tile_of_queries(queries, to, job, kv_index, heads, q_len, slots, form):
+    """q [TILE_Q, WIDTH] in the keys' type, its scale [TILE_Q], and what centring the keys takes off its logits."""
+    batch_head, rows = job.batch_head, job.tile * form.TILE_Q + tl.arange(0, form.TILE_Q)
+    tokens = tokens_at(queries.Order, batch_head, rows, slots)
+    x = load_queries(queries, batch_head, heads, tokens, form.HEAD_DIM, form.WIDTH)
+    q, q_scale = as_operand(x, queries, kv_index, form)
+    if form.Q_HELD_IN == "shared memory":  # each query passes through the memory that its output will take
+        Rows = head_start(to.Out, to.strides, batch_head // heads, batch_head % heads).to(tl.pointer_type(q.dtype))
+        STEP: tl.constexpr = to.Out.dtype.element_ty.primitive_bitwidth // 8
+        offsets = tokens.to(tl.int64) * to.strides[2] * STEP
+        if to.Dense is not None:
+            Rows = tl.where(job.is_split, to.Dense.to(tl.pointer_type(q.dtype)), Rows)
+            offsets = tl.where(job.is_split, (job.index + tl.arange(0, form.TILE_Q)) * form.WIDTH * 4, offsets)
+        Scales = to.StagedScale + batch_head.to(tl.int64) * slots + rows
+        q, q_scale = through_memory(q, q_scale, Rows + offsets, Scales, tokens >= 0, STEP * form.HEAD_DIM)
+    elif form.Q_HELD_IN == "registers":  # so that a third program fits a GeForce card's shared memory
         q, zeros = held_in_registers(q)
         q_scale += zeros
-    given_scale = 1.0
     if queries.Scale is not None:
-        given_scale = tl.load(queries.Scale + batch_head.to(tl.int64) * q_len + tokens, tokens >= 0, other=0.0)
-        q_scale *= given_scale
+        q_scale *= tl.load(queries.Scale + batch_head.to(tl.int64) * q_len + tokens, tokens >= 0, other=0.0)
     lse_offset = 0.0
-    if KMean is not None:  # what centring the keys took off each logit
-        lse_offset = scale * tl.sum(x.to(tl.float32) * load_channels(KMean, kv_index, HEAD_DIM, WIDTH)[None, :], 1)
-    at = kv_offsets(kv.bias_strides, bias_heads, kv_len, batch_head, 0, heads, kv_heads, BLOCK_K)
+    if to.KMean is not None:
+        k_mean = load_channels(to.KMean, kv_index, form.HEAD_DIM, form.WIDTH)
+        lse_offset = queries.logit_scale * tl.sum(x.to(tl.float32) * k_mean[None, :], 1)
+    return q, q_scale, lse_offset
 
-    # Of `total` tiles of keys, the first `whole` need no mask. A table ascends, so only its last block can be partial.
-    padding = 0
-    if Lut is not None:
-        Lut += block_index * tl.cdiv(kv_len, BLOCK_K)
-        count = tl.load(Counts + block_index)
-        whole, total = count * (BLOCK_K // TILE_K), count * (BLOCK_K // TILE_K)
-        if ZERO_SHIFT and tail.slope is not None:
-            # The last block is always kept, and its padding is zeros. Each such key adds 1 to a row's sum, which is
-            # cheaper to take off than to mask. Centred keys give a sum of about their number or more.
-            padding = tl.cdiv(kv_len, BLOCK_K) * BLOCK_K - kv_len if kv.Bias is None else 0
-        elif tl.load(Lut + count - 1, count > 0, other=-1) == kv_len // BLOCK_K:
-            whole -= BLOCK_K // TILE_K
-    elif CAUSAL:
-        whole = tl.minimum(kv_len, tile * TILE_Q) // TILE_K
-        total = tl.cdiv(tl.minimum(kv_len, (tile + 1) * TILE_Q), TILE_K)
+
+@triton.jit
+def _attend_blocks(q, q_scale, kv, at, Table, count, prefix, prefix_at, job, form):
+    """The softmax's state over `count` blocks of a table or over all keys, and over a prefix if there is one."""
+    # Of the tiles from `first` to `total`, those before `whole` need no mask.
+    first, tile = 0, job.tile
+    if Table is not None:
+        TILES: tl.constexpr = form.BLOCK_K // form.TILE_K
+        whole, total = count * TILES, count * TILES
+        if tl.load(Table + count - 1, count > 0, other=-1) == at.length // form.BLOCK_K:  # a table ascends
+            whole -= TILES
+    elif form.CAUSAL:
+        whole = tl.minimum(at.length, tile * form.TILE_Q) // form.TILE_K
+        total = tl.cdiv(tl.minimum(at.length, (tile + 1) * form.TILE_Q), form.TILE_K)
     else:
-        whole, total = kv_len // TILE_K, tl.cdiv(kv_len, TILE_K)
+        whole, total = at.length // form.TILE_K, tl.cdiv(at.length, form.TILE_K)
+        if form.PARTS > 1:
+            first, whole = job.part * whole // form.PARTS, (job.part + 1) * whole // form.PARTS
+            total = tl.where(job.part == form.PARTS - 1, total, whole)
 
-    state = empty_state(TILE_Q, WIDTH)
-    if ZERO_SHIFT:
-        state = Softmax(state.acc, state.row_sum, tl.zeros([TILE_Q], tl.float32))
-    if whole > 0:  # a loop that might not run makes ptxas serialise Hopper's asynchronous products
-        if PV != "running maximum" and not ZERO_SHIFT:
-            state = with_first_shift(state, q, q_scale, kv, at, Lut, 0, BLOCK_K, TILE_K, FP8_SUMS)
-        state = whole_tiles(state, q, q_scale, kv, at, Lut, 0, whole, BLOCK_K, TILE_K, PV, FP8_SUMS, STAGES=None)
-    state = Softmax(state.acc, tl.maximum(state.row_sum - padding, 0.0, tl.PropagateNan.ALL), state.row_max)
-    before_extra = log_sum(state)
-    if ExtraK is not None:
-        extra = KVSource(
-            ExtraK, ExtraV, extra_kv.k_strides, extra_kv.v_strides, extra_kv.KScale, None, extra_kv.VScale,
-            extra_kv.Bias, extra_kv.bias_strides,
-        )  # fmt: skip
-        extra_at = kv_offsets(extra.bias_strides, extra_heads, extra_len, batch_head, q_block, heads, kv_heads, BLOCK_K)
-        if Lut is not None:  # a block that skips nothing has no tail
-            extra_len = tl.where(count < tl.cdiv(kv_len, BLOCK_K), tl.cdiv(skippable, TILE_K) * TILE_K, 0)
-        extra_whole = extra_len // TILE_K
-        if extra_whole > 0:
-            if PV != "running maximum" and Lut is None:
+    state = empty_state(form.TILE_Q, form.WIDTH, tl.float32)
+    if form.ZERO_SHIFT:
+        state = Softmax(state.acc, state.row_sum, tl.zeros([form.TILE_Q], tl.float32))
+    if whole > first:  # a loop that might not run makes ptxas serialise Hopper's asynchronous products
+        if form.PV != "running maximum" and not form.ZERO_SHIFT:
+            state = with_first_shift(state, q, q_scale, kv, at, Table, first, form)
+        state = whole_tiles(state, q, q_scale, kv, at, Table, first, whole, form, form.PV)
+    if prefix is not None:
+        prefix_whole = prefix_at.length // form.TILE_K
+        if prefix_whole > 0:
+            if form.PV != "running maximum":
                 if whole == 0:
-                    state = with_first_shift(state, q, q_scale, extra, extra_at, None, 0, BLOCK_K, TILE_K, FP8_SUMS)
+                    state = with_first_shift(state, q, q_scale, prefix, prefix_at, None, 0, form)
             state = whole_tiles(
-                state, q, q_scale, extra, extra_at, None, 0, extra_whole, BLOCK_K, TILE_K, PV, FP8_SUMS, EXTRA_STAGES
+                state, q, q_scale, prefix, prefix_at, None, 0, prefix_whole, form, form.PV, form.EXTRA_STAGES
             )
 
     # On overflow, empty the state and redo every tile with a running maximum.
-    ok = no_overflow(state, least=padding * 0.01 + VANISHED)
+    ok = no_overflow(state)
     state = kept_if(ok, state)
-    if ExtraK is not None:
-        first, stop = tl.where(ok, extra_whole, 0), tl.cdiv(extra_len, TILE_K)
-        state = any_tiles(state, q, q_scale, extra, extra_at, None, first, stop, BLOCK_K, TILE_K, FP8_SUMS)
-    before_extra, after_extra = tl.where(ok, before_extra, float("-inf")), log_sum(state)
-    first = tl.where(ok, whole, 0)
-    state = any_tiles(state, q, q_scale, kv, at, Lut, first, total, BLOCK_K, TILE_K, FP8_SUMS, rows if CAUSAL else None)
-
-    out, lse = state.acc if RowSum is not None else normalized(state), log_sum(state)  # [TILE_Q, WIDTH], [TILE_Q]
-    tokens = tokens_at(QOrder, batch_head, rows, slots)
-    if VScale is not None:
-        out *= load_channels(VScale, kv_index, HEAD_DIM, WIDTH)[None, :]
-    if VMean is not None:
-        out += load_channels(VMean, kv_index, HEAD_DIM, WIDTH)[None, :] * (state.row_sum != 0).to(tl.float32)[:, None]
-    if tail.slope is None:
-        out = _in_range(out, OUT_MAX)
-    elif extra_len > 0:
-        share = tl.where(state.row_sum > 0, tl.exp2(after_extra - lse) - tl.exp2(before_extra - lse), 0.0)
-        out += share[:, None] * load_channels(tail.offset, block_index, HEAD_DIM, WIDTH)[None, :]
-        out, nan_rows = add_first_order(
-            out, share * tl.load(tail.gain + batch_head), queries, batch_head, heads, tokens, given_scale,
-            tail.q_mean + block_index * HEAD_DIM, tail.slope, HEAD_DIM,
-        )  # fmt: skip
-        v_amax = tl.load(tail.v_amax + kv_index)
-        out = tl.maximum(tl.where(out < v_amax, out, v_amax), -v_amax) + nan_rows[:, None]
-    else:
-        out = _in_range(out, OUT_MAX)
-
-    channels = tl.arange(0, WIDTH)[None, :]
-    in_bounds, places = tokens >= 0, batch_head.to(tl.int64) * q_len + tokens
-    pointers = Out + tokens.to(tl.int64)[:, None] * out_strides[2] + channels
-    tl.store(pointers, out.to(Out.dtype.element_ty), in_bounds[:, None] & (channels < HEAD_DIM))
-    if Lse is not None:
-        tl.store(Lse + places, (lse + lse_offset) * LN_2, in_bounds)
-    if RowSum is not None:
-        tl.store(RowSum + places, tl.where(state.row_sum == 0, 1.0, state.row_sum), in_bounds)
+    if prefix is not None:
+        start, stop = tl.where(ok, prefix_whole, 0), tl.cdiv(prefix_at.length, form.TILE_K)
+        state = any_tiles(state, q, q_scale, prefix, prefix_at, None, start, stop, form)
+    rows = tile * form.TILE_Q + tl.arange(0, form.TILE_Q)
+    return any_tiles(
+        state, q, q_scale, kv, at, Table, tl.where(ok, whole, first), total, form, rows if form.CAUSAL else None
+    )
 
 
 @triton.jit
-def _in_range(out, OUT_MAX: tl.constexpr):
-    """Rounding p can carry an output near its type's maximum just past it. A true infinity stays one."""
-    return tl.where(is_finite(out), tl.clamp(out, -OUT_MAX, OUT_MAX), out)
-
-
-@triton.jit
-def _place(LaunchOrder, dense_blocks, slots, BLOCK_Q: tl.constexpr, TILE_Q: tl.constexpr, CAUSAL: tl.constexpr):
-    """This program's head and tile. The longest go first. Then a head's run together, so its keys stay in L2."""
-    if LaunchOrder is None:
-        tiles = tl.cdiv(slots, TILE_Q)
-        batch_head, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-        if CAUSAL:
-            tile = tiles - 1 - tile
-    else:
-        PARTS: tl.constexpr = BLOCK_Q // TILE_Q
-        blocks, job = tl.cdiv(slots, BLOCK_Q), tl.program_id(0) // PARTS
-        dense_jobs = tl.num_programs(0) // PARTS // blocks * dense_blocks
-        is_dense = job < dense_jobs
-        job, per_head = (
-            tl.where(is_dense, job, job - dense_jobs),
-            tl.where(is_dense, dense_blocks, blocks - dense_blocks),
-        )
-        batch_head, place = job // per_head, job % per_head + tl.where(is_dense, 0, dense_blocks)
-        tile = tl.load(LaunchOrder + place) * PARTS + tl.program_id(0) % PARTS
-    return batch_head, tile
+def _attend_listed(q, q_scale, kv, at, listing, pooled, pooled_at, form, PV: tl.constexpr):
+    """The softmax's state over the tail's pooled keys and then the listed keys, and the tail's own LSE."""
+    state = empty_state(form.TILE_Q, form.WIDTH, form.PV_SUMS)
+    if PV == "fixed shift":
+        state = Softmax(state.acc, state.row_sum, tl.zeros([form.TILE_Q], tl.float32))
+    for start in range(0, pooled_at.length, WINDOW):
+        first, stop = start // form.TILE_K, tl.minimum(start + WINDOW, pooled_at.length) // form.TILE_K
+        tl.assume(stop > first)
+        window = sums_from_zero(state)
+        window = whole_tiles(window, q, q_scale, pooled, pooled_at, None, first, stop, form, PV, form.EXTRA_STAGES)
+        state = folded(state, window)
+    tail_lse = log_sum(state)
+    SHARE: tl.constexpr = WINDOW // (form.BLOCK_Q // form.TILE_Q)
+    for start in range(0, listing.count, SHARE):
+        stop = tl.minimum(start + SHARE, listing.count)
+        list_keys(listing, start, stop, kv, at)
+        tiles = tl.cdiv(stop - start, form.TILE_K)
+        tl.assume(tiles > 0)
+        state = folded(state, whole_tiles(sums_from_zero(state), q, q_scale, kv, at, listing.List, 0, tiles, form, PV))
+    return state, tail_lse

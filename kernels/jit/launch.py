@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -46,10 +46,15 @@ def launch(kernel: JITFunction, programs: int, *arguments, **options) -> None:
         compiling.append((kernel, _compile(kernel, Launch(programs, arguments, options))))
 
 
-def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Arguments, work: Work) -> KernelConfig:
-    (k, v, bias), device = operands.keys, operands.q.values.device
+def launch_on_ladder(
+    kernel: JITFunction, operands: Operands, arguments: Arguments, work: Work, variant: Hashable = None
+) -> KernelConfig:
+    """`variant` names whatever changes the kernel's shared memory and is not in `operands`."""
+    (k, v, bias, _), device = operands.keys, operands.q.values.device
     hardware = hardware_of(device)
-    shape = Shape(operands.block_size, k.values.shape[3], k.dtype, v.dtype, operands.lookup is not None, work)
+    shape = Shape(
+        operands.block_size, k.values.shape[3], k.dtype, v.dtype, operands.lookup is not None, work, operands.half_sums
+    )
     tma = loads_with_tma(hardware, shape)
 
     def configured(config: KernelConfig) -> Launch:
@@ -73,7 +78,7 @@ def launch_on_ladder(kernel: JITFunction, operands: Operands, arguments: Argumen
         first = configs(hardware, shape)[0]
         compiling.append((kernel, _compile(kernel, configured(first))))
         return first
-    variant = operands.causal, operands.normalize, bias is None, operands.extra_kv is None, k.scaled_by_row
+    variant = variant, operands.causal, bias is None, operands.prefix is None, k.block
     return launch_first_fit(device, shape, variant, shared_bytes, try_launch)
 
 

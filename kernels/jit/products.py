@@ -35,20 +35,21 @@ def product_plus_magic(a, b):
 
 
 @triton.jit
-def row_sums(p):
+def row_sums(p, SUMS: tl.constexpr):
     """[rows, ONES], each column the sums of 16-bit p's rows.
 
     As the last product of a loop, this narrow one also makes Triton give each warp whole rows. Otherwise a tile with
     fewer rows than channels is split by columns, and p goes through shared memory.
     """
-    return tl.dot(p, tl.full([p.shape[1], ONES], 1, tl.float32).to(p.dtype))
+    return tl.dot(p, tl.full([p.shape[1], ONES], 1, tl.float32).to(p.dtype), out_dtype=SUMS)
 
 
 @triton.jit
 def held_in_registers(x):
-    """INT8 x, and [rows] of zeros that must be used. As a product's first operand, it then takes no shared memory.
+    """Returns INT8 x in a form that takes no shared memory as a product's first operand, and [rows] of zeros.
 
-    Triton keeps there only what came out of a product, so x goes through one that adds nothing.
+    Triton keeps an operand in registers only if it came out of a product, so x goes through one that adds nothing.
+    The caller must use the zeros, or the product that sets the layout is compiled away.
     """
     ROWS: tl.constexpr = x.shape[0]
     COLUMNS: tl.constexpr = x.shape[1]

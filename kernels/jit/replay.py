@@ -9,8 +9,9 @@ recording that meets any PyTorch operation other than an allocation or a view is
 
 import copy
 import logging
+import operator
 import traceback
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,54 +30,26 @@ T = TypeVar("T")
 logger = logging.getLogger("winnow")
 
 
-class Address(NamedTuple):
-    """Stands for a tensor in a recorded launch."""
-
-    buffer: int  # an index into the function's tensor arguments, followed by what it allocated
-    offset: int  # in bytes
-
-
-class Descriptor(NamedTuple):
-    """Stands for a TMA descriptor, which needs a tensor and not an address."""
-
-    without_base: TensorDescriptor
-    buffer: int
-
-    def bound(self, tensors: dict[int, Tensor], addresses: list[int]) -> TensorDescriptor:
-        descriptor = copy.copy(self.without_base)
-        descriptor.base = tensors[self.buffer]
-        return descriptor
-
-
-class Arguments:
-    """Stands for a tuple that holds tensors."""
-
-    def __init__(self, values: Iterable[Any]) -> None:
-        self._values = list(values)
-        self._tensors = [(at, *x) for at, x in enumerate(self._values) if isinstance(x, Address)]
-        self._nested = [(at, x) for at, x in enumerate(self._values) if isinstance(x, Descriptor | Arguments)]
-
-    def bound(self, tensors: dict[int, Tensor], addresses: list[int]) -> tuple:
-        values = self._values.copy()
-        for at, buffer, offset in self._tensors:
-            values[at] = addresses[buffer] + offset  # Triton would ask the driver about a tensor, but not about an int
-        for at, nested in self._nested:
-            values[at] = nested.bound(tensors, addresses)
-        return tuple(values)
-
-
 class Recording(NamedTuple):
+    """Each argument of each launch has a place in `table`. A buffer is one of the function's tensor arguments, or one
+    that it allocated.
+    """
+
+    table: list[Any]  # None where a value must be filled in
+    addresses: list[tuple[int, int, int]]  # the place, the buffer, and an offset in bytes
+    descriptors: list[tuple[int, int, TensorDescriptor]]  # the place, the buffer, and a TMA descriptor without its base
+    tuples: list[tuple[int, Callable[[list[Any]], tuple]]]  # the place, and what makes it from earlier places
+    launches: list[tuple[Any, int, int]]  # a compiled kernel, its programs, and the place of its arguments
     own: dict[int, tuple[torch.Size, torch.dtype]]  # the buffers that get an allocation each
     offsets: list[int | None]  # of the others, which are small, in the one allocation that they share
-    shared_bytes: int
-    launches: list[tuple[Callable[..., None], Arguments]]  # a compiled kernel on its grid, and all its arguments
-    result: Any
+    shared_bytes: int = 0
+    result: Any = None
 
 
 class Recorder(TorchDispatchMode):
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
-        self.buffers, self.inputs, self.launches, self.tma_buffers = list(inputs), len(inputs), [], set()
+        self.buffers, self.inputs, self.recording = list(inputs), len(inputs), Recording([], [], [], [], [], {}, [])
         self.obstacle: str | None = None  # what a replay would get wrong
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -89,42 +62,46 @@ class Recorder(TorchDispatchMode):
 
     def add_launch(self, compiled: Any, programs: int, arguments: tuple) -> None:
         if getattr(compiled, "function", None):
-            self.launches.append((compiled[(programs, 1, 1)], Arguments(map(self._recorded, arguments))))
+            self.recording.launches.append((compiled, programs, self._place_of(arguments)))
         else:
             self.obstacle = "the kernels are interpreted"
 
     def finish(self, result: Any) -> Recording | str:
         if _holds_tensors(result):
             self.obstacle = "it returns a tensor"
-        own, offsets, shared_bytes = {}, [], 0
+        recording, shared_bytes = self.recording, 0
         for buffer, x in list(enumerate(self.buffers))[self.inputs :]:
-            if x.nbytes > SMALL or buffer in self.tma_buffers:
-                own[buffer] = x.shape, x.dtype
-            offsets.append(None if buffer in own else shared_bytes)
-            shared_bytes += 0 if buffer in own else cdiv(x.nbytes, ALIGNMENT) * ALIGNMENT
-        return self.obstacle or Recording(own, offsets, shared_bytes, self.launches, result)
+            if x.nbytes > SMALL or any(buffer == base for _, base, _ in recording.descriptors):
+                recording.own[buffer] = x.shape, x.dtype
+            recording.offsets.append(None if buffer in recording.own else shared_bytes)
+            shared_bytes += 0 if buffer in recording.own else cdiv(x.nbytes, ALIGNMENT) * ALIGNMENT
+        return self.obstacle or recording._replace(shared_bytes=shared_bytes, result=result)
 
-    def _recorded(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return self._address(value)
-        if isinstance(value, TensorDescriptor):
+    def _place_of(self, value: Any) -> int:
+        recording, place = self.recording, len(self.recording.table)
+        recording.table.append(None)
+        if isinstance(value, Tensor):  # Triton would ask the driver about a tensor, but takes an int as an address
+            recording.addresses.append((place, *self._address(value)))
+        elif isinstance(value, TensorDescriptor):
             without_base, (buffer, offset) = copy.copy(value), self._address(value.base)
             without_base.base = None
-            self.tma_buffers.add(buffer)
+            recording.descriptors.append((place, buffer, without_base))
             if offset:
                 self.obstacle = "a TMA descriptor starts inside a tensor"
-            return Descriptor(without_base, buffer)
-        if _holds_tensors(value):
-            return Arguments(map(self._recorded, value))
-        return value
+        elif _holds_tensors(value):
+            getter = operator.itemgetter(*map(self._place_of, value))
+            recording.tuples.append((place, getter if len(value) > 1 else lambda table: (getter(table),)))
+        else:
+            recording.table[place] = value
+        return place
 
-    def _address(self, x: Tensor) -> Address:
+    def _address(self, x: Tensor) -> tuple[int, int]:
         """Arguments may overlap, as q, k and v often do. So only what the function allocated may be sliced."""
         for buffer, known in enumerate(self.buffers):
             if x.data_ptr() == known.data_ptr() or (buffer >= self.inputs and _share_memory(x, known)):
-                return Address(buffer, x.data_ptr() - known.data_ptr())
+                return buffer, x.data_ptr() - known.data_ptr()
         self.obstacle = "a kernel takes a tensor that is neither an argument nor allocated with new_empty"
-        return Address(0, 0)
+        return 0, 0
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
@@ -177,9 +154,17 @@ def _replay(recording: Recording, inputs: list[Tensor], addresses: list[int]) ->
         tensors[buffer].data_ptr() if offset is None else base + offset
         for buffer, offset in enumerate(recording.offsets, len(inputs))
     ]
+    table = recording.table.copy()
+    for place, buffer, offset in recording.addresses:
+        table[place] = addresses[buffer] + offset
+    for place, buffer, without_base in recording.descriptors:
+        table[place] = copy.copy(without_base)
+        table[place].base = tensors[buffer]
+    for place, getter in recording.tuples:
+        table[place] = getter(table)
     stream = triton.runtime.driver.active.get_current_stream(inputs[0].device.index)
-    for start, arguments in recording.launches:
-        start(*arguments.bound(tensors, addresses), stream=stream)
+    for kernel, programs, place in recording.launches:  # as `kernel[grid]` does, less its hooks for profilers
+        kernel.run(programs, 1, 1, stream, kernel.function, kernel.packed_metadata, None, None, None, *table[place])
     return recording.result
 
 

@@ -5,41 +5,43 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import MAX_SMOOTH_SCALE, NO_TOKEN, SMOOTHING_ROWS, TINY, TRIM, V_ROWS
+from ..spec.constants import MAX_SMOOTH_SCALE, NO_TOKEN, SMOOTHING_ROWS, TINY, TRIM, V_HEADROOM, V_ROWS
 from ..spec.operands import ChannelStats, padded_width
 from .addressing import finite, head_start, is_finite, load_rows, scratch, spread_rows, store_channels, strides_of
 from .launch import launch
 
 SAMPLE, V_SAMPLE, TILE = tl.constexpr(SMOOTHING_ROWS), tl.constexpr(V_ROWS), tl.constexpr(64)
 FLOOR, SMALLEST = tl.constexpr(MAX_SMOOTH_SCALE**-2), tl.constexpr(TINY)
-REACH, NONE = tl.constexpr(TRIM), tl.constexpr(NO_TOKEN)
+REACH, NONE, HEADROOM = tl.constexpr(TRIM), tl.constexpr(NO_TOKEN), tl.constexpr(V_HEADROOM)
 
 
-def channel_stats(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, smooth: bool) -> ChannelStats:
+def channel_stats(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, reads_k: bool) -> ChannelStats:
     batch, kv_heads, kv_len, head_dim = v.shape
     shape = batch, kv_heads, head_dim
     stats = ChannelStats(
-        *(scratch(v, *shape) if wanted else None for wanted in (smooth, smooth, True, True, True)),
+        *(scratch(v, *shape) if wanted else None for wanted in (reads_k,) * 3 + (True,) * 4),
         scratch(v, batch, kv_heads),
         scratch(v, batch, kv_heads, 3, head_dim, dtype=torch.int32),
     )
     launch(
         _channel_stats, batch * kv_heads,
-        *((q, strides_of(q), k, strides_of(k)) if smooth else (None,) * 4), v, strides_of(v),
-        None if bias is None else bias.expand(batch, kv_heads, kv_len).contiguous(), stats,
+        *((q, strides_of(q), k, strides_of(k)) if reads_k else (None,) * 4), v, strides_of(v),
+        bias, None if bias is None else bias.shape[2], stats,
         kv_heads, q.shape[1] // kv_heads, q.shape[2], kv_len,
         HEAD_DIM=head_dim, WIDTH=padded_width(head_dim), num_warps=8,
     )  # fmt: skip
     return stats
 
 
-@triton.jit(do_not_specialize=["kv_heads", "gqa_group", "q_len", "kv_len"], do_not_specialize_on_alignment=["Bias"])
+@triton.jit(do_not_specialize=["kv_heads", "gqa_group", "q_len", "kv_len"])
 def _channel_stats(
-    Q, q_strides, K, k_strides, V, v_strides, Bias, stats, kv_heads, gqa_group, q_len, kv_len,
+    Q, q_strides, K, k_strides, V, v_strides, Bias, bias_stride, stats, kv_heads, gqa_group, q_len, kv_len,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     batch_head = tl.program_id(0)
     batch, head = batch_head // kv_heads, batch_head % kv_heads
+    if Bias is not None:
+        Bias += batch_head.to(tl.int64) * bias_stride
     if K is not None:
         total, seen = tl.zeros([TILE, WIDTH], tl.float32), tl.zeros([TILE], tl.float32)
         highest, q_amax = tl.full([TILE, WIDTH], float("-inf"), tl.float32), tl.zeros([TILE, WIDTH], tl.float32)
@@ -50,7 +52,7 @@ def _channel_stats(
             q = finite(load_rows(q_start, q_strides, spread_rows(index, SAMPLE, q_len), index >= 0, HEAD_DIM, WIDTH))
             q_amax = tl.maximum(q_amax, tl.abs(q))
             rows = spread_rows(index, SAMPLE, kv_len)
-            visible = _visible(Bias, batch_head, rows, kv_len)
+            visible = _visible(Bias, rows, kv_len)
             k = finite(load_rows(head_start(K, k_strides, batch, head), k_strides, rows, visible, HEAD_DIM, WIDTH))
             total += k
             seen += visible.to(tl.float32)
@@ -60,10 +62,11 @@ def _channel_stats(
         k_amax = tl.maximum(tl.max(highest, 0) - k_mean, k_mean - tl.min(lowest, 0))
         smooth_scale = tl.sqrt(_relative(k_amax) / _relative(tl.max(q_amax, 0)))
         store_channels(stats.k_mean, batch_head, k_mean, HEAD_DIM)
+        store_channels(stats.k_range, batch_head, _relative(k_amax), HEAD_DIM)
         store_channels(stats.smooth_scale, batch_head, smooth_scale, HEAD_DIM)
 
     rows = spread_rows(tl.arange(0, V_SAMPLE), V_SAMPLE, kv_len)
-    visible = _visible(Bias, batch_head, rows, kv_len)
+    visible = _visible(Bias, rows, kv_len)
     v = finite(load_rows(head_start(V, v_strides, batch, head), v_strides, rows, visible, HEAD_DIM, WIDTH))
     counted = tl.broadcast_to(visible[:, None], V_SAMPLE, WIDTH)
     v_mean, deviation = _mean_and_deviation(v, counted)  # [WIDTH]
@@ -71,9 +74,9 @@ def _channel_stats(
     varies = deviation > 1e-37
     logs, varying = tl.sum(tl.where(varies, tl.log2(deviation), 0.0), 0), tl.sum(varies.to(tl.float32), 0)
     store_channels(stats.v_mean, batch_head, v_mean, HEAD_DIM)
-    store_channels(
-        stats.v_scale, batch_head, tl.maximum(deviation, tl.exp2(logs / tl.maximum(varying, 1.0) - 1)), HEAD_DIM
-    )
+    v_scale = tl.maximum(deviation, tl.exp2(logs / tl.maximum(varying, 1.0) - 1))
+    store_channels(stats.v_scale, batch_head, v_scale, HEAD_DIM)
+    store_channels(stats.v_step, batch_head, usual_v_step(v_scale), HEAD_DIM)
 
     step = (tl.maximum(deviation, 1e-37).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     coarse = tl.floor(v_mean / step + 0.5) * step
@@ -85,10 +88,15 @@ def _channel_stats(
 
 
 @triton.jit
-def _visible(Bias, batch_head, rows, kv_len):
+def usual_v_step(v_scale):
+    return tl.minimum(v_scale * HEADROOM, 1e37)
+
+
+@triton.jit
+def _visible(Bias, rows, kv_len):
     visible = rows < kv_len
     if Bias is not None:
-        visible &= tl.load(Bias + batch_head.to(tl.int64) * kv_len + rows, visible, other=0.0) > float("-inf")
+        visible &= tl.load(Bias + rows, visible, other=0.0) > float("-inf")
     return visible
 
 

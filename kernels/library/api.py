@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..spec.call import Call, Sink, check_choices, check_inputs, make_call
 from ..spec.precision import Quantized
-from ..spec.sparsity import BLOCK_SIZES, PRESETS, Plan, SparsityConfig
+from ..spec.sparsity import BLOCK_SIZES, PRESETS, Plan, SparsityConfig, preset
 from . import ops
 from .autocast import autocast_inputs
 from .eager import (
@@ -29,11 +29,12 @@ from .stats import Stats, stats_of
 
 @dataclass(frozen=True)
 class Sparsity(SparsityConfig):
-    """Each block of queries attends to the share `density` of the key blocks, chosen by `method`.
+    """Each block of queries attends to the share `density` of the keys, chosen by `method`.
 
-    A head whose audited error is over `error_limit` gets more blocks; 0 turns that guard off. The queries of the
+    A head whose audited error is over `error_limit` gets more keys; 0 turns that guard off. The queries of the
     `protected` (start, stop) token spans attend densely, and their keys are always kept, on top of `density`.
     `protected_keys` are kept in the same way, and protect no query.
+    `block_size` is for "sla" and "window", which keep whole blocks of keys.
     `grid` is the (frames, rows, columns) of all the tokens, or of those that are not protected.
     """
 
@@ -54,9 +55,8 @@ class Sparsity(SparsityConfig):
         """The density and error limit of the node's "draft", "balanced" or "high". `fields` win over them."""
         if quality not in list(PRESETS):
             raise ValueError(f"quality cannot be {quality!r}. Choose one of: {', '.join(PRESETS)}.")
-        density, error_limit = PRESETS[quality]
-        limit = None if fields.get("method") == "sla" else error_limit  # as in the node, sla keeps its fixed density
-        return cls(**{"density": density, "error_limit": limit, **fields})
+        density, error_limit = preset(quality, fields.get("method", cls.method))
+        return cls(**{"density": density, "error_limit": error_limit or None, **fields})
 
     def plan(
         self,

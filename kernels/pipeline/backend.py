@@ -11,7 +11,8 @@ from torch import Tensor
 from .. import reference
 from ..device.support import uses_triton
 from ..spec.call import Call, Execution
-from ..spec.operands import AttendAux, ChannelStats, Guarded, KeyMoments, Lookup
+from ..spec.kernel_config import KernelConfig
+from ..spec.operands import ChannelStats, KeyMoments, Keys, Lookup, Marks, QueryMoments, Sample, Tail
 from ..spec.precision import Quantized
 
 
@@ -19,18 +20,18 @@ class KernelSet(Protocol):
     """The packages `jit` and `reference`. The docstrings in `reference` say what each operation computes."""
 
     channel_stats: Callable[..., ChannelStats]
-    pack: Callable[..., tuple[Any, Any, KeyMoments]]
-    query_moments: Callable[..., tuple[Tensor, Tensor]]
+    query_moments: Callable[..., QueryMoments]
+    sample_rows: Callable[..., Sample]
+    pack: Callable[..., tuple[Keys, KeyMoments]]
+    make_tail: Callable[..., Tail]
+    mark_keys: Callable[..., Marks]
     block_products: Callable[..., Tensor]
-    tail_bias: Callable[..., tuple[Tensor, Tensor]]
-    covariance: Callable[..., Tensor]
-    block_mass: Callable[..., Tensor]
-    attend_audit_rows: Callable[..., tuple[Tensor, Tensor]]
     select: Callable[..., Lookup]
-    guard: Callable[..., Guarded]
-    attend: Callable[..., AttendAux]
-    finish: Callable[..., None]
-    mass_and_leverage: Callable[..., tuple[Tensor, Tensor]]
+    attend: Callable[..., KernelConfig | None]
+    join_dense: Callable[..., None]
+    judge: Callable[..., None]
+    restore_non_finite: Callable[..., None]
+    leverage: Callable[..., Tensor]
     pca_basis: Callable[..., tuple[Tensor, Tensor]]
     project: Callable[..., Tensor]
     bisect: Callable[..., Tensor]
@@ -56,7 +57,7 @@ class _Cancellable:
 
 def backend_for(call: Call, execution: Execution) -> KernelSet:
     backend: Any = reference
-    if uses_triton(call):
+    if uses_triton(call) and not execution.reference:
         from .. import jit
 
         backend = jit

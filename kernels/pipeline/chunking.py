@@ -3,16 +3,18 @@
 The budget goes by shapes alone, and never by how much memory is free.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ..spec.call import Call, Execution
-from ..spec.constants import AUDIT_PARTS, AUDIT_ROWS, PLAN_ROWS
-from ..spec.operands import cdiv, is_aligned, padded_width
+from ..spec.constants import AUDIT_PARTS, AUDIT_ROWS, DENSE_PARTS, EXACT_ROWS, LIST_WINDOW, PLAN_ROWS, POOL_GROUP
+from ..spec.operands import cdiv, is_aligned, padded_width, pool_size
+from .options import Options
 
-WORKSPACE_PER_Q = 1.2  # the budget, as a multiple of q's size
+WORKSPACE_PER_Q = 1.24  # the budget, as a multiple of q's size
 SMALL_WORKSPACE = 255 * 10**6  # bytes: a call that needs less is never split, as the extra launches would cost more
 
 
@@ -33,13 +35,16 @@ class HeadChunk(NamedTuple):
 
 
 def head_chunks(q: Tensor, k: Tensor, fitting: int, *, unshared: bool = False) -> Iterator[HeadChunk]:
-    """Chunks of at most `fitting` k/v heads, and at least one. With `unshared`, no k/v head serves two heads."""
+    """Chunks of at most `fitting` k/v heads, and at least one. With `unshared`, no k/v head serves two heads.
+
+    A chunk's part of a contiguous tensor is contiguous.
+    """
     batch, heads, kv_heads = q.shape[0], q.shape[1], k.shape[1]
     gqa_group = heads // kv_heads
     if unshared and gqa_group > 1:
-        for items in _even_slices(batch, max(1, fitting)):
-            for head in range(heads):
-                yield HeadChunk(items, slice(head, head + 1), slice(head // gqa_group, head // gqa_group + 1))
+        for item, head in itertools.product(range(batch), range(heads)):
+            kv_head = head // gqa_group
+            yield HeadChunk(slice(item, item + 1), slice(head, head + 1), slice(kv_head, kv_head + 1))
     elif fitting >= kv_heads:
         for items in _even_slices(batch, fitting // kv_heads):
             yield HeadChunk(items, slice(0, heads), slice(0, kv_heads), whole=fitting >= batch * kv_heads)
@@ -59,17 +64,18 @@ def scratch_bytes(q_bytes: int) -> int:
     return int(max(SMALL_WORKSPACE, WORKSPACE_PER_Q * q_bytes))
 
 
-def for_attending(call: Call, execution: Execution) -> int:
+def for_attending(call: Call, options: Options, execution: Execution) -> int:
     """How many k/v heads the budget holds at once."""
-    return _budget(call, execution) // _attending_bytes(call, call.q.shape[2], call.k.shape[2])
+    return _budget(call, execution) // _attending_bytes(call, options, call.q.shape[2], call.k.shape[2])
 
 
-def for_planning(call: Call, execution: Execution, trial_lengths: tuple[int, int]) -> int:
-    """Ordering frees its own memory before the trials, which attend so many queries and keys."""
+def for_planning(call: Call, options: Options, execution: Execution, trial_lengths: tuple[int, int]) -> int:
+    """Each of three trials attends so many queries and keys. By then the sorting has freed its memory."""
     (_, heads, q_len, head_dim), (_, kv_heads, kv_len, _) = call.q.shape, call.k.shape
-    tokens = heads // kv_heads * q_len + kv_len
-    ordering = 48 * tokens + 16 * heads // kv_heads * PLAN_ROWS * head_dim + _dequantized(call)
-    return _budget(call, execution) // (12 * tokens + max(ordering, _attending_bytes(call, *trial_lengths)))
+    gqa_group = heads // kv_heads
+    held, ordering = 52 * gqa_group * q_len, 64 * kv_len + 16 * gqa_group * PLAN_ROWS * head_dim
+    trials = _attending_bytes(call, options, *trial_lengths, kinds=3) + 3 * 4 * gqa_group * trial_lengths[0] * head_dim
+    return _budget(call, execution) // (held + _dequantized(call) + max(ordering, trials))
 
 
 def _budget(call: Call, execution: Execution) -> int:
@@ -80,26 +86,34 @@ def _budget(call: Call, execution: Execution) -> int:
     return int(execution.workspace_fraction * (scratch_bytes(call.q.numel() * call.v.element_size()) - orders))
 
 
-def _attending_bytes(call: Call, q_len: int, kv_len: int) -> int:
-    """An upper estimate for one k/v head."""
-    gqa_group, width, mode = call.q.shape[1] // call.k.shape[1], padded_width(call.q.shape[3]), call.mode
-    qk_bytes, v_bytes = (dtype.itemsize if dtype else 2 for dtype in (mode.qk, mode.pv))
-    packed = (width * (qk_bytes + v_bytes) + 8 * (call.mask is not None)) * (
-        kv_len + (call.sink.k.shape[2] if call.sink else 0)
-    )
-    packed += 0 if is_aligned(call.q) else 2 * width * gqa_group * call.q.shape[2]
-    if call.block_size is None:
-        in_place = mode.qk is None and all(map(is_aligned, (call.q, call.k, call.v, *(call.sink or ())[:2])))
-        return 8 * (gqa_group * q_len + kv_len) + (0 if in_place else packed)
-    q_blocks, key_blocks = cdiv(q_len, call.block_size[0]), cdiv(kv_len, call.block_size[1])
-    pooled = cdiv(key_blocks, call.block_size[1]) * call.block_size[1]
-    tables = 8 * gqa_group * q_blocks * (key_blocks + pooled) + 4 * gqa_group * q_len
-    moments = 12 * width * (gqa_group * q_blocks + key_blocks) + width * (qk_bytes + v_bytes) * pooled
-    if not call.is_audited:
-        return packed + tables + moments + _dequantized(call)
-    rows = 4 * AUDIT_PARTS * AUDIT_ROWS + 2 * (AUDIT_PARTS + 1) * (AUDIT_ROWS + q_blocks + width)
-    aligned_copies = 0 if is_aligned(call.k) and is_aligned(call.v) else 4 * kv_len * width
-    return packed + tables + moments + (width + 2) * gqa_group * rows + aligned_copies + _dequantized(call)
+def _attending_bytes(call: Call, options: Options, q_len: int, kv_len: int, kinds: int = 1) -> int:
+    """An upper estimate for one k/v head, if each of its heads runs in so many `kinds` of order."""
+    gqa_group, width, spec = call.q.shape[1] // call.k.shape[1], padded_width(call.q.shape[3]), options.spec
+    copies = [dtype.itemsize for dtype in (spec.k_dtype, spec.v_dtype) if dtype]
+    for x, dtype in ((call.k, spec.k_dtype), (call.v, spec.v_dtype), *((x, None) for x in (call.sink or ())[:2])):
+        copies += [2] * ((dtype is None or options.checks_rounding) and not is_aligned(x))
+    total = (width * sum(copies) + 16) * (kv_len + (call.sink.k.shape[2] if call.sink else 0)) + _dequantized(call)
+    by_head = 16 * q_len + (0 if is_aligned(call.q) else 2 * width * q_len)
+    q_blocks, key_blocks = cdiv(q_len, options.block_size[0]), cdiv(kv_len, spec.block)
+    total += 4 * width * key_blocks * len(spec.moments)
+    if options.sparsity is not None:
+        spans = options.sparsity.query_spans(q_len)
+        dense = (
+            sum(stop - start + 2 * options.block_size[0] for start, stop in spans)
+            + AUDIT_ROWS
+            + EXACT_ROWS * (kinds == 1)
+        )
+        by_head += 12 * q_len + 4 * (width + 1) * (
+            DENSE_PARTS * dense + AUDIT_PARTS * AUDIT_ROWS * options.checks_rounding
+        )
+        q_blocks += DENSE_PARTS * dense // options.block_size[0] * spec.gathered
+    if spec.gathered:  # for each query block: its moments, its marks and their counts, its list and its tail
+        pools = kv_len // pool_size(options.sparsity.unprotected(0, kv_len)[1] if options.sparsity else kv_len) + 64
+        by_head += q_blocks * (12 * width + kv_len // 4 + 4 * LIST_WINDOW + (4 + 2 * width // POOL_GROUP) * pools)
+        total += 8 * width * pools + 18 * width**2
+    elif call.block_size is not None:
+        by_head += q_blocks * (4 * width + 8 * key_blocks)
+    return total + kinds * gqa_group * by_head
 
 
 def _dequantized(call: Call) -> int:

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from ..device.ladder import resolve_auto
-from ..spec.call import Call, Pattern, Result, Sink
+from ..spec.call import Call, Execution, Pattern, Result, Sink
 from ..spec.operands import cdiv
 from ..spec.precision import FP8
 from ..spec.sparsity import SparsityConfig
 from . import attend
+from .orders import natural_plan
 from .retry import KernelFailure, Recovery, kind_of, remember_failure
 
 SAFER = {"fp8": "int8", "fp8-qk": "int8", "int8-full": "int8", "int8": "16-bit"}
@@ -91,12 +92,13 @@ def _compare(call: Call, recovery: Recovery) -> Comparison:
 
 
 def _tail_mismatch(example: Call, recovery: Recovery) -> float:
-    """A tail has no exact answer. But the guard works it out too, on other kernels, and both must find one error."""
+    """A tail has no exact answer. But on the same plan, it must be as far from dense attention as the reference's."""
     assert example.sparsity is not None
     sparsity = replace(example.sparsity, density=0.3, error_limit=0)
-    stats = recovery.run_with_retry(attend.run, replace(example, sparsity=sparsity)).stats
-    assert stats is not None and stats.error is not None and stats.expected_error is not None
-    return float((stats.error - stats.expected_error)[0, 0].abs())
+    example = replace(example, sparsity=sparsity, plan=natural_plan(sparsity, example.q, example.k), return_lse=False)
+    results = recovery.run_with_retry(attend.run, example), attend.run(example, Execution(reference=True))
+    ours, due = (_largest_error(result, example) for result in results)
+    return abs(ours - due)
 
 
 def _example_like(call: Call) -> Call:

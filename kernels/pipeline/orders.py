@@ -17,7 +17,7 @@ Grid = tuple[int, int, int]
 
 
 class Tokens(NamedTuple):
-    """The queries or the keys of a call, as int32 token numbers. All but the first leave out the protected ones."""
+    """The queries or the keys of a call, as int32 token numbers. Only `protected` holds protected ones."""
 
     protected: Tensor
     natural: Tensor
@@ -39,7 +39,7 @@ def natural_plan(sparsity: SparsityConfig, q: Tensor, k: Tensor) -> Plan:
 
 
 def orders_for(call: Call) -> tuple[Tensor, Tensor] | None:
-    """On the call's device, for its batch. Protected queries are padded to whole blocks, as `block_tables` expects.
+    """On the call's device, for its batch. Protected queries are padded to whole blocks, as `tables_for` expects.
 
     So no block of the others depends on the prompt's length, and the conditions of a step have the same blocks.
     """
@@ -55,7 +55,7 @@ def orders_for(call: Call) -> tuple[Tensor, Tensor] | None:
         q_order = torch.cat([queries.protected.expand(*q_order.shape[:2], -1), q_order], 2)
         k_order = torch.cat([k_order, keys.protected.expand(*k_order.shape[:2], -1)], 2)
     protected = total(sparsity.query_spans(call.q.shape[2]))
-    if padding := -protected % sparsity.block_size[0]:
+    if padding := -protected % sparsity.unit[0]:
         empty = q_order.new_full((*q_order.shape[:2], padding), -1)
         q_order = torch.cat([q_order[:, :, :protected], empty, q_order[:, :, protected:]], 2)
     if (times := call.q.shape[0] // q_order.shape[0]) > 1:

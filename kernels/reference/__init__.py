@@ -1,11 +1,10 @@
 """Each operation of `jit` in plain PyTorch: the tests' specification, and the path on the CPU."""
 
-from .attend import attend
-from .audit import attend_audit_rows, finish
+from .attend import attend, join_dense, restore_non_finite
+from .audit import judge, sample_rows
 from .bisect import bisect
-from .block_mass import block_mass
-from .guard import guard
-from .outliers import mass_and_leverage
+from .mark import mark_keys
+from .outliers import leverage
 from .pack import pack
 from .pca import pca_basis, project
 from .quantize import quantize
@@ -13,25 +12,25 @@ from .queries import query_moments
 from .replay import replayed
 from .select import block_products, select
 from .stats import channel_stats
-from .tail import covariance, tail_bias
+from .tail import make_tail
 
 __all__ = [
     "attend",
-    "attend_audit_rows",
     "bisect",
-    "block_mass",
     "block_products",
     "channel_stats",
-    "covariance",
-    "finish",
-    "guard",
-    "mass_and_leverage",
+    "join_dense",
+    "judge",
+    "leverage",
+    "make_tail",
+    "mark_keys",
     "pack",
     "pca_basis",
     "project",
     "quantize",
     "query_moments",
     "replayed",
+    "restore_non_finite",
+    "sample_rows",
     "select",
-    "tail_bias",
 ]

@@ -1,89 +1,107 @@
-"""Exact attention for the audit's rows, the error against it, and the infinities that packing took out."""
+"""The audit and the guard: which rows a head attends densely, its error on them, and whether it runs again."""
 
-import itertools
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ..spec import constants
 from ..spec.call import SparseStats
-from ..spec.constants import AUDIT_CEILING, FLAT, NO_TOKEN
-from ..spec.layout import for_heads, take_rows
-from ..spec.operands import Audit, Guarded, Operands, cdiv
-from .queries import as_operand, gathered, tokens_in_blocks
-from .softmax import FloatKV
+from ..spec.constants import AUDIT_CEILING, AUDIT_ROWS, EXACT_ROWS, FLAT, GOLDEN, SILVER, TINY
+from ..spec.operands import Audit, Guard, Operands, Outputs, Queries, QueryMoments, Sample, Tables, cdiv
+from .queries import tokens_in_blocks
+from .softmax import Head, heads_of, joined_parts
 
 
-def attend_audit_rows(operands: Operands) -> tuple[Tensor, Tensor]:
-    """`Audit.out` and `Audit.lse`, over every key."""
-    tokens, blocks = audit_rows(operands)
-    q = as_operand(gathered(operands.q, tokens), operands)
-    heads = itertools.product(*map(range, q.shape[:2]))
-    parts = [FloatKV(operands.keys, operands, *at).attend_rows(q[at], blocks) for at in heads]
-    out, lse, _ = (torch.stack(pieces).unflatten(0, (*q.shape[:2], 1)) for pieces in zip(*parts, strict=True))
-    return out, lse[..., 0]
+def sample_rows(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor | None) -> Sample:
+    """The riskiest rows are exact. The audit's are a stratified sample of the others, half of it drawn by risk."""
+    assert moments.risk is not None
+    block, risk, device = moments.risk.shape[3], moments.risk.flatten(2), q.values.device
+    order = tokens_in_blocks(q, block).flatten(2)
+    order = F.pad(order, (0, tables.slots - order.shape[2]), value=-1)
+    slots = (tables.sparse_order[:, None] * block + torch.arange(block, device=device)).flatten()
+    if tables.exact_rows:
+        top, riskiest = risk.topk(tables.exact_rows + 1)
+        is_exact, tokens = top > top[..., -1:], order.gather(2, slots[riskiest])
+        first = tables.slots - AUDIT_ROWS - EXACT_ROWS
+        order[..., first : first + tables.exact_rows] = tokens.where(is_exact, -1)[..., :-1]
+        order.scatter_(2, slots[riskiest], tokens.where(~is_exact, -1))
+        risk = risk.scatter(2, riskiest, top.where(~is_exact, 0))
+
+    level, _, step = (risk.new_zeros(*risk.shape[:2], 3) if history is None else history).unbind(2)
+    chance = 1 + risk / risk.mean(2, keepdim=True).clamp_min(TINY)
+    strata = torch.arange(AUDIT_ROWS, device=device)
+    draws = (strata + (strata * GOLDEN + step[..., None] * SILVER + 0.5) % 1) / AUDIT_ROWS * chance.sum(2, keepdim=True)
+    drawn = torch.searchsorted(chance.cumsum(2), draws, right=True).clamp_max(len(slots) - 1)
+    tokens = order[..., -AUDIT_ROWS:] = order.gather(2, slots[drawn])
+    variance = None if moments.variance is None else moments.variance.mean(2)
+    count = (tables.keeps * level.exp2() + 0.5).clamp_max(tables.candidates).int()
+    return Sample(
+        order.int(), tokens.int(), (tokens >= 0) / chance.gather(2, drawn),
+        None if variance is None else variance / variance.mean(2, keepdim=True).clamp_min(TINY),
+        Guard(count, torch.zeros_like(count)),
+    )  # fmt: skip
 
 
-def audit_rows(operands: Operands) -> tuple[Tensor, Tensor]:
-    """Their tokens, (batch, heads, rows), and their query blocks, (rows,)."""
-    assert operands.tables is not None
-    slots, block = operands.tables.audit_slots.long(), operands.block_size[0]
-    return tokens_in_blocks(operands.q, block).flatten(2)[:, :, slots], slots // block
-
-
-class Yardstick:
-    """Measures against what varies in a head's exact output: that output less the mean of the unprotected v."""
-
-    def __init__(self, audit: Audit, operands: Operands, item: int, head: int) -> None:
-        assert audit.v_block_mean is not None and audit.log_weight is not None and operands.tables is not None
-        kv = item, head * audit.v_scale.shape[1] // audit.out.shape[1]
-        weights = audit.log_weight[kv].exp2()
-        weights *= torch.where(operands.tables.kept_keys[: len(weights)] == 1, 1e-20, 1.0)  # they count if all are kept
-        centre = weights / weights.sum().clamp_min(1e-37) @ audit.v_block_mean[kv]
-        self.exact = audit.out[item, head, 0]
-        self._spread = (audit.v_scale[kv].double().square().mean() * math.pi / 2).sqrt().float()
-        self._size = self.in_units(self.exact - centre).square().sum().maximum(FLAT**2 * self.exact.isfinite().sum())
-
-    def in_units(self, x: Tensor) -> Tensor:
-        """Of v's spread, and zero wherever the exact output is not finite."""
-        return (x / self._spread).clamp(-AUDIT_CEILING, AUDIT_CEILING).where(self.exact.isfinite(), 0)
-
-    def error(self, squares: Tensor) -> Tensor:
-        return (squares.clamp_min(0) / self._size).sqrt()
-
-
-def finish(
-    operands: Operands,
-    non_finite: Tensor | None,
-    audit: Audit | None,
-    guarded: Guarded | None,
-    out: Tensor,
-    lse: Tensor | None,
-    stats: SparseStats | None,
+def judge(
+    operands: Operands, outputs: Outputs, audit: Audit | None, limit: float, stats: SparseStats, this_round: int
 ) -> None:
-    """Fills in `stats`, and writes NaN wherever an infinity or a NaN in k or v would have spoiled the output."""
-    if stats is not None:
-        assert operands.lookup is not None
-        counts = operands.lookup.counts
-        stats.density[:] = counts.sum(2) / (counts.shape[2] * cdiv(operands.keys.k.length, operands.block_size[1]))
-        stats.guard_level[:] = guarded.level if guarded else 0
-        if guarded is not None and stats.expected_error is not None:
-            stats.expected_error[:] = guarded.error
-        if audit is not None and stats.error is not None:
-            rows = take_rows(out, audit_rows(operands)[0])
-            for at in itertools.product(*map(range, out.shape[:2])):
-                # Any attention rounds its output, and more so beside a large constant. That is not counted.
-                scale = Yardstick(audit, operands, *at)
-                residual, rounding = (scale.in_units(scale.exact - x) for x in (rows[at], scale.exact.to(out.dtype)))
-                stats.error[at] = scale.error(residual.square().sum() - rounding.square().sum())
+    """Fills in `stats` for the heads of this round, and gives the next round those that are over the limit.
 
-    if non_finite is not None and (non_finite < NO_TOKEN).any():
-        last_seen = torch.arange(out.shape[2], device=out.device)[:, None] if operands.causal else NO_TOKEN - 1
-        bad_v, high_k, low_k = (
-            first[:, :, None] <= last_seen for first in for_heads(non_finite, out.shape[1]).unbind(2)
-        )
-        q = operands.q.values.float()  # an infinite key spoils the rows whose logit it does not send to -inf
-        bad_rows = ((high_k & (q >= 0)) | (low_k & (q <= 0))).any(3)
-        out.masked_fill_(bad_rows[..., None] | bad_v, math.nan)
-        if lse is not None:
-            lse.masked_fill_(bad_rows, math.nan)
+    Such a head gets the keys that its error suggests, and after TRIES tries it is dense. A limit of 0 raises none.
+    """
+    tables, guard, choice = operands.tables, operands.guard, operands.lookup or operands.marks
+    assert tables is not None and choice is not None
+    dense_count = cdiv(operands.keys.k.length - bool(operands.marks), operands.block_size[1])
+    for head in heads_of(stats.density):
+        at, count = head[:2], int(head.of(guard.keeps)) if guard else tables.keeps
+        if guard and guard.next_round[at] != this_round:
+            continue
+        kept = choice.counts[at].sum() / dense_count + tables.protected_blocks
+        stats.density[at] = kept / (tables.protected_blocks + tables.sparse_blocks) if count < tables.candidates else 1
+        stats.guard_level[at] = level = math.log2(count / tables.keeps) if count > tables.keeps else 0.0
+        if audit is None or guard is None or stats.error is None or stats.history is None:
+            continue
+        squared, rounding = _squared_errors(head, outputs, audit, tables)
+        _, earlier_rounding, calls = (0.0, 0.0, 0.0) if audit.history is None else audit.history[at].tolist()
+        if audit.exact is None:
+            squared, rounding = squared + earlier_rounding, earlier_rounding
+        stats.error[at] = error = math.sqrt(squared)
+
+        rise = constants.KEYS_PER_ERROR * math.log2(max(error, TINY) / (constants.AIM * limit)) if limit else 0.0
+        guard.next_round[at] = -1
+        if limit and not error <= limit and count < tables.candidates:
+            wanted = count * max(2**rise, constants.LEAST_RISE ** (1 + 2 * this_round))
+            has_try = this_round + 1 < constants.TRIES and wanted < tables.candidates
+            guard.keeps[at], guard.next_round[at] = math.ceil(wanted) if has_try else tables.candidates, this_round + 1
+        # A head that has just needed another try keeps what it got, or it would need one at every step.
+        change = 0.0 if math.isnan(error) else max(rise, 0.0 if this_round else math.log2(constants.MOST_FALL))
+        stats.history[at] = torch.tensor([max(0.0, level + change), rounding, calls + 1]).nan_to_num(0, 0)
+
+
+def _squared_errors(head: Head, outputs: Outputs, audit: Audit, tables: Tables) -> tuple[float, float]:
+    """Of the output, and of dense attention in the call's precision. Both are NaN if no exact value is finite.
+
+    They are relative to what varies in the exact output: that output less the mean of the unprotected v.
+    """
+    assert outputs.out is not None and outputs.dense is not None and outputs.dense_lse is not None
+    assert audit.log_weight is not None and audit.v_block_mean is not None
+    tokens = head.of(audit.tokens).long()
+    out = head.of(outputs.out)[tokens]
+    dense = head.of(outputs.dense)[:, -AUDIT_ROWS:, : out.shape[1]]
+    exact = dense = joined_parts(dense, head.of(outputs.dense_lse)[:, -AUDIT_ROWS:], 0)
+    if audit.exact is not None and audit.exact_lse is not None:
+        exact = joined_parts(head.of(audit.exact)[..., : out.shape[1]], head.of(audit.exact_lse), 0)
+    blocks = head.of(audit.log_weight).exp2()
+    blocks *= torch.where(tables.kept_keys[: len(blocks)] == 1, 1e-20, 1.0)  # kept blocks count only if all are kept
+    centre = blocks / blocks.sum().clamp_min(1e-37) @ head.of(audit.v_block_mean)
+    spread = (head.of(audit.v_scale).double().square().mean() * math.pi / 2).sqrt().float()
+    valid, weights = exact.isfinite() & (tokens >= 0)[:, None], head.of(audit.weights)[:, None]
+
+    def squares(x: Tensor) -> Tensor:
+        return (weights * ((exact - x) / spread).clamp(-AUDIT_CEILING, AUDIT_CEILING).where(valid, 0).square()).sum()
+
+    size = squares(centre).maximum(FLAT**2 * (weights * valid).sum())
+    # Any attention rounds its output, and more so beside a large constant. That is not counted.
+    return float((squares(out) - squares(exact.to(out.dtype))).clamp_min(0) / size), float(squares(dense) / size)

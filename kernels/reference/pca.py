@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..spec.constants import BASIS_FLOOR, BASIS_ROUNDS, PLAN_DIMS, PLAN_ROWS, TINY
+from ..spec.constants import BASIS_FLOOR, BASIS_ROUNDS, FEATURE_STEP, PLAN_DIMS, PLAN_ROWS, TINY
 
 
 def pca_basis(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,12 +19,13 @@ def pca_basis(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     for _ in range(BASIS_ROUNDS):
         basis = _orthonormal(z, other.mT @ (other @ z) / PLAN_ROWS)
         z = sample.mT @ (sample @ basis) / PLAN_ROWS
-    return mean, basis / amax
+    variance = (basis * z).sum(2, keepdim=True).amax(3, keepdim=True).clamp_min(TINY)
+    return mean, basis * variance.rsqrt() / FEATURE_STEP / amax
 
 
 def project(x: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
-    """(batch, heads, tokens, PLAN_DIMS)."""
-    return (x.nan_to_num(0, 0, 0) - mean) @ basis
+    """INT8 (batch, heads, tokens, PLAN_DIMS). The clamp keeps a loud token from setting any direction."""
+    return ((x.nan_to_num(0, 0, 0) - mean) @ basis).nan_to_num(0, 0, 0).clamp(-127, 127).round().to(torch.int8)
 
 
 def _mean_and_amax(sample: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from ..spec.constants import MAX_SMOOTH_SCALE, NO_TOKEN, SMOOTHING_ROWS, TINY, TRIM, V_ROWS
+from ..spec.constants import MAX_SMOOTH_SCALE, NO_TOKEN, SMOOTHING_ROWS, TINY, TRIM, V_HEADROOM, V_ROWS
 from ..spec.layout import spread_rows
 from ..spec.operands import ChannelStats
 from .quantize import finite
 
 
-def channel_stats(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, smooth: bool) -> ChannelStats:
-    """`bias` is (batch, kv_heads or 1, kv_len). Without `smooth`, q and k are not read."""
+def channel_stats(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, reads_k: bool) -> ChannelStats:
+    """`bias` is as in `Keys`. Without `reads_k`, q and k are not read."""
     values, counted = _sample(v, bias, V_ROWS)
     v_mean, deviation = _mean_and_deviation(values, counted)
     v_mean, deviation = _mean_and_deviation(values, counted & ((values - v_mean).abs() <= TRIM * deviation))
@@ -23,19 +23,14 @@ def channel_stats(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, smooth: 
     coarse = (v_mean / step + 0.5).floor() * step
     coarse = coarse.where(varies & coarse.isfinite(), v_mean)
     non_finite = v.new_full((*v.shape[:2], 3, v.shape[3]), NO_TOKEN, dtype=torch.int32)
-    k_mean, smooth_scale = _smoothing(q, k, bias) if smooth else (None, None)
-    return ChannelStats(
-        k_mean,
-        smooth_scale,
-        v_mean[:, :, 0],
-        v_scale[:, :, 0],
-        coarse[:, :, 0],
-        values.new_zeros(v.shape[:2]),
-        non_finite,
-    )
+    k_mean, k_range, smooth_scale = _smoothing(q, k, bias) if reads_k else (None, None, None)
+    v_mean, v_scale, coarse = v_mean[:, :, 0], v_scale[:, :, 0], coarse[:, :, 0]
+    v_step = (v_scale * V_HEADROOM).clamp_max(1e37)
+    v_amax = values.new_zeros(v.shape[:2])
+    return ChannelStats(k_mean, k_range, smooth_scale, v_mean, v_scale, coarse, v_step, v_amax, non_finite)
 
 
-def _smoothing(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def _smoothing(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The sampled queries take turns among the heads of a group."""
     gqa_group, rows = q.shape[1] // k.shape[1], spread_rows(SMOOTHING_ROWS, q.shape[2], q.device)
     turns = torch.arange(SMOOTHING_ROWS, device=q.device) % gqa_group
@@ -46,7 +41,7 @@ def _smoothing(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[Tensor, Tenso
     k_amax, q_amax = (
         (amax / amax.amax(2, keepdim=True).clamp_min(TINY)).clamp_min(MAX_SMOOTH_SCALE**-2) for amax in (k_amax, q_amax)
     )
-    return k_mean[:, :, 0], (k_amax / q_amax).sqrt()
+    return k_mean[:, :, 0], k_amax, (k_amax / q_amax).sqrt()
 
 
 def _sample(x: Tensor, bias: Tensor | None, count: int) -> tuple[Tensor, Tensor]:

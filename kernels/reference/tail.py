@@ -1,53 +1,51 @@
-"""The parts of the tail."""
+"""The parts of the tail that do not depend on which keys are skipped."""
 
-import itertools
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.constants import COVARIANCE_ROWS, LOG2_E
-from ..spec.layout import for_heads, spread_rows, take_rows
-from ..spec.operands import KeyMoments, Keys, Operands
-from .quantize import finite
-from .queries import as_operand
-from .softmax import FloatKV
+from ..spec.constants import KEY_TILE, LOG2_E
+from ..spec.layout import for_heads
+from ..spec.operands import ChannelStats, KeyMoments, Keys, Operands, Packed, QueryMoments, Tail
+from ..spec.precision import QK_MAX
+from .pack import packed_keys
+from .quantize import amax, finite, rounded, widened
+from .softmax import FloatKV, heads_of
 
 
-def tail_bias(
-    operands: Operands, pooled: Keys, q_mean: Tensor, q_variance: Tensor, k_variance: Tensor, protected: int
-) -> tuple[Tensor, Tensor]:
-    """The pooled keys' bias, and `Tail.lift`.
+def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries: QueryMoments) -> Tail:
+    """The pools are runs of `Tables.pool` candidates. Empty ones pad them, and hold zeros."""
+    tables, (k, v, *_) = operands.tables, operands.keys
+    assert tables is not None and keys.log_weight is not None and queries.probes is not None
+    count, blocks = tables.candidates // tables.pool, tables.pool // KEY_TILE
 
-    With that bias, a block's mean query gives each pooled key the true mass of its block, lifted by half the variance
-    that the queries' spread gives the logits. The lift is at most the log of the block's size. The first `protected`
-    query blocks skip nothing, so theirs is -inf.
-    """
-    block, q = operands.block_size[1], as_operand(q_mean, operands)
-    lift = q_variance * (operands.scale**2 / LOG2_E / 2) @ for_heads(k_variance, q.shape[1]).mT
-    lift = lift.nan_to_num_(math.inf).clamp_max_(math.log2(block))  # huge inputs give NaN
-    bias, key_blocks = q.new_full((*q.shape[:3], pooled.k.length), -math.inf), lift.shape[3]
-    for at in itertools.product(*map(range, q.shape[:2])):
-        keys, means = (FloatKV(source, operands, *at) for source in (operands.keys, pooled))
-        logits = (q[at] @ keys.k.T).add_(keys.bias).unflatten(1, (-1, block))
-        mass = (logits / LOG2_E).logsumexp(2) * LOG2_E
-        bias[at][:, :key_blocks] = mass + lift[at] - q[at] @ means.k[:key_blocks].T
-    bias[:, :, :protected] = -math.inf
-    return bias, lift.mT
+    def by_pool(x: Tensor | None, fill: float = 0.0) -> Tensor:
+        assert x is not None
+        x = x[:, :, : count * blocks].unflatten(2, (count, blocks))
+        return F.pad(x, (0, 0, 0, 0, 0, tables.pools - count), value=fill)
 
-
-def covariance(
-    k: Tensor, v: Tensor, order: Tensor, bias: Tensor | None, moments: KeyMoments, length: int, block: int
-) -> Tensor:
-    """Of k and v about their blocks' means, from some blocks among the first `length` keys of `order`."""
-    assert moments.k_mean is not None and moments.v_mean is not None
-    count = min(length, COVARIANCE_ROWS)
-    blocks = spread_rows(count // block, length // block, k.device)
-    slots = (blocks[:, None] * block + torch.arange(block, device=k.device)).flatten()
-    k, v = (
-        finite(take_rows(x, order[:, :, slots])) - mean[:, :, slots // block]
-        for x, mean in ((k, moments.k_mean), (v, moments.v_mean))
+    weights = (by_pool(keys.log_weight[..., None], -math.inf) / LOG2_E).softmax(3).nan_to_num()
+    k_mean, v_mean = ((weights * by_pool(x)).sum(3, keepdim=True) for x in (keys.k_mean, keys.v_mean))
+    k_variance = (weights * (by_pool(keys.k_variance) + (by_pool(keys.k_mean) - k_mean).square())).sum(3)
+    visible = weights.sum(3, keepdim=True) > 0
+    if operands.v_mean is not None:
+        v_mean = (v_mean - operands.v_mean[:, :, None, None]).where(visible, 0)
+    if operands.v_scale is not None:
+        v_mean = v_mean / operands.v_scale[:, :, None, None]
+    pooled = Keys(
+        packed_keys(k_mean, visible, stats, k.dtype, operands.q.rotate, True, tables.pools),
+        Packed(widened(v_mean[:, :, :, 0]).to(v.dtype), tables.pools, v.dtype),
     )
-    if bias is not None:
-        k, v = (x.where(bias[:, :, 0, slots, None] > -math.inf, 0) for x in (k, v))
-    return (k.mT @ v / max(count, 1))[:, :, None]
+
+    covariances, candidates = [], slice(tables.candidates)
+    for head in heads_of(k.values):
+        own, means = FloatKV(operands.keys, head), head.unpacked(pooled.k)[:count].repeat_interleave(tables.pool, 0)
+        apart = (own.k[candidates] - means).where(own.bias[candidates, None] > -math.inf, 0)
+        covariances.append(own.v[candidates].T @ apart / max(1, tables.candidates))
+    covariance = finite(torch.stack(covariances).unflatten(0, k.values.shape[:2]))
+    scale = amax(covariance, 3) / QK_MAX.get(k.dtype, 1.0)
+    slope = Packed(rounded(covariance / scale, k.dtype), covariance.shape[2], k.dtype, scale[..., 0] / LOG2_E)
+    rows = for_heads(slope.values.float() * scale / LOG2_E, queries.probes.shape[1])
+    return Tail(pooled, k_variance, slope, queries.probes[:, :, :, 0] @ rows.mT)

@@ -31,12 +31,21 @@ class Sink(NamedTuple):
 
 
 class SparseStats(NamedTuple):
-    """What a sparse call did for each head. Each is float32 (batch, heads), on the device."""
+    """What a sparse call did for each head. Each is float32 on the device, and starts (batch, heads)."""
 
-    density: Tensor  # the share of blocks computed
+    density: Tensor  # the share of the logits that were computed
     error: Tensor | None  # of the output, on the audit's rows, relative to what varies; None if there was no audit
-    guard_level: Tensor  # how many times the guard gave the head half as many blocks again
-    expected_error: Tensor | None = None  # what the guard expected of `error`; NaN for a head that it made dense
+    guard_level: Tensor  # log2 of the keys that the head kept over those that `Sparsity.density` gives it
+    # (..., 3), for the same call at the next step: the guard level to start from, the square of the error of
+    # rounding, and the number of calls so far, which moves the audit's rows. None if there was no audit.
+    history: Tensor | None
+
+
+def empty_stats(q: Tensor, audited: bool) -> SparseStats:
+    batch, heads = q.shape[:2]
+    density, error, level = q.new_empty(3, batch, heads, dtype=torch.float32)
+    history = q.new_empty(batch, heads, 3, dtype=torch.float32) if audited else None
+    return SparseStats(density, error if audited else None, level, history)
 
 
 class Result(NamedTuple):
@@ -48,10 +57,11 @@ class Result(NamedTuple):
 
 
 class Execution(NamedTuple):
-    """How to run a call. None of it changes a bit of the result."""
+    """How to run a call."""
 
-    workspace_fraction: float = 1.0  # of the usual budget: less runs fewer heads at a time
+    workspace_fraction: float = 1.0  # of the usual budget: less runs fewer heads at a time, to the same bits
     cancelled: Callable[[], bool] | None = None  # asked before each operation
+    reference: bool = False  # run it in PyTorch, to check the kernels against
 
 
 USUAL = Execution()
@@ -75,6 +85,10 @@ class Call:
     audit: bool = False  # measure the error even where the result does not depend on it
     scales: tuple[Tensor, Tensor] | None = None  # with these, q and k are the values of `Quantized` ones
     sink: Sink | None = None
+    history: Tensor | None = None  # `SparseStats.history` of this call at the last step
+    # The audit's rows are attended in the call's own precision, which cannot show its rounding. So they are attended in
+    # 16 bits as well, unless this says to take the rounding error from `history`.
+    reuse_rounding: bool = False
 
     def __post_init__(self) -> None:
         check_inputs(self.q, self.k, self.v, self.scales)
@@ -88,7 +102,11 @@ class Call:
 
     @property
     def mode(self) -> Mode:
-        return MODES["fp8-qk" if self.scales is not None and self.precision != "fp8" else self.precision]
+        if self.scales is None:
+            return MODES[self.precision]
+        if self.sparsity is not None and self.sparsity.needs_plan:  # packing would round the caller's values again
+            return MODES["16-bit"]
+        return MODES["fp8" if self.precision == "fp8" else "fp8-qk"]
 
     @property
     def quantized(self) -> tuple[Quantized, Quantized] | None:
@@ -96,7 +114,7 @@ class Call:
 
     @property
     def is_audited(self) -> bool:
-        """The guard and the clustered method's gain need the audit; otherwise it runs only if asked for."""
+        """The guard needs the audit, and the clustered method its exact rows. Otherwise it runs only if asked for."""
         return self.sparsity is not None and (self.audit or self.sparsity.limit > 0 or self.sparsity.needs_plan)
 
     @property
@@ -117,7 +135,7 @@ class Call:
         """None for a dense call."""
         if self.pattern is not None:
             return self.pattern.block_size
-        return None if self.sparsity is None else self.sparsity.block_size
+        return None if self.sparsity is None else self.sparsity.unit
 
 
 def make_call(q: Tensor | Quantized, k: Tensor | Quantized, v: Tensor, **options: Any) -> Call:

@@ -6,25 +6,40 @@ LOG2_E = math.log2(math.e)
 TINY = 1e-30
 NO_TOKEN = 2**31 - 1
 
-SMOOTHING_ROWS, V_ROWS = 512, 128  # sampled for the statistics of q and k, and of v
+SMOOTHING_ROWS, V_ROWS = 512, 128  # rows sampled for the statistics of q and k, and of v
 MAX_SMOOTH_SCALE = 16.0  # a channel may be small in the sample and large in the other rows
-TRIM = 4.0  # a value so many mean deviations out takes no part in v's statistics
+TRIM = 4.0  # a value so many mean deviations from the mean takes no part in v's statistics
+# Where P.V is summed in float16, a typical value is stored as 1 / V_HEADROOM, and none as more than V_LIMIT.
+# A sum over 4,096 keys then cannot overflow.
+V_HEADROOM, V_LIMIT = 128.0, 15.0
 
-PLAN_ROWS, PLAN_DIMS = 1024, 16  # the sample that finds a head's main directions, and how many it keeps
-BASIS_ROUNDS, BASIS_FLOOR = 3, 1e-3  # of subspace iteration; a column cancelled to this share is rounding noise
-RIDGE = 1e-3  # of the keys' mean variance, added to each channel's before whitening
+PLAN_ROWS, PLAN_DIMS = 1024, 32  # the sample that finds a head's principal components, and how many are kept
+BASIS_ROUNDS, BASIS_FLOOR = 3, 1e-3  # rounds of subspace iteration; a column cancelled to this share is rounding noise
+FEATURE_STEP = 1 / 32  # features are INT8, in steps of this share of the first component's standard deviation
+POWER_ROUNDS = 5  # of power iteration, for the direction along which a group of tokens is split
+RECUTS = 2  # times that a group is split again, between the means of its two halves
+RIDGE = 1e-3  # the share of the keys' mean variance that is added to each channel's before whitening
 CHANNEL_GROUP = 128  # channels that are whitened together
-PROBES = 64  # queries that find the sinks
-SINKS, OUTLIERS = 64, 64  # keys that every query block keeps
+OUTLIERS = 64  # the least number of unusual keys that every query keeps
 
-MASS_ROWS = 32  # of a query block, that rank the key blocks
-# The most keys sampled for the covariance of k and v. Sampling only a quarter of a head's can triple a small error.
-COVARIANCE_ROWS = 32768
-MAX_GAIN = 2.0  # of the first-order term
+QUERY_BLOCK = 64  # queries that keep the same keys, in the clustered method
+KEY_TILE = 64  # its keys are packed, and sampled for the threshold, so many at a time
+POOL_GROUP = 32  # pools that one program scores
+LIST_WINDOW = 2048  # kept keys that the main loop lists, and sums in float16, at a time
+FEWEST_KEYS = 256  # or the outliers would crowd out a short call's other keys
+WIDEN = 3.0  # a key is ranked by its logit plus so many standard deviations of that logit over the block
+ODD = 8.0  # a query whose risk is so many times its block's mean risk is left out of the block's mean
+MAX_RISK = 1e32  # so that a sum of risks stays finite
 
-AUDIT_ROWS = 256  # of a head; fewer make the audit too noisy to guard with
-AUDIT_PARTS = 4  # the kernels split the keys between so many programs (split-K)
+EXACT_ROWS = 64  # a head's riskiest queries, which are attended densely
+AUDIT_ROWS = 128
+# Dense rows are few, so their keys are split between programs (split-K): in the main loop, and in the 16-bit audit.
+DENSE_PARTS, AUDIT_PARTS = 4, 8
 AUDIT_CEILING = 1e15  # in units of v's spread: larger values count as this, so that their squares stay finite
 FLAT = 0.01  # an output that varies by less than this share of v's spread is judged against that share
-GUARD_ROUNDS = 3  # counts that the guard tries before it makes a head dense
-LEVELS_PER_OCTAVE = 2.0  # a level is half as many blocks again, and two levels about halve the error
+GOLDEN, SILVER = 0.6180339887, 0.4142135624  # irrational steps, so that the audit's rows share no period with a grid
+
+TRIES = 3  # sparse tries of a head before the guard makes it dense
+AIM = 0.9  # the guard aims at this share of the limit, so that a second try is rare
+KEYS_PER_ERROR = 1.6  # to divide a head's error by x, multiply its keys by about x to this power
+LEAST_RISE, MOST_FALL = 1.25, 0.7  # of a head's keys: for a second try, and from one step to the next

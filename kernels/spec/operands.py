@@ -5,54 +5,56 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .kernel_config import KernelConfig
+BIAS_PADDING = 128  # a bias is padded with -inf to a multiple of the widest tile
 
 
 class ChannelStats(NamedTuple):
-    """Of each k/v head. The first five are float32 (batch, kv_heads, head_dim), from sampled rows."""
+    """Of each k/v head. All but the last two are float32 (batch, kv_heads, head_dim), from sampled rows."""
 
-    k_mean: Tensor | None  # the mean visible key; None where q and k are not quantised here
-    smooth_scale: Tensor | None  # SmoothQuant's sqrt(max |k - k_mean| / max |q|), which evens out their ranges
+    k_mean: Tensor | None  # the mean visible key. These three are None where k was not read
+    k_range: Tensor | None  # the largest |k - k_mean|, as a share of the largest channel's
+    smooth_scale: Tensor | None  # SmoothQuant's sqrt(range of k / range of q). None also where k is not quantised
     v_mean: Tensor
     v_scale: Tensor  # v's mean deviation
     # v_mean to the nearest multiple of a power of two near v_scale. Taking any other number off 16-bit values would
     # round them all the same way, and a flat head's output is smaller than that error.
     v_coarse_mean: Tensor
+    v_step: Tensor  # what v is divided by for float16 sums. `pack` raises it where a value would pass V_LIMIT
     # `pack` fills in these two, from all the rows.
-    v_amax: Tensor | None  # (batch, kv_heads): the largest finite magnitude
-    non_finite: Tensor | None  # int32 (batch, kv_heads, 3, head_dim): first token with such a v, +inf k and -inf k
+    v_amax: Tensor  # (batch, kv_heads): the largest finite magnitude
+    non_finite: Tensor  # int32 (batch, kv_heads, 3, head_dim): the first token with such a v, a +inf k and a -inf k
 
 
 class PackSpec(NamedTuple):
     """How to pack k and v. Values that are not finite become zeros, and `ChannelStats.non_finite` notes them."""
 
-    block: int
+    block: int  # keys that share their moments and, unless they are gathered, their scales
     k_dtype: torch.dtype | None  # None makes no copy
     v_dtype: torch.dtype | None
-    order: Tensor | None = None  # int32 (batch, kv_heads, any), contiguous
-    bias: Tensor | None = None  # (batch, kv_heads, 1, padded tokens), in order: weights the moments; -inf zeroes a row
     rotate: bool = False  # k, by the orthonormal Hadamard matrix of the padded head dim
-    centre_v: bool = False  # by `v_mean` for 8 bits, else by `v_coarse_mean`
+    centre_v: bool = False  # by `v_mean` where v is scaled, else by `v_coarse_mean`
+    half_sums: bool = False  # v is divided by `v_step`, so that P.V can be summed in float16
+    gathered: bool = False  # for a loop over single keys: each key has its own scale and bias, and a hidden one follows
     moments: frozenset[str] = frozenset()  # fields of `KeyMoments`
 
 
 class KeyMoments(NamedTuple):
     """Of each key block, in the inputs' own units. The first three are float32 (batch, kv_heads, blocks, head_dim)."""
 
-    k_mean: Tensor | None
-    k_variance: Tensor | None
-    v_mean: Tensor | None
-    log_weight: Tensor | None  # (batch, kv_heads, blocks): log2 of the visible rows, weighted by their bias
+    k_mean: Tensor | None = None
+    k_variance: Tensor | None = None
+    v_mean: Tensor | None = None
+    log_weight: Tensor | None = None  # (batch, kv_heads, blocks): log2 of the visible rows, weighted by their bias
 
 
 class Packed(NamedTuple):
-    """k or v as the main loop reads it. How `values` is laid out is the business of the backend that packed it."""
+    """Rows as the main loop reads them. How `values` is laid out is the business of the backend that packed it."""
 
     values: Tensor
-    length: int  # tokens, without padding
+    length: int  # rows, without padding
     dtype: torch.dtype
-    scale: Tensor | None = None  # (batch, kv_heads, blocks or padded tokens): values * scale is what was packed
-    scaled_by_row: bool = False  # this costs the main loop a multiplication for each logit
+    scale: Tensor | None = None  # (batch, heads, padded rows / block): values * scale is what was packed
+    block: int = 1  # rows that share a scale
 
 
 class Keys(NamedTuple):
@@ -60,61 +62,113 @@ class Keys(NamedTuple):
 
     k: Packed
     v: Packed
-    bias: Tensor | None = None  # float32 (batch, heads or kv_heads, query blocks or 1, padded tokens)
+    bias: Tensor | None = None  # float32 (batch, heads or kv_heads, padded keys), contiguous
+    # Shaped as `bias`, for gathered keys: times a query block's `width`, WIDEN standard deviations of the key's logit.
+    spread: Tensor | None = None
 
 
 class Queries(NamedTuple):
     """Each kernel gathers the queries that it needs, and quantises them row by row to the keys' type."""
 
     values: Tensor  # the caller's
-    order: Tensor | None = None  # int32 (batch, heads, any), contiguous: the token in each slot, or -1
+    logit_scale: float  # the softmax's scale, times LOG2_E
+    order: Tensor | None = None  # int32 (batch, heads, slots), contiguous: the token in each slot, or -1
     smooth_scale: Tensor | None = None
     rotate: bool = False
     scale: Tensor | None = None  # float32 (batch, heads, tokens), contiguous, if `values` are quantised already
 
     @property
-    def length(self) -> int:
-        """In slots."""
+    def slots(self) -> int:
         return (self.values if self.order is None else self.order).shape[2]
 
 
-class BlockTables(NamedTuple):
-    """What follows from a sparse call's lengths and protected spans, for all heads. The tensors are int32, padded."""
+class QueryMoments(NamedTuple):
+    """Of each sparse query block. Each tensor starts (batch, heads, sparse blocks)."""
 
-    audit_slots: Tensor  # (AUDIT_ROWS,), among the queries that are not protected
-    launch_order: Tensor  # the query blocks, dense ones first: one that started last would run on alone
-    dense_queries: Tensor  # (query blocks,): 1 for a block that keeps every key
+    mean: Tensor | None = None  # float32 (..., head_dim), for sla
+    risk: Tensor | None = None  # (..., block): how far each query's logits lie from those of the block's mean
+    # The rest is for the clustered method, and leaves out the block's odd queries.
+    probes: Tensor | None = None  # (..., 2, width) in the keys' type: the mean, and its first half's mean less that
+    probe_scale: Tensor | None = None  # (..., 2): turns their products into logits
+    variance: Tensor | None = None  # (..., head_dim)
+    width: Tensor | None = None  # the root of the mean variance
+
+
+class Tables(NamedTuple):
+    """What follows from a sparse call's lengths and protected spans, for all heads. The tensors are int32, padded.
+
+    A head's slots are its queries in whole blocks, then a block for its exact rows, then the audit's rows.
+    """
+
+    launch_order: Tensor  # the query blocks, dense ones first: a dense one that started last would run on alone
     kept_keys: Tensor  # (key blocks,): 1 for a block that every query keeps
-    dense_blocks: int  # the sum of `dense_queries`
-    skippable: int  # key blocks up to the last that may be skipped
-    kept: int  # key blocks that the other query blocks keep, unless the guard adds more
+    all_keys: Tensor  # (key blocks,): 0, 1, 2 ..., the lookup of a dense block
+    slots: int
+    dense_blocks: int  # of protected queries, exact rows and the audit's rows
+    protected_blocks: int
+    sparse_blocks: int
+    exact_rows: int
+    # The clustered method counts these two in keys, and the others in key blocks.
+    candidates: int  # those that the choice is made from. Gathered keys after them are always kept
+    keeps: int  # how many of them a sparse block keeps, unless the guard adds more
+    pool: int  # keys that one pooled key of the tail stands for; 0 without a tail
+
+    @property
+    def sparse_order(self) -> Tensor:
+        """The sparse query blocks, ascending."""
+        return self.launch_order[self.dense_blocks : self.dense_blocks + self.sparse_blocks].long()
+
+    @property
+    def pools(self) -> int:
+        """Padded to whole tiles."""
+        return max(1, cdiv(self.candidates // self.pool, 64)) * 64
+
+
+class Guard(NamedTuple):
+    """What one round of choosing, attending and auditing leaves for the next. Each is int32 (batch, heads)."""
+
+    keeps: Tensor  # as `Tables.keeps`. A head that keeps all the candidates is dense
+    next_round: Tensor  # the round that runs this head again, if any
+
+
+class Sample(NamedTuple):
+    """The rows that a head attends densely, beside its protected ones."""
+
+    order: Tensor  # as `Queries.order`, for all of `Tables.slots`. An exact row has left its own block
+    tokens: Tensor  # (batch, heads, AUDIT_ROWS): the last of those slots
+    weights: Tensor  # as `tokens`: 1 over each row's chance of being drawn, relative to an even chance
+    variance: Tensor | None  # (batch, heads, head_dim): the blocks' mean variance, scaled to a mean of 1
+    guard: Guard
 
 
 class Lookup(NamedTuple):
-    """For each query block, the key blocks to attend, ascending."""
+    """For each sparse query block, the key blocks to attend, ascending."""
 
-    blocks: Tensor  # int32 (batch, heads, query blocks, key blocks)
-    counts: Tensor  # int32 (batch, heads, query blocks)
+    blocks: Tensor  # int32 (batch, heads, sparse blocks, key blocks)
+    counts: Tensor  # int32 (batch, heads, sparse blocks)
 
 
 class Tail(NamedTuple):
-    """What stands in for the skipped blocks: attention, expanded about the mean of each query block."""
+    """What stands in for the skipped keys, whichever they are. It is in the units of the packed k and v."""
 
-    keys: Keys  # one for each key block. Their bias makes the mean query's logit the block's true mass for it
-    q_mean: Tensor  # float32 (batch, heads, query blocks, head_dim)
-    lift: Tensor  # (batch, heads, key blocks, query blocks): the part of that bias that comes from the queries' spread
-    covariance: Tensor  # of k and v within blocks, as parts to be summed: (batch, kv_heads, parts, width, width)
-    v_amax: Tensor | None  # as in `ChannelStats`
+    pooled: Keys  # each pool's mean key and value
+    k_variance: Tensor  # (batch, kv_heads, pools, head_dim): within each pool, in the inputs' own units
+    slope: Packed  # the covariance of v and k within pools, a row for each channel of v: a query scores it like keys
+    intercept: Tensor  # (batch, heads, sparse blocks, width): each block's mean query, scored against `slope`
 
 
-class TailTerms(NamedTuple):
-    """Each query gains its tail's share of the softmax, times offset + gain * (q - q_mean) @ slope."""
+class Marks(NamedTuple):
+    """The keys that each sparse query block keeps, and the tail's terms that depend on them."""
 
-    q_mean: Tensor
-    offset: Tensor  # as q_mean: what the pooled values miss, for the mean query
-    slope: Tensor  # (batch, heads, width, width)
-    gain: Tensor  # (batch, heads)
-    v_amax: Tensor | None  # no true output is larger, so the result is clamped to it
+    kept: Tensor  # how it is laid out is the business of the backend
+    counts: Tensor  # as in `Lookup`, with the keys that are always kept
+    # (batch, heads, sparse blocks, pools): gives the mean query's logit for each pool the weight of its skipped keys
+    tail_bias: Tensor
+    # (batch, heads, sparse blocks, parts, width): what the pooled values miss for the mean query, in parts by pools
+    offset: Tensor
+    offset_lse: Tensor  # (batch, heads, sparse blocks, parts): log2 of each part's weight
+    cut: Tensor  # (batch, heads, sparse blocks): the score that a kept key exceeds
+    workspace: Tensor | None = None  # where the main loop lists the kept keys
 
 
 class Operands(NamedTuple):
@@ -122,50 +176,54 @@ class Operands(NamedTuple):
 
     q: Queries
     keys: Keys
-    scale: float  # of the logits, times LOG2_E
-    block_size: tuple[int, int]
+    block_size: tuple[int, int]  # queries that keep the same keys, and keys that are kept together
     k_mean: Tensor | None = None  # what packing took off the keys, so that a row's logits lie around zero
     v_mean: Tensor | None = None  # and off the values
     v_scale: Tensor | None = None  # what it divided them by
+    v_amax: Tensor | None = None  # no true output is larger, so a result with a tail is clamped to it
     fp8_sums: str = "float32"  # as in `ladder.Hardware`
-    causal: bool = False  # hides keys of the first source only
-    normalize: bool = True  # False leaves the output undivided by `AttendAux.row_sum`
-    lookup: Lookup | None = None  # None attends every block
-    tables: BlockTables | None = None
-    extra_kv: Keys | None = None  # the pooled tail or a prefix: in the same softmax, and attended whole
-    tail_terms: TailTerms | None = None
+    half_sums: bool = False  # as in `PackSpec`
+    causal: bool = False  # it does not hide a prefix
+    prefix: Keys | None = None  # more keys in the same softmax, attended whole
+    tables: Tables | None = None
+    guard: Guard | None = None
+    lookup: Lookup | None = None  # with neither this nor `marks`, every key is attended
+    marks: Marks | None = None
+    tail: Tail | None = None
+
+
+class Outputs(NamedTuple):
+    """Where the main loop writes. All but `out` are float32 and contiguous."""
+
+    out: Tensor | None  # (batch, heads, q_len, head_dim)
+    lse: Tensor | None = None  # (batch, heads, q_len), natural log
+    # The sum of exp(logit - the row's highest), and 1 for a row that saw no key. With it, `out` is not divided by it.
+    row_sum: Tensor | None = None
+    # (batch, heads, parts, slots, width): the dense blocks in their launch order, each part over some of the keys.
+    dense: Tensor | None = None
+    dense_lse: Tensor | None = None  # (batch, heads, parts, slots), in log2 units
 
 
 class Audit(NamedTuple):
-    """Exact attention for the audit's rows, and what an error on them is measured against."""
+    """What the output is measured on, and against."""
 
-    out: Tensor  # float32 (batch, heads, parts, audit slots, width): each part is over some of the keys
-    lse: Tensor  # (batch, heads, parts, audit slots)
+    tokens: Tensor  # these two are as in `Sample`
+    weights: Tensor
+    exact: Tensor | None  # as `Outputs.dense`, from the 16-bit inputs. Without it the rounding comes from `history`
+    exact_lse: Tensor | None
+    history: Tensor | None  # as in `Call`
     v_block_mean: Tensor | None  # as in `KeyMoments`. Their mean over the unprotected keys is taken off the output
     log_weight: Tensor | None
-    v_mean: Tensor  # these two are as in `ChannelStats`
-    v_scale: Tensor
-
-
-class Guarded(NamedTuple):
-    """What the guard settled on."""
-
-    lookup: Lookup
-    level: Tensor  # int32 (batch, heads): a place in `guard_counts`
-    error: Tensor  # (batch, heads): what it expects of the main loop; NaN for a head that it made dense
-    tail_terms: TailTerms | None
-
-
-class AttendAux(NamedTuple):
-    """What the main loop gives beside its output. Both tensors are float32 (batch, heads, q_len)."""
-
-    lse: Tensor | None  # natural log
-    row_sum: Tensor | None  # of exp(logit - the row's highest), and 1 for a row that saw no key
-    config: KernelConfig | None = None
+    v_scale: Tensor  # as in `ChannelStats`
 
 
 def cdiv(length: int, block: int) -> int:
     return -(-length // block)
+
+
+def pool_size(keys: int) -> int:
+    """Keys to one pooled key of the tail, in a call with so many that are not protected."""
+    return 64 if keys < 24_000 else 128
 
 
 def padded_width(head_dim: int) -> int:
@@ -178,14 +236,6 @@ def is_aligned(x: Tensor) -> bool:
     aligned = all(size == 1 or (step and step % 16 == 0) for size, step in zip(x.shape[:3], x.stride(), strict=False))
     whole_rows = x.shape[3] == padded_width(x.shape[3]) and x.stride(3) == 1 and x.stride(2) < 2**23
     return aligned and whole_rows and x.data_ptr() % 16 == 0
-
-
-def guard_counts(count: int, key_blocks: int) -> list[int]:
-    """The blocks kept at each of the guard's levels: half as many again, up to all."""
-    counts = [count]
-    while counts[-1] < key_blocks:
-        counts.append(min(key_blocks, (3 * counts[-1] + 1) // 2))
-    return counts
 
 
 def index_mask(key_blocks: int) -> int:

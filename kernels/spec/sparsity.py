@@ -2,15 +2,25 @@
 
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .constants import QUERY_BLOCK
 from .spans import Spans, checked_spans, clipped, total
 
 METHODS = ("clustered", "sla", "window")
 BLOCK_SIZES = ((128, 64), (128, 128), (64, 128), (64, 64), (32, 32))  # queries, keys
-PRESETS = {"balanced": (0.1, 0.2), "draft": (0.06, 0.3), "high": (0.2, 0.08)}  # density, error_limit
+PRESETS = {"balanced": (0.045, 0.2), "draft": (0.022, 0.3), "high": (0.1, 0.08)}  # clustered's density, error_limit
+BLOCK_DENSITIES = {"balanced": 0.1, "draft": 0.06, "high": 0.2}  # of the methods that keep whole blocks
+BY_METHOD: Any = None
+
+
+def preset(quality: str, method: str) -> tuple[float, float]:
+    """The density and the error limit. SLA-distilled LoRAs are trained at one fixed density, so sla has no limit."""
+    density, limit = PRESETS[quality]
+    return density if method == "clustered" else BLOCK_DENSITIES[quality], 0.0 if method == "sla" else limit
 
 
 @dataclass(frozen=True)
@@ -18,7 +28,7 @@ class SparsityConfig:
     """The fields of the public `Sparsity`, whose docstring describes them. It adds `plan`, which needs the kernels."""
 
     method: str = METHODS[0]
-    density: float = 0.1
+    density: float = BY_METHOD
     error_limit: float | None = None
     block_size: tuple[int, int] = BLOCK_SIZES[0]
     grid: tuple[int, int, int] | None = None
@@ -28,8 +38,10 @@ class SparsityConfig:
     def __post_init__(self) -> None:
         if self.method not in METHODS:
             raise ValueError(f"method cannot be {self.method!r}. Choose one of: {', '.join(METHODS)}.")
+        if self.density is BY_METHOD:
+            object.__setattr__(self, "density", preset("balanced", self.method)[0])
         if not (isinstance(self.density, Real) and 0 < self.density <= 1):
-            raise ValueError(f"density is {self.density!r}. Give the share of blocks to keep, above 0 and up to 1.")
+            raise ValueError(f"density is {self.density!r}. Give the share of keys to keep, above 0 and up to 1.")
         if not (self.error_limit is None or (isinstance(self.error_limit, Real) and self.error_limit >= 0)):
             raise ValueError(f"error_limit is {self.error_limit!r}. Give a relative error such as 0.2, or 0 for none.")
         object.__setattr__(self, "block_size", checked_block_size(self.block_size))
@@ -39,10 +51,13 @@ class SparsityConfig:
 
     @property
     def limit(self) -> float:
-        """`error_limit`, or its default. SLA-distilled LoRAs are trained at one fixed density."""
-        if self.error_limit is None:
-            return 0.0 if self.method == "sla" else PRESETS["balanced"][1]
-        return float(self.error_limit)
+        """`error_limit`, or its default."""
+        return preset("balanced", self.method)[1] if self.error_limit is None else float(self.error_limit)
+
+    @property
+    def unit(self) -> tuple[int, int]:
+        """How many queries keep the same keys, and how many keys are kept or skipped together."""
+        return (QUERY_BLOCK, 1) if self.needs_plan else self.block_size
 
     @property
     def needs_plan(self) -> bool:
@@ -63,17 +78,17 @@ class SparsityConfig:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A `Sparsity` with its token orders. Blocks are still chosen afresh on every call.
+    """A `Sparsity` with its token orders. Keys are still chosen afresh on every call.
 
     The orders are int32 (batch, heads, q_len) and (batch, kv_heads, kv_len), on any device; None if none are needed.
-    Protected queries come first. Keys end with the sinks and outliers, then the protected ones.
+    Protected queries come first. Keys end with the outliers, then the protected ones.
     A plan also serves a multiple of its batch, in which item i takes the orders of item i % batch.
     """
 
     sparsity: SparsityConfig
     q_order: Tensor | None = None
     k_order: Tensor | None = None
-    kinds: Tensor | None = None  # uint8 (batch, kv_heads): the kind of order that each head prefers
+    kinds: Tensor | None = None  # uint8 (batch, heads): the kind of order that each head's queries take
     made_for: SparsityConfig | None = None  # set by `serving` if tokens have moved: the orders number them as before
 
     @property
@@ -93,7 +108,7 @@ class Plan:
         if self.q_order is None or self.k_order is None or not sparsity.needs_plan:
             return Plan(sparsity)
         own, lengths = self.made_for or self.sparsity, (self.q_order.shape[2], self.k_order.shape[2])
-        if own.block_size != sparsity.block_size or own.unprotected(*lengths) != sparsity.unprotected(q_len, kv_len):
+        if own.unprotected(*lengths) != sparsity.unprotected(q_len, kv_len):
             return None
         same_spans = (own.protected, own.protected_keys) == (sparsity.protected, sparsity.protected_keys)
         return replace(self, sparsity=sparsity, made_for=None if same_spans and lengths == (q_len, kv_len) else own)

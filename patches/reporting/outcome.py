@@ -41,7 +41,7 @@ class Outcome:
         nodes: dict[str | None, str] = {}
         with log_and_ignore("find the cached nodes"):
             nodes = {self.graph.signature(node_id): node_id for node_id in self._needed}
-        cached = {
+        cached: dict[str | None, Made] = {
             nodes[signature]: replace(made, passes=tuple(replace(one, cached=True) for one in made.passes))
             for run in self._earlier_runs
             for signature, made in run.made.items()

@@ -21,13 +21,13 @@ def launches(jit, monkeypatch):
     noted = []
 
     class Compiled:
-        function, metadata = 1, SimpleNamespace(shared=0)
+        function, packed_metadata, metadata = 1, None, SimpleNamespace(shared=0)
 
         def __init__(self, kernel):
             self.kernel = kernel
 
-        def __getitem__(self, grid):
-            return lambda *arguments, stream: noted.append((False, self.kernel, grid[0], arguments))
+        def run(self, programs, *rest):
+            noted.append((False, self.kernel, programs, rest[8:]))
 
     def run(kernel, *arguments, grid, warmup, **options):
         if not warmup:

@@ -8,33 +8,43 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...spec.constants import PLAN_DIMS, TINY
+from ...spec.constants import PLAN_DIMS, POWER_ROUNDS, RECUTS, TINY
 from ...spec.operands import cdiv
 from ..addressing import spread_rows
 from ..launch import launch
+from ..replay import replayed
 
-DIMS, SMALLEST, BINS = tl.constexpr(PLAN_DIMS), tl.constexpr(TINY), tl.constexpr(128)
-LARGE, SMALL = (1024, 512, 8), (128, 128, 1)  # tokens at a time, tokens that find the direction, and warps
+DIMS, SMALLEST, BINS, AGAIN = (tl.constexpr(x) for x in (PLAN_DIMS, TINY, 128, RECUTS))
+POWER, SHRINK = tl.constexpr(POWER_ROUNDS), tl.constexpr(2.0**-18)  # a round multiplies by 2**10 to 2**28
+LARGE, SMALL, LEAST = (1024, 512, 8), (128, 128, 1), (64, 64, 1)  # tokens at a time, tokens sampled, and warps
 
 
-def bisect(features: Tensor, order: Tensor, block: int) -> Tensor:
-    batch, heads, length = order.shape
-    source, target = order.clone(memory_format=torch.contiguous_format), order.new_empty(order.shape)
-    bins = order.new_empty(order.shape, dtype=torch.uint8)
-    for level in range((max(1, cdiv(length, block)) - 1).bit_length()):
-        tile, sample, warps = LARGE if length >> level > 2 * LARGE[0] else SMALL
+def bisect(features: Tensor, order: Tensor, block: int, group: int | None = None) -> Tensor:
+    orders = order.clone(memory_format=torch.contiguous_format), order.new_empty(order.shape)
+    group, bins = group or order.shape[2], order.new_empty(order.shape, dtype=torch.uint8)
+    levels = (max(1, cdiv(group, block)) - 1).bit_length()
+    replayed(_split_each_level, None, features, *orders, bins, group, block, levels)
+    return orders[levels % 2]
+
+
+def _split_each_level(_, features, source, target, bins, group, block, levels):
+    batch, heads, length = source.shape
+    for level in range(levels):
+        tile, sample, warps = LARGE if group >> level > 2 * LARGE[0] else LEAST if group == LEAST[0] else SMALL
         launch(
-            _split, batch * heads << level, features, source, target, bins, features.shape[2], length, block, level,
-            TILE=tile, SAMPLE=sample, num_warps=warps, num_stages=1,
+            _split, batch * heads * cdiv(length, group) << level, features, source, target, bins, features.shape[2],
+            length, group, block, level, TILE=tile, SAMPLE=sample, num_warps=warps, num_stages=1,
         )  # fmt: skip
         source, target = target, source
-    return source
 
 
-@triton.jit(do_not_specialize=["tokens", "length", "block", "level"])
-def _split(Features, Source, Target, Bins, tokens, length, block, level, TILE: tl.constexpr, SAMPLE: tl.constexpr):
-    batch_head = (tl.program_id(0) >> level).to(tl.int64)
-    head_start, start, size = batch_head * length, 0, length
+@triton.jit(do_not_specialize=["tokens", "length", "group", "block", "level"])
+def _split(
+    Features, Source, Target, Bins, tokens, length, group, block, level, TILE: tl.constexpr, SAMPLE: tl.constexpr
+):
+    root, roots = tl.program_id(0) >> level, tl.cdiv(length, group)
+    batch_head, start = (root // roots).to(tl.int64), root % roots * group
+    head_start, size = batch_head * length, tl.minimum(group, length - start)
     for depth in range(level):  # the program id's low bits are the path from the tree's root to its group
         left = tl.cdiv(size, block) // 2 * block
         goes_right = tl.program_id(0) >> (level - 1 - depth) & 1
@@ -47,16 +57,21 @@ def _split(Features, Source, Target, Bins, tokens, length, block, level, TILE: t
     y = _features_at(Features, Source, spread_rows(tl.arange(0, SAMPLE), SAMPLE, size))  # [SAMPLE, DIMS]
     mean = tl.sum(y, 0) / SAMPLE
     y -= mean[None, :]
-    direction = _main_direction(y)  # [DIMS]
-    spread = tl.maximum(tl.sum(tl.abs(tl.sum(y * direction[None, :], 1)), 0) / SAMPLE, SMALLEST)
+    along = tl.where(tl.arange(0, SAMPLE) < SAMPLE // 4, 1.0, 0.0)
+    direction = tl.zeros([DIMS], tl.float32)
+    # Power iteration finds the main direction. Then each step of 2-means turns it from one side's mean to the other's.
+    for turn in range(POWER + AGAIN):
+        direction = tl.sum(y * (along if turn < POWER else tl.where(along > 0, 1.0, 0.0))[:, None], 0) * SHRINK
+        along = tl.sum(y * direction[None, :], 1)
+    spread = tl.maximum(tl.sum(tl.abs(along), 0) / SAMPLE, SMALLEST)
 
     counts = tl.zeros([BINS], tl.int32)
     for offset in range(0, size, TILE):
         in_bounds = offset + slots < size
         centred = _features_at(Features, Source, tl.minimum(offset + slots, size - 1)) - mean[None, :]
-        along = tl.sum(centred * direction[None, :], 1)
+        distance = tl.sum(centred * direction[None, :], 1)
         # Bins are finest near the mean, and reach any value.
-        place = (along / (tl.abs(along) + spread) + 1) * (BINS // 2)
+        place = (distance / (tl.abs(distance) + spread) + 1) * (BINS // 2)
         bins = tl.where(in_bounds & (place >= 0) & (place < BINS), place, BINS - 1).to(tl.int32)
         tl.store(Bins + offset + slots, bins.to(tl.uint8), in_bounds)
         counts += tl.histogram(bins, BINS)
@@ -83,16 +98,3 @@ def _split(Features, Source, Target, Bins, tokens, length, block, level, TILE: t
 def _features_at(Features, Source, slots):
     tokens = tl.load(Source + slots)
     return tl.load(Features + tokens[:, None] * DIMS + tl.arange(0, DIMS)[None, :]).to(tl.float32)
-
-
-@triton.jit
-def _main_direction(y):
-    """Power iteration by repeated squaring, which leaves the first principal component in every column."""
-    dims = tl.arange(0, DIMS)
-    on_diagonal = dims[:, None] == dims[None, :]
-    covariance = tl.dot(y.T, y)
-    for _ in tl.static_range(3):
-        covariance /= tl.maximum(tl.max(tl.max(tl.abs(covariance), 1), 0), SMALLEST)
-        covariance = tl.dot(covariance, covariance)
-    strongest = tl.argmax(tl.sum(tl.where(on_diagonal & (covariance > 0), covariance, 0.0), 1), 0)
-    return tl.sum(tl.where(dims[:, None] == strongest, covariance, 0.0), 0)

@@ -5,13 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...spec.constants import BASIS_FLOOR, BASIS_ROUNDS, PLAN_DIMS, PLAN_ROWS, TINY
+from ...spec.constants import BASIS_FLOOR, BASIS_ROUNDS, FEATURE_STEP, PLAN_DIMS, PLAN_ROWS, TINY
 from ...spec.operands import cdiv, padded_width
 from ..addressing import finite, head_start, load_rows, storage_type, strides_of
+from ..form import TRITON_TYPES
 from ..launch import launch
+from ..products import rounded
 
 SAMPLE, DIMS, ROUNDS = tl.constexpr(PLAN_ROWS), tl.constexpr(PLAN_DIMS), tl.constexpr(BASIS_ROUNDS)
 FLOOR, SMALLEST = tl.constexpr(BASIS_FLOOR), tl.constexpr(TINY)
+UNIT = tl.constexpr(FEATURE_STEP)
 STEPS = tl.constexpr(4)  # tiles that one program projects
 
 
@@ -29,11 +32,12 @@ def pca_basis(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
 
 def project(x: Tensor, mean: Tensor, basis: Tensor) -> Tensor:
     (batch, heads, length, head_dim), width = x.shape, mean.shape[2]
-    out = x.new_empty(batch, heads, length, PLAN_DIMS, dtype=storage_type(torch.bfloat16, x))
+    out = x.new_empty(batch, heads, length, PLAN_DIMS, dtype=torch.int8)
     launch(
         _project, batch * heads * cdiv(length, _tile(width) * STEPS.value),
         x, strides_of(x), mean.contiguous(), basis.contiguous(), out, heads, length,
-        HEAD_DIM=head_dim, WIDTH=width, TILE=_tile(width), num_stages=2,
+        HEAD_DIM=head_dim, WIDTH=width, TILE=_tile(width), HALF=TRITON_TYPES[storage_type(torch.bfloat16, x)],
+        num_stages=2,
     )  # fmt: skip
     return out
 
@@ -54,6 +58,8 @@ def _basis(Sample, Other, Means, Bases, HEAD_DIM: tl.constexpr, WIDTH: tl.conste
         if turn > 0:
             z = _times_covariance(Sample, mean, scale, z, HEAD_DIM, TILE)
         z = _orthonormal(z, _times_covariance(Other, other_mean, other_scale, z, HEAD_DIM, TILE))
+    variance = tl.max(tl.sum(z * _times_covariance(Sample, mean, scale, z, HEAD_DIM, TILE), 0), 0)
+    z *= tl.rsqrt(tl.maximum(variance, SMALLEST)) / UNIT
     channels = batch_head * WIDTH + tl.arange(0, WIDTH)
     tl.store(Means + channels, mean)
     tl.store(Bases + channels[:, None] * DIMS + tl.arange(0, DIMS)[None, :], z * scale)
@@ -101,8 +107,9 @@ def _orthonormal(z, oz):
 
 @triton.jit(do_not_specialize=["heads", "length"])
 def _project(
-    X, strides, Means, Bases, Out, heads, length, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
-):
+    X, strides, Means, Bases, Out, heads, length,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr,
+):  # fmt: skip
     parts = tl.cdiv(length, TILE * STEPS)
     head, part, batch = tl.program_id(0) % heads, tl.program_id(0) // heads % parts, tl.program_id(0) // heads // parts
     batch_head, dims = (batch * heads + head).to(tl.int64), tl.arange(0, DIMS)[None, :]
@@ -111,5 +118,6 @@ def _project(
     for step in range(STEPS):
         rows = (part * STEPS + step) * TILE + tl.arange(0, TILE)
         x = load_rows(head_start(X, strides, batch, head), strides, rows, rows < length, HEAD_DIM, WIDTH)
-        projected = tl.dot((finite(x) - mean[None, :]).to(Out.dtype.element_ty), basis.to(Out.dtype.element_ty))
+        projected = tl.dot((finite(x) - mean[None, :]).to(HALF), basis.to(HALF))
+        projected = rounded(tl.clamp(finite(projected), -127.0, 127.0), tl.int8)
         tl.store(Out + (batch_head * length + rows[:, None]) * DIMS + dims, projected, rows[:, None] < length)

@@ -1,1 +1,1 @@
-"""The kernels between packing and the main loop, which choose a call's blocks, and the audit after it."""
+"""The kernels that choose a call's keys, make its tail, and audit its output."""

@@ -1,115 +1,149 @@
-"""After the main loop: measures its output on the audit's rows, and puts back the infinities that packing took out."""
+"""Measures the main loop's output on the audit's rows, and gives a head that is over its limit another round.
+
+Every round is launched, and a head that has settled leaves it at once, so nothing waits for the CPU to decide.
+"""
 
 import math
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from ...spec import constants
 from ...spec.call import SparseStats
-from ...spec.constants import AUDIT_CEILING, AUDIT_PARTS, AUDIT_ROWS, FLAT, NO_TOKEN
-from ...spec.operands import Audit, Guarded, Operands, padded_width
-from ..addressing import head_start, is_finite, load_channels, load_rows, strides_of
+from ...spec.operands import Audit, Operands, Outputs, cdiv, padded_width
+from ..addressing import finite, head_start, is_finite, load_channels, load_rows, strides_of
 from ..launch import launch
-from ..queries import load_queries, q_arguments, tokens_at
-from .audit_rows import join_parts
+from ..softmax import joined_parts
 
-PARTS, ROWS, TILE = tl.constexpr(AUDIT_PARTS), tl.constexpr(AUDIT_ROWS), tl.constexpr(32)
-CEILING, FLOOR, NONE = tl.constexpr(AUDIT_CEILING), tl.constexpr(FLAT**2), tl.constexpr(NO_TOKEN)
-VARIANCE_PER_DEVIATION = tl.constexpr(math.pi / 2)  # of a normal distribution, over its squared mean deviation
-NO_AUDIT = Audit._make([None] * len(Audit._fields))
+PARTS, EXACT_PARTS = tl.constexpr(constants.DENSE_PARTS), tl.constexpr(constants.AUDIT_PARTS)
+ROWS, TILE = tl.constexpr(constants.AUDIT_ROWS), tl.constexpr(32)
+CEILING, FLOOR = tl.constexpr(constants.AUDIT_CEILING), tl.constexpr(constants.FLAT**2)
+TRIES, AIM, POWER = (tl.constexpr(x) for x in (constants.TRIES, constants.AIM, constants.KEYS_PER_ERROR))
+LEAST_RISE, MOST_FALL = tl.constexpr(math.log2(constants.LEAST_RISE)), tl.constexpr(math.log2(constants.MOST_FALL))
+VARIANCE_PER_DEVIATION = tl.constexpr(math.pi / 2)  # a normal distribution's variance over its squared mean deviation
 
 
-def finish(
-    operands: Operands,
-    non_finite: Tensor | None,
-    audit: Audit | None,
-    guarded: Guarded | None,
-    out: Tensor,
-    lse: Tensor | None,
-    stats: SparseStats | None,
+def judge(
+    operands: Operands, outputs: Outputs, audit: Audit | None, limit: float, stats: SparseStats, this_round: int
 ) -> None:
-    (batch, heads, q_len, head_dim), tables = out.shape, operands.tables
+    (batch, heads, _, head_dim), tables, kv_len = outputs.out.shape, operands.tables, operands.keys.k.length
     launch(
-        _finish, batch * heads, *q_arguments(operands.q), non_finite, out, strides_of(out), lse,
-        *((tables.audit_slots, tables.kept_keys, operands.lookup.counts) if stats else (None,) * 3),
-        audit or NO_AUDIT, guarded and guarded.level, guarded and guarded.error,
-        *(stats or (None,) * 4), stats and stats.density.stride(0),
-        heads, operands.keys.k.values.shape[1], q_len, operands.keys.k.length,
-        HEAD_DIM=head_dim, WIDTH=padded_width(head_dim), BLOCK_Q=operands.block_size[0], BLOCK_K=operands.block_size[1],
-        CAUSAL=operands.causal, num_warps=16, num_stages=1,
+        _judge, batch * heads, outputs.out, strides_of(outputs.out), outputs.dense, outputs.dense_lse,
+        0 if audit is None else outputs.dense.shape[3],
+        audit and audit._replace(history=None), audit and audit.history, *(operands.guard or (None, None)),
+        (operands.lookup or operands.marks).counts, tables.kept_keys, *stats, limit,
+        heads, operands.keys.k.values.shape[1], 0 if audit is None else audit.log_weight.shape[2],
+        cdiv(kv_len, operands.block_size[1]) if operands.marks is None else kv_len - 1,
+        tables.protected_blocks, tables.sparse_blocks, tables.keeps, tables.candidates, this_round,
+        HEAD_DIM=head_dim, WIDTH=padded_width(head_dim), num_warps=16, num_stages=1,
     )  # fmt: skip
 
 
 @triton.jit(
-    do_not_specialize=["slots", "stats_stride", "heads", "kv_heads", "q_len", "kv_len"],
-    do_not_specialize_on_alignment=["QOrder", "Density", "Error", "GuardLevel", "ExpectedError"],
-)
-def _finish(
-    queries, QOrder, slots, NonFinite, Out, out_strides, Lse, AuditSlots, KeptKeys, Counts, audit, Level, Expected,
-    Density, Error, GuardLevel, ExpectedError, stats_stride, heads, kv_heads, q_len, kv_len,
-    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, CAUSAL: tl.constexpr,
+    do_not_specialize=[
+        "dense_rows", "heads", "kv_heads", "key_blocks", "dense_count", "protected", "blocks", "least", "candidates",
+        "this_round",
+    ],
+    do_not_specialize_on_alignment=["Before", "Density", "Error", "GuardLevel", "History"],
+)  # fmt: skip
+def _judge(
+    Out, out_strides, Dense, DenseLse, dense_rows, audit, Before, Count, NextRound, Counts, KeptKeys,
+    Density, Error, GuardLevel, History, limit, heads, kv_heads, key_blocks, dense_count, protected, blocks, least,
+    candidates, this_round, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    batch_head = tl.program_id(0)
-    kv_index, channels = batch_head // (heads // kv_heads), tl.arange(0, WIDTH)[None, :]
-    Out = head_start(Out, out_strides, batch_head // heads, batch_head % heads)
-    if Density is not None:
-        place = batch_head // heads * stats_stride + batch_head % heads
-        q_blocks, key_blocks = tl.cdiv(slots, BLOCK_Q), tl.cdiv(kv_len, BLOCK_K)
-        kept = tl.zeros([256], tl.int32)
-        for first in range(0, q_blocks, 256):
-            blocks = first + tl.arange(0, 256)
-            kept += tl.load(Counts + batch_head.to(tl.int64) * q_blocks + blocks, blocks < q_blocks, other=0)
-        tl.store(Density + place, tl.div_rn(tl.sum(kept, 0).to(tl.float32), (q_blocks * key_blocks).to(tl.float32)))
-        tl.store(GuardLevel + place, 0 if Level is None else tl.load(Level + batch_head))
-        if Expected is not None:
-            tl.store(ExpectedError + place, tl.load(Expected + batch_head))
+    batch_head, count = tl.program_id(0), least
+    if Count is not None:
+        if tl.load(NextRound + batch_head) != this_round:
+            return
+        count = tl.load(Count + batch_head)
+    level, density = tl.where(count > least, tl.log2(count / tl.maximum(least, 1)), 0.0), 1.0
+    if count < candidates:
+        kept = tl.zeros([512], tl.float32)
+        for first in range(0, blocks, 512):
+            index = first + tl.arange(0, 512)
+            kept += tl.load(Counts + batch_head.to(tl.int64) * blocks + index, index < blocks, other=0)
+        whole = dense_count.to(tl.float32)
+        density = tl.div_rn(tl.sum(kept, 0) + protected * whole, (protected + blocks) * whole)
+    tl.store(Density + batch_head, density)
+    tl.store(GuardLevel + batch_head, level)
 
     if Error is not None:
-        centre, unit = audit_scale(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM, WIDTH)
-        AT_ONCE: tl.constexpr = 8192 // WIDTH if WIDTH > 32 else ROWS  # few turns, as each waits for memory
-        squares, size, counted = 0.0, 0.0, 0.0
-        for first in range(0, ROWS, AT_ONCE):
-            index = first + tl.arange(0, AT_ONCE)
-            exact, _ = join_parts(audit.out, audit.lse, batch_head * PARTS, PARTS, ROWS, index, WIDTH)
-            tokens = tokens_at(QOrder, batch_head, tl.load(AuditSlots + index), slots)
-            out, valid = load_rows(Out, out_strides, tokens, tokens >= 0, HEAD_DIM, WIDTH), is_finite(exact)
-            valid &= channels < HEAD_DIM
-            # Any attention rounds its output, and more so beside a large constant. That is not counted.
-            residual = in_units(exact - out.to(tl.float32), unit, valid)
-            rounding = in_units(exact - exact.to(out.dtype).to(tl.float32), unit, valid)
-            varying = in_units(exact - centre[None, :], unit, valid)
-            squares += tl.sum(residual * residual - rounding * rounding)
-            size, counted = size + tl.sum(varying * varying), counted + tl.sum(valid.to(tl.float32))
-        tl.store(Error + place, relative_error(squares, size, counted))
+        Out = head_start(Out, out_strides, batch_head // heads, batch_head % heads)
+        centre, unit = _centre_and_unit(audit, KeptKeys, batch_head // (heads // kv_heads), key_blocks, HEAD_DIM, WIDTH)
+        squared, rounding = _squared_errors(
+            Out, out_strides, Dense, DenseLse, dense_rows, audit, batch_head, centre, unit, HEAD_DIM, WIDTH
+        )
+        calls = 0.0
+        if Before is not None:
+            calls = tl.load(Before + 3 * batch_head + 2)
+            if audit.exact is None:
+                rounding = tl.load(Before + 3 * batch_head + 1)
+                squared += rounding
+        error = tl.sqrt(squared)
+        tl.store(Error + batch_head, error)
 
-    if NonFinite is not None:
-        bad_v = load_channels(NonFinite, 3 * kv_index, HEAD_DIM, WIDTH, NONE)  # [WIDTH]: the first such token
-        high_k = load_channels(NonFinite, 3 * kv_index + 1, HEAD_DIM, WIDTH, NONE)
-        low_k = load_channels(NonFinite, 3 * kv_index + 2, HEAD_DIM, WIDTH, NONE)
-        if tl.min(tl.minimum(bad_v, tl.minimum(high_k, low_k)), 0) < NONE:
-            tl.debug_barrier()
-            for first in range(0, q_len, TILE):
-                rows = first + tl.arange(0, TILE)
-                seen = (rows if CAUSAL else tl.full([TILE], NONE - 1, tl.int32))[:, None]
-                q = load_queries(queries, batch_head, heads, tl.where(rows < q_len, rows, -1), HEAD_DIM, WIDTH)
-                q = q.to(tl.float32)  # an infinite key spoils the rows whose logit it does not send to -inf
-                spoils = ((high_k[None, :] <= seen) & (q >= 0)) | ((low_k[None, :] <= seen) & (q <= 0))
-                bad_row = (tl.max(spoils.to(tl.int32), 1) == 1) & (rows < q_len)
-                bad = bad_row[:, None] | ((bad_v[None, :] <= seen) & (rows < q_len)[:, None])
-                pointers = Out + rows.to(tl.int64)[:, None] * out_strides[2] + channels
-                tl.store(pointers, float("nan"), bad & (channels < HEAD_DIM))
-                if Lse is not None:
-                    tl.store(Lse + batch_head.to(tl.int64) * q_len + rows, float("nan"), bad_row)
+        rise = tl.where(limit > 0, tl.log2(error / limit / AIM) * POWER, 0.0)  # in levels, to reach the aim
+        next_round = -1
+        if (limit > 0) & ~(error <= limit) & (count < candidates):
+            wanted = tl.ceil(count * tl.exp2(tl.maximum(rise, (1 + 2 * this_round) * LEAST_RISE)))
+            has_try = (this_round + 1 < TRIES) & (error == error) & (wanted < candidates)
+            count, next_round = tl.where(has_try, wanted, 0.0).to(tl.int32), this_round + 1
+            count = tl.where(has_try, count, candidates)
+        tl.debug_barrier()
+        tl.store(Count + batch_head, count)
+        tl.store(NextRound + batch_head, next_round)
+        # A head that has just needed another try keeps what it got, or it would need one at every step.
+        change = tl.where(error == error, tl.maximum(rise, tl.where(this_round == 0, MOST_FALL, 0.0)), 0.0)
+        tl.store(History + 3 * batch_head, tl.maximum(level + change, 0.0))
+        tl.store(History + 3 * batch_head + 1, finite(rounding))
+        tl.store(History + 3 * batch_head + 2, calls + 1)
 
 
 @triton.jit
-def audit_scale(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
+def _squared_errors(
+    Out, strides, Dense, DenseLse, dense_rows, audit, batch_head, centre, unit,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Of the output, and of dense attention in the call's precision. Both are NaN if no exact value is finite."""
+    AT_ONCE: tl.constexpr = 8192 // WIDTH if WIDTH > 32 else ROWS  # few turns, as each waits for memory
+    channels = tl.arange(0, WIDTH)[None, :]
+    squares, roundings = tl.zeros([AT_ONCE], tl.float32), tl.zeros([AT_ONCE], tl.float32)
+    sizes, counted = tl.zeros([AT_ONCE], tl.float32), tl.zeros([AT_ONCE], tl.float32)
+    for first in range(0, ROWS, AT_ONCE):
+        rows = first + tl.arange(0, AT_ONCE)
+        places = batch_head.to(tl.int64) * ROWS + rows
+        tokens, weights = tl.load(audit.tokens + places), tl.load(audit.weights + places)
+        first_parts = batch_head.to(tl.int64) * PARTS * dense_rows + dense_rows - ROWS + rows
+        dense, _ = joined_parts(Dense, DenseLse, first_parts, dense_rows, PARTS, WIDTH)
+        exact = dense
+        if audit.exact is not None:
+            first_parts = batch_head.to(tl.int64) * EXACT_PARTS * ROWS + rows
+            exact, _ = joined_parts(audit.exact, audit.exact_lse, first_parts, ROWS, EXACT_PARTS, WIDTH)
+        out = load_rows(Out, strides, tokens, tokens >= 0, HEAD_DIM, WIDTH)
+        valid = is_finite(exact) & (channels < HEAD_DIM) & (tokens >= 0)[:, None]
+        # Any attention rounds its output, and more so beside a large constant. That is not counted.
+        squares += weights * _row_squares(exact - out.to(tl.float32), unit, valid)
+        squares -= weights * _row_squares(exact - exact.to(out.dtype).to(tl.float32), unit, valid)
+        roundings += weights * _row_squares(exact - dense, unit, valid)
+        sizes += weights * _row_squares(exact - centre[None, :], unit, valid)
+        counted += weights * tl.sum(valid.to(tl.float32), 1)
+    size = tl.maximum(tl.sum(sizes, 0), tl.sum(counted, 0) * FLOOR)
+    return tl.maximum(tl.sum(squares, 0), 0.0, tl.PropagateNan.ALL) / size, tl.sum(roundings, 0) / size
+
+
+@triton.jit
+def _row_squares(x, unit, valid):
+    x = tl.where(valid, tl.clamp(x * unit, -CEILING, CEILING, tl.PropagateNan.ALL), 0.0)
+    return tl.sum(x * x, 1)
+
+
+@triton.jit
+def _centre_and_unit(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
     """The mean [WIDTH] of the values that may be skipped, or of all if none may, and 1 over v's spread."""
     first_block = kv_index.to(tl.int64) * key_blocks
-    total, weight = tl.zeros([2 * TILE, WIDTH], tl.float32), tl.zeros([2 * TILE], tl.float32)
-    for first in range(0, key_blocks, 2 * TILE):
-        blocks = first + tl.arange(0, 2 * TILE)
+    total, weight = tl.zeros([4 * TILE, WIDTH], tl.float32), tl.zeros([4 * TILE], tl.float32)
+    for first in range(0, key_blocks, 4 * TILE):
+        blocks = first + tl.arange(0, 4 * TILE)
         weights = tl.exp2(tl.load(audit.log_weight + first_block + blocks, blocks < key_blocks, other=float("-inf")))
         weights *= tl.where(tl.load(KeptKeys + blocks, blocks < key_blocks, other=0) == 1, 1e-20, 1.0)
         means = audit.v_block_mean + first_block * HEAD_DIM
@@ -120,14 +154,3 @@ def audit_scale(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM: tl.constexpr, W
     deviation /= largest
     spread = largest * tl.sqrt(tl.sum(deviation * deviation, 0) * (VARIANCE_PER_DEVIATION / HEAD_DIM))
     return tl.sum(total, 0) / tl.maximum(tl.sum(weight, 0), 1e-37), 1 / spread
-
-
-@triton.jit
-def in_units(x, unit, valid):
-    return tl.where(valid, tl.clamp(x * unit, -CEILING, CEILING, tl.PropagateNan.ALL), 0.0)
-
-
-@triton.jit
-def relative_error(squares, size, count):
-    """From sums of squares over `count` numbers, in units of v's spread. With none, it is NaN."""
-    return tl.sqrt(tl.maximum(squares, 0.0, tl.PropagateNan.ALL) / tl.maximum(size, count * FLOOR))

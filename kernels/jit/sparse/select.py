@@ -1,6 +1,6 @@
 """Selects each query block's highest key blocks by radix select, with no sort, and scores them for SLA."""
 
-from typing import Any, NamedTuple
+import math
 
 import torch
 import triton
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...device.ladder import hardware_of
-from ...spec.operands import BlockTables, Lookup, cdiv, index_mask
+from ...spec.operands import Lookup, Operands, cdiv, index_mask
 from ..addressing import scratch
 from ..launch import launch
 
@@ -17,62 +17,46 @@ HELD, CHUNK = tl.constexpr(1024), tl.constexpr(128)  # key blocks whose scores s
 LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 
 
-class GuardState(NamedTuple):
-    """What one round of the guard leaves for the next. Each is int32 (batch, heads)."""
-
-    level: Any
-    count: Any  # of key blocks to keep
-    next_round: Any  # the one that selects this head's blocks anew
-    judged: Any  # tiles of the audit's rows so far, in all rounds
-
-
-NO_GUARD = GuardState(None, None, None, None)
-
-
-def block_products(a: Tensor, b: Tensor) -> Tensor:
+def block_products(a: Tensor, b: Tensor, log_weight: Tensor | None, logit_scale: float, last_size: float) -> Tensor:
     """cuBLAS picks its order of summing by the batch size, and a changed last bit can change the blocks kept."""
     (batch, heads, rows, head_dim), columns = a.shape, b.shape[2]
     out = scratch(a, batch, heads, rows, columns)
     launch(
         _block_products, batch * heads * cdiv(rows, TILE.value) * cdiv(columns, TILE.value),
-        a, b, out, heads // b.shape[1], rows, columns, HEAD_DIM=head_dim, num_stages=1,
-        PRECISION="ieee" if hardware_of(a.device).amd else "tf32x3",
+        a, b, log_weight, logit_scale, math.log2(last_size), out, heads // b.shape[1], rows, columns,
+        HEAD_DIM=head_dim, PRECISION="ieee" if hardware_of(a.device).amd else "tf32x3", num_stages=1,
     )  # fmt: skip
     return out
 
 
-def select(scores: Tensor, tables: BlockTables | None) -> Lookup:
-    lookup = empty_lookup(scores)
-    select_round(scores, tables, lookup, None, None, NO_GUARD, 0)
+def select(operands: Operands, scores: Tensor, this_round: int = 0) -> Lookup:
+    (batch, heads), (q_blocks, key_blocks), tables = operands.q.values.shape[:2], scores.shape[2:], operands.tables
+    lookup = operands.lookup or Lookup(
+        scratch(scores, batch, heads, q_blocks, key_blocks, dtype=torch.int32),
+        scratch(scores, batch, heads, q_blocks, dtype=torch.int32),
+    )
+    launch(
+        _select, batch * heads * q_blocks, scores, scores.shape[:3].numel(), q_blocks, key_blocks,
+        index_mask(key_blocks), *((tables.kept_keys, tables.keeps) if tables else (None, 0)), operands.guard,
+        this_round, *lookup, num_warps=1,
+    )  # fmt: skip
     return lookup
 
 
-def empty_lookup(scores: Tensor) -> Lookup:
-    return Lookup(
-        scratch(scores, *scores.shape, dtype=torch.int32), scratch(scores, *scores.shape[:3], dtype=torch.int32)
-    )
-
-
-def select_round(
-    scores: Tensor,
-    tables: BlockTables | None,
-    lookup: Lookup,
-    tail_bias: Tensor | None,
-    skip_bias: Tensor | None,
-    state: GuardState,
-    this_round: int,
-) -> None:
-    """Fills `lookup`, and sets the kept blocks to -inf in both biases. Later rounds take only the raised heads."""
-    batch, heads, q_blocks, key_blocks = scores.shape
-    launch(
-        _select, batch * heads * q_blocks, scores, scores.stride(2), q_blocks, key_blocks, index_mask(key_blocks),
-        *((tables.dense_queries, tables.kept_keys, tables.kept) if tables else (None, None, 0)), state, this_round,
-        *lookup, tail_bias, skip_bias, num_warps=1,
-    )  # fmt: skip
-
-
 @triton.jit(do_not_specialize=["gqa_group", "rows", "columns"])
-def _block_products(A, B, Out, gqa_group, rows, columns, HEAD_DIM: tl.constexpr, PRECISION: tl.constexpr):
+def _block_products(
+    A,
+    B,
+    LogWeight,
+    logit_scale,
+    last_size,
+    Out,
+    gqa_group,
+    rows,
+    columns,
+    HEAD_DIM: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
     across, down = tl.cdiv(columns, TILE), tl.cdiv(rows, TILE)
     batch_head = (tl.program_id(0) // across // down).to(tl.int64)
     row = (tl.program_id(0) // across % down * TILE + tl.arange(0, TILE))[:, None]
@@ -85,26 +69,20 @@ def _block_products(A, B, Out, gqa_group, rows, columns, HEAD_DIM: tl.constexpr,
         a = tl.load(A + a_places, (row < rows) & (channel < HEAD_DIM)[None, :], other=0.0)
         b = tl.load(B + b_places, (column < columns) & (channel < HEAD_DIM)[:, None], other=0.0)
         acc = tl.dot(a, b, acc, input_precision=PRECISION)
+    if LogWeight is not None:
+        weight = tl.load(LogWeight + batch_head // gqa_group * columns + column, column < columns, other=0.0)
+        acc += (weight - tl.where(column == columns - 1, last_size, 0.0)) / logit_scale
     tl.store(Out + (batch_head * rows + row) * columns + column, acc, (row < rows) & (column < columns))
 
 
-@triton.jit(do_not_specialize=["row_stride", "q_blocks", "key_blocks", "index_mask", "count", "this_round"])
-def _select(
-    Scores, row_stride, q_blocks, key_blocks, index_mask, DenseQueries, KeptKeys, count, state, this_round,
-    Blocks, Counts, TailBias, SkipBias,
-):  # fmt: skip
+@triton.jit(do_not_specialize=["score_rows", "q_blocks", "key_blocks", "index_mask", "count", "this_round"])
+def _select(Scores, score_rows, q_blocks, key_blocks, index_mask, KeptKeys, count, guard, this_round, Blocks, Counts):
     row = tl.program_id(0).to(tl.int64)
-    batch_head, q_block = row // q_blocks, row % q_blocks
-    if state.count is not None:
-        if this_round > 0:
-            if tl.load(state.next_round + batch_head) != this_round:
-                return
-            count = tl.load(state.count + batch_head)
-        elif q_block == 0:
-            tl.store(state.judged + batch_head, 0)
-    if DenseQueries is not None:
-        count = tl.where(tl.load(DenseQueries + q_block) == 1, key_blocks, count)
-    Scores += row * row_stride
+    if guard is not None:
+        if tl.load(guard.next_round + row // q_blocks) != this_round:
+            return
+        count = tl.load(guard.keeps + row // q_blocks)
+    Scores += row % score_rows * key_blocks  # all heads may share one head's scores
     threshold = _topk_threshold(Scores, KeptKeys, count, key_blocks, index_mask)
     listed = 0
     for first in range(0, key_blocks, CHUNK):
@@ -113,10 +91,6 @@ def _select(
         kept = in_bounds & (_sort_keys(Scores, KeptKeys, blocks, key_blocks, index_mask) >= threshold)
         tl.store(Blocks + row * key_blocks + listed + tl.cumsum(kept.to(tl.int32), 0) - 1, blocks, kept)
         listed += tl.sum(kept.to(tl.int32), 0)
-        if TailBias is not None:
-            tl.store(TailBias + row * row_stride + blocks, float("-inf"), kept)
-        if SkipBias is not None:
-            tl.store(SkipBias + (batch_head * key_blocks + blocks) * q_blocks + q_block, float("-inf"), kept)
     tl.store(Counts + row, listed)
 
 

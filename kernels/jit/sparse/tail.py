@@ -1,102 +1,198 @@
-"""The tail's bias: each key block's mass for the mean queries."""
+"""The parts of the tail that do not depend on which keys are skipped, and the correction that the main loop adds."""
 
-import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...spec.constants import LOG2_E
-from ...spec.kernel_config import KernelConfig
-from ...spec.operands import Keys, Operands, cdiv
-from ..addressing import load_rows, scratch, storage_type
-from ..kv import TRITON_TYPES, formats, kv_arguments, kv_offsets, score_tile, tile_logits
-from ..launch import Launch, launch_on_ladder
-from ..products import row_sums
-from ..queries import as_operand
+from ...spec.constants import KEY_TILE, LOG2_E, POOL_GROUP, TINY
+from ...spec.operands import ChannelStats, KeyMoments, Keys, Marks, Operands, Packed, QueryMoments, Tail, padded_width
+from ..addressing import finite, load_channels, load_rows, scratch
+from ..form import form_of
+from ..kv import key_bias, key_scales, kv_head, kv_source
+from ..launch import launch
+from ..pack import store_keys
+from ..products import ONES, product, rounded
+from ..quantize import row_amax
 from ..softmax import UNSET
 
-GROUP = tl.constexpr(32)  # key blocks that one program weighs
-CHANNELS = tl.constexpr(32)
+POOLS, TILE, GROUP, PARTS = (tl.constexpr(n) for n in (16, KEY_TILE, POOL_GROUP, 8))
+LN_2, SMALLEST = tl.constexpr(1 / LOG2_E), tl.constexpr(TINY)
 
 
-def tail_bias(
-    operands: Operands, pooled: Keys, q_mean: Tensor, q_variance: Tensor, k_variance: Tensor, protected: int
-) -> tuple[Tensor, Tensor]:
-    batch, heads, q_blocks, _ = q_mean.shape
-    key_blocks, block = k_variance.shape[2], operands.block_size[1]
-    bias = scratch(q_mean, batch, heads, q_blocks, pooled.k.length)
-    lift = scratch(q_mean, batch, heads, key_blocks, q_blocks)
+class TailSource(NamedTuple):
+    """What the main loop reads of `Tail` and `Marks`, beside the pooled keys and their bias."""
 
-    def arguments(config: KernelConfig, _: bool) -> Launch:
-        return Launch.of(
-            batch * heads * cdiv(q_blocks, config.tile_q) * (pooled.k.length // GROUP.value),
-            q_mean, q_variance, operands.q.smooth_scale, operands.scale, *kv_arguments(operands.keys),
-            kv_arguments(pooled)[0], k_variance, operands.scale**2 / LOG2_E / 2, bias, lift,
-            heads, k_variance.shape[1], q_blocks, protected,
-            **formats(operands), TILE_Q=config.tile_q, TILE_K=config.tile_k, MAX_LIFT=math.log2(block),
-            HALF=TRITON_TYPES[storage_type(torch.bfloat16, q_mean)],
-        )  # fmt: skip
-
-    launch_on_ladder(_tail_bias, operands, arguments, "tail_bias")
-    return bias, lift
+    Offset: Any
+    OffsetLse: Any
+    Slope: Any
+    SlopeScale: Any
+    Intercept: Any
 
 
-@triton.jit(do_not_specialize=["bias_heads", "kv_len", "heads", "kv_heads", "q_blocks", "protected"])
-def _tail_bias(
-    QMean, QVariance, SmoothScale, scale, kv, bias_heads, kv_len, pooled, KVariance, lift_scale, Bias, Lift,
-    heads, kv_heads, q_blocks, protected,
-    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-    QK_TYPE: tl.constexpr, Q_MAX: tl.constexpr, ROTATE: tl.constexpr, FP8_SUMS: tl.constexpr,
-    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, MAX_LIFT: tl.constexpr, HALF: tl.constexpr,
-):  # fmt: skip
-    key_blocks, tiles = tl.cdiv(kv_len, BLOCK_K), tl.cdiv(q_blocks, TILE_Q)
-    padded = tl.cdiv(key_blocks, BLOCK_K) * BLOCK_K
-    tile, job = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    batch_head, first = job // (padded // GROUP), job % (padded // GROUP) * GROUP
-    kv_index = batch_head // (heads // kv_heads)
-    stop = q_blocks - tile * TILE_Q  # backwards, so that a last tile of protected blocks can be skipped
-    rows, columns = stop - TILE_Q + tl.arange(0, TILE_Q), first + tl.arange(0, GROUP)
-    q_start, by_row = batch_head.to(tl.int64) * q_blocks, (0, 0, HEAD_DIM, 1)
+def tail_source(tail: Tail, marks: Marks) -> TailSource:
+    return TailSource(marks.offset, marks.offset_lse, tail.slope.values, tail.slope.scale, tail.intercept)
 
-    x = load_rows(QMean + q_start * HEAD_DIM, by_row, rows, rows >= 0, HEAD_DIM, WIDTH)  # [TILE_Q, WIDTH]
-    q, q_scale = as_operand(x, SmoothScale, kv_index, scale, HEAD_DIM, QK_TYPE, Q_MAX, ROTATE)
-    at = kv_offsets(kv.bias_strides, bias_heads, kv_len, batch_head, 0, heads, kv_heads, BLOCK_K)
-    mass = tl.full([TILE_Q, GROUP], float("-inf"), tl.float32)
-    for block in range(first, tl.minimum(first + GROUP * (stop > protected), kv_len // BLOCK_K)):
-        lse = _block_lse(q, q_scale, kv, at, block, BLOCK_K, TILE_K, FP8_SUMS, MASKED=False)
-        mass = tl.where((columns == block)[None, :], lse[:, None], mass)
-    if (kv_len % BLOCK_K > 0) & (kv_len // BLOCK_K // GROUP * GROUP == first):
-        lse = _block_lse(q, q_scale, kv, at, key_blocks - 1, BLOCK_K, TILE_K, FP8_SUMS, MASKED=True)
-        mass = tl.where((columns == key_blocks - 1)[None, :], lse[:, None], mass)
 
-    # Queries spread about their mean, which adds half the variance of the logits to the log of a block's mass.
-    lift, k_start = tl.zeros([TILE_Q, GROUP], tl.float32), kv_index.to(tl.int64) * key_blocks * HEAD_DIM
-    for channel in tl.static_range(0, HEAD_DIM, CHANNELS):
-        a = load_rows(QVariance + q_start * HEAD_DIM, by_row, rows, rows >= 0, HEAD_DIM, CHANNELS, channel)
-        b = load_rows(KVariance + k_start, by_row, columns, columns < key_blocks, HEAD_DIM, CHANNELS, channel)
-        lift = tl.dot((a * lift_scale).to(HALF), b.to(HALF).T, lift)
-    lift = tl.where(lift < MAX_LIFT, lift, MAX_LIFT)  # huge inputs give NaN
-    pooled_at = kv_offsets(None, None, padded, batch_head, 0, heads, kv_heads, BLOCK_K)
-    qk, qk_scale = score_tile(q, q_scale, pooled, pooled_at, first, BLOCK_K, GROUP, FP8_SUMS, MASKED=False)
+def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries: QueryMoments) -> Tail:
+    (k, v, *_), tables, x = operands.keys, operands.tables, operands.q.values
+    (batch, heads, _, head_dim), kv_heads = x.shape, k.values.shape[1]
+    width, form, pools = padded_width(head_dim), form_of(operands), tables.pools
 
-    bias = tl.where((rows >= protected)[:, None], mass + lift - qk * qk_scale[:, None], float("-inf"))
-    in_bounds = (rows >= 0)[:, None]
-    tl.store(Bias + (q_start + rows[:, None]) * padded + columns[None, :], bias, in_bounds)
-    places = q_start * key_blocks + columns[None, :] * q_blocks + rows[:, None]
-    tl.store(Lift + places, lift, in_bounds & (columns < key_blocks)[None, :])
+    def rows(count: int, dtype: torch.dtype, scaled: bool) -> Packed:
+        scale = scratch(x, batch, kv_heads, count) if scaled else None
+        return Packed(scratch(x, batch, kv_heads, count, width, dtype=dtype), count, dtype, scale)
+
+    pooled = Keys(rows(pools, k.dtype, k.scale is not None), rows(pools, v.dtype, False))
+    tail = Tail(
+        pooled, scratch(x, batch, kv_heads, pools, head_dim), rows(width, k.dtype, True),
+        scratch(x, batch, heads, tables.sparse_blocks, width),
+    )  # fmt: skip
+    launch(
+        _pool, batch * kv_heads * pools // POOLS.value, keys, stats, operands.v_mean, operands.v_scale,
+        kv_source(pooled), tail.k_variance, keys.log_weight.shape[2], pools, tables.pool, tables.candidates, form,
+    )  # fmt: skip
+    side, parts = min(width, 128), scratch(x, batch, kv_heads, PARTS.value, width, width, dtype=torch.bfloat16)
+    launch(
+        _covariance, batch * kv_heads * PARTS.value * (width // side) ** 2, kv_source(operands.keys), kv_source(pooled),
+        parts, kv_heads, tables.pool, tables.candidates, form, SIDE=side, num_warps=8,
+        num_stages=3 if width <= 128 else 1,
+    )  # fmt: skip
+    launch(
+        _slope, batch * heads * width // 32, parts, queries.probes, queries.probe_scale, tail.slope.values,
+        tail.slope.scale, tail.intercept, heads // kv_heads, tables.sparse_blocks, form, num_stages=1,
+    )  # fmt: skip
+    return tail
+
+
+@triton.jit(do_not_specialize=["key_blocks", "pools", "pool", "candidates"])
+def _pool(moments, stats, VMean, VScale, pooled, KVariance, key_blocks, pools, pool, candidates, form):
+    """Joins the moments of each pool's blocks, and packs their means as the keys are packed."""
+    index, by_row = tl.program_id(0).to(tl.int64), (0, 0, form.HEAD_DIM, 1)
+    kv_index, own = index // (pools // POOLS), index % (pools // POOLS) * POOLS + tl.arange(0, POOLS)
+    # A pool is one block or two, so these are the same block or both.
+    first, exists = kv_index * key_blocks + own * (pool // TILE), own < candidates // pool
+    last = first + pool // TILE - 1
+    first_weight = tl.load(moments.log_weight + first, exists, other=float("-inf"))
+    last_weight = tl.load(moments.log_weight + last, exists, other=float("-inf"))
+    tokens = tl.where(tl.maximum(first_weight, last_weight) > float("-inf"), 0, -1)
+    share = tl.where(tokens == 0, 1 / (1 + tl.exp2(first_weight - last_weight)), 0.0)[:, None]  # the last block's
+
+    a = load_rows(moments.k_mean, by_row, first, exists, form.HEAD_DIM, form.WIDTH)
+    b = load_rows(moments.k_mean, by_row, last, exists, form.HEAD_DIM, form.WIDTH)
+    variance = share * (1 - share) * (b - a) * (b - a)
+    variance += (1 - share) * load_rows(moments.k_variance, by_row, first, exists, form.HEAD_DIM, form.WIDTH)
+    variance += share * load_rows(moments.k_variance, by_row, last, exists, form.HEAD_DIM, form.WIDTH)
+    rows, channels = index * POOLS + tl.arange(0, POOLS)[:, None], tl.arange(0, form.WIDTH)[None, :]
+    tl.store(KVariance + rows * form.HEAD_DIM + channels, variance, channels < form.HEAD_DIM)
+    k = (1 - share) * a + share * b
+    store_keys(
+        k, tokens, stats, kv_index, pooled.K, pooled.KScale, index, form.HEAD_DIM, form.Q_MAX, form.ROTATE, tokens, 0
+    )
+
+    v = (1 - share) * load_rows(moments.v_mean, by_row, first, exists, form.HEAD_DIM, form.WIDTH)
+    v += share * load_rows(moments.v_mean, by_row, last, exists, form.HEAD_DIM, form.WIDTH)
+    if VMean is not None:
+        v -= load_channels(VMean, kv_index, form.HEAD_DIM, form.WIDTH)[None, :]
+    if VScale is not None:
+        v /= load_channels(VScale, kv_index, form.HEAD_DIM, form.WIDTH, other=1.0)[None, :]
+    tl.store(pooled.V + rows * form.WIDTH + channels, tl.where((tokens == 0)[:, None], v, 0.0))
+
+
+@triton.jit(do_not_specialize=["kv_heads", "pool", "candidates"])
+def _covariance(kv, pooled, Out, kv_heads, pool, candidates, form, SIDE: tl.constexpr):
+    """A part of the mean of v (k - its pool's mean). Those differences sum to zero, so v needs no centring."""
+    ACROSS: tl.constexpr = form.WIDTH // SIDE
+    HALF: tl.constexpr = kv.V.dtype.element_ty
+    v_channels = tl.program_id(0) // ACROSS % ACROSS * SIDE + tl.arange(0, SIDE)
+    k_channels = tl.program_id(0) % ACROSS * SIDE + tl.arange(0, SIDE)
+    job = tl.program_id(0) // (ACROSS * ACROSS)
+    at, part, pools = kv_head(kv, candidates, job // PARTS, kv_heads, kv_heads), job % PARTS, candidates // pool
+    first, stop = part * pools // PARTS * pool, (part + 1) * pools // PARTS * pool
+    K, V = (
+        kv.K + at.index.to(tl.int64) * kv.stride * form.WIDTH,
+        kv.V + at.index.to(tl.int64) * kv.stride * form.WIDTH,
+    )
+    Means = pooled.K + at.batch.to(tl.int64) * pooled.k_strides[0] + at.kv_head.to(tl.int64) * pooled.k_strides[1]
+    size = 1.0
+    if kv.KScale is not None:  # the differences are divided by the largest scale, so that float16 can hold them
+        largest = tl.full([1024], SMALLEST, tl.float32)
+        for start in range(first, stop, 1024):
+            keys = tl.minimum(start + tl.arange(0, 1024), stop - 1)
+            largest = tl.maximum(largest, key_scales(kv, at, keys, 1024))
+        size = tl.max(largest, 0)
+    elif HALF == tl.float16:
+        size = 2.0
+
+    acc, rows = tl.zeros([SIDE, SIDE], tl.float32), tl.arange(0, TILE)[:, None]
+    for tile in range(first // TILE, stop // TILE):
+        start = tile * TILE
+        k = tl.load(K + start * form.WIDTH + rows * form.WIDTH + k_channels[None, :]).to(tl.float32)
+        v = tl.load(V + start * form.WIDTH + rows * form.WIDTH + v_channels[None, :])
+        mean = tl.load(Means + start // pool * form.WIDTH + k_channels).to(tl.float32)
+        weight = tl.full([TILE], 1 / size, tl.float32)
+        if kv.Bias is not None:
+            weight = tl.where(key_bias(kv, at, start, TILE) > float("-inf"), weight, 0.0)
+        if kv.KScale is not None:
+            k *= key_scales(kv, at, start, TILE)[:, None]
+            mean *= tl.load(pooled.KScale + at.index.to(tl.int64) * pooled.stride + start // pool)
+        acc = tl.dot(v.T, ((k - mean[None, :]) * weight[:, None]).to(HALF), acc)
+    places = (job.to(tl.int64) * form.WIDTH + v_channels[:, None]) * form.WIDTH + k_channels[None, :]
+    tl.store(Out + places, acc * (size / tl.maximum(candidates, 1)))
+
+
+@triton.jit(do_not_specialize=["gqa_group", "blocks"])
+def _slope(Parts, Probes, ProbeScale, Slope, SlopeScale, Intercept, gqa_group, blocks, form):
+    """Sums the covariance for 32 channels of v, packs it like keys, and scores each block's mean against it."""
+    batch_head = (tl.program_id(0) // (form.WIDTH // 32)).to(tl.int64)
+    kv_index, channels = batch_head // gqa_group, tl.arange(0, form.WIDTH)[None, :]
+    rows = tl.program_id(0) % (form.WIDTH // 32) * 32 + tl.arange(0, 32)
+    total = tl.zeros([32, form.WIDTH], tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(Parts + ((kv_index * PARTS + part) * form.WIDTH + rows[:, None]) * form.WIDTH + channels)
+    total = finite(total)
+    scale = row_amax(total) / (form.Q_MAX if form.Q_MAX is not None else 1.0)
+    slope, scale = rounded(total / scale[:, None], form.QK_TYPE), scale * LN_2  # logits are in log2 units
+    if batch_head % gqa_group == 0:
+        tl.store(Slope + (kv_index * form.WIDTH + rows[:, None]) * form.WIDTH + channels, slope)
+        tl.store(SlopeScale + kv_index * form.WIDTH + rows, scale)
+    for first in range(0, blocks, 32):
+        index = batch_head * blocks + tl.minimum(first + tl.arange(0, 32), blocks - 1)
+        mean = tl.load(Probes + 2 * index[:, None] * form.WIDTH + channels)
+        scored = product(mean, slope.T, form.FP8_SUMS) * tl.load(ProbeScale + 2 * index)[:, None] * scale[None, :]
+        tl.store(Intercept + index[:, None] * form.WIDTH + rows[None, :], scored)
 
 
 @triton.jit
-def _block_lse(
-    q, q_scale, kv, at, block, BLOCK_K: tl.constexpr, TILE_K: tl.constexpr, FP8_SUMS: tl.constexpr, MASKED: tl.constexpr
-):
-    row_max, row_sum = tl.full(q_scale.shape, UNSET, tl.float32), tl.zeros_like(q_scale)
-    for offset in tl.static_range(0, BLOCK_K, TILE_K):
-        logits, tile_max = tile_logits(q, q_scale, kv, at, block * BLOCK_K + offset, BLOCK_K, TILE_K, FP8_SUMS, MASKED)
-        # A fused multiply-add may put a huge logit far above its own rounded maximum.
-        new_max = tl.maximum(row_max, tl.maximum(tile_max * (1 + 2**-22), tile_max * (1 - 2**-22)))
-        total = tl.max(row_sums(tl.exp2(logits - new_max[:, None]).to(tl.float16)), 1)
-        row_sum, row_max = total if offset == 0 else total + row_sum * tl.exp2(row_max - new_max), new_max
-    return row_max + tl.log2(row_sum)
+def tail_correction(out, share, q, q_scale, tail, kv_index, block_index, pools, form):
+    """out + share * (offset + (q - its block's mean) @ slope). A term that overflows is left out."""
+    parts, channels = pools // GROUP, tl.arange(0, form.WIDTH)
+    offset, total, highest = tl.zeros([form.WIDTH], tl.float32), 0.0, tl.full([], UNSET, tl.float32)
+    for first in range(0, parts, 8):
+        index = first + tl.arange(0, 8)
+        lse = tl.load(tail.OffsetLse + block_index * parts + index, index < parts, other=float("-inf"))
+        places = (block_index * parts + index[:, None]) * form.WIDTH + channels[None, :]
+        offsets, new_highest = (
+            tl.load(tail.Offset + places, (index < parts)[:, None], 0.0),
+            tl.maximum(highest, tl.max(lse, 0)),
+        )
+        alpha, weights = tl.exp2(highest - new_highest), tl.exp2(lse - new_highest)
+        offset, total = offset * alpha + tl.sum(offsets * weights[:, None], 0), total * alpha + tl.sum(weights, 0)
+        highest = new_highest
+    offset = offset / tl.maximum(total, SMALLEST) - tl.load(tail.Intercept + block_index * form.WIDTH + channels)
+
+    rows = kv_index.to(tl.int64) * form.WIDTH + channels
+    if form.WIDTH <= 128:
+        within = product(q, tl.load(tail.Slope + rows[:, None] * form.WIDTH + channels[None, :]).T, form.FP8_SUMS)
+    else:  # the whole matrix would not fit in shared memory
+        within = tl.zeros([q.shape[0], form.WIDTH // 64, 64], tl.float32)
+        for chunk in tl.range(0, form.WIDTH // 64, num_stages=1):
+            some = kv_index.to(tl.int64) * form.WIDTH + chunk * 64 + tl.arange(0, 64)
+            scored = product(q, tl.load(tail.Slope + some[:, None] * form.WIDTH + channels[None, :]).T, form.FP8_SUMS)
+            within = tl.where((tl.arange(0, form.WIDTH // 64) == chunk)[None, :, None], scored[:, None, :], within)
+        within = within.reshape(q.shape[0], form.WIDTH)
+    # As in `row_sums`, a narrow last product makes Triton give each warp whole rows.
+    zeros = tl.max(product(q, tl.zeros([form.WIDTH, ONES], tl.float32).to(q.dtype), "float32"), 1)
+    within *= (q_scale + zeros)[:, None] * tl.load(tail.SlopeScale + rows)[None, :]
+    return out + finite(share[:, None] * (within + offset[None, :]))

@@ -1,7 +1,7 @@
-"""The ways to choose key blocks, one a file.
+"""The ways to choose keys, one a file.
 
-Each has MOMENTS, the `KeyMoments` that it needs; `count`, the key blocks to keep beyond those that are always kept;
-and `rank`, which scores every pair of a query block and a key block, and may give a tail for the skipped ones.
+Each has `count`, how much a query block keeps beyond what is always kept, and `choices`, which yields the main loop's
+operands for one round after another. `options.MOMENTS` says what packing must find for it.
 """
 
 from . import clustered, sla, window

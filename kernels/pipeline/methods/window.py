@@ -6,17 +6,19 @@ no block size has to divide the grid.
 
 import functools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ...spec.operands import cdiv
+from ...spec.layout import for_heads
+from ...spec.operands import Operands, cdiv
 from ...spec.sparsity import SparsityConfig
 from ..backend import KernelSet
-from ..inputs import HeadChunkInputs
-from ..prepare import Prepared
+from ..inputs import ChunkInputs
+from ..pack import Packing
+from .blocks import highest_blocks
 
-MOMENTS: frozenset[str] = frozenset()
 FAR = 2**24  # the place of a box that holds no token
 ANCHOR = -0.5  # the first frame's score: after the blocks that overlap the queries, before their neighbours
 
@@ -25,17 +27,20 @@ def count(sparsity: SparsityConfig, kv_len: int) -> int:
     return max(1, round(sparsity.density * cdiv(kv_len, sparsity.block_size[1])))
 
 
-def rank(
-    backend: KernelSet, inputs: HeadChunkInputs, prepared: Prepared, sparsity: SparsityConfig
-) -> tuple[Tensor, None]:
-    """Scores are minus the squared gap between two blocks. A hidden block comes last."""
-    q, bias = inputs.q, prepared.operands.keys.bias
+def choices(backend: KernelSet, inputs: ChunkInputs, packing: Packing) -> Iterator[Operands]:
+    return highest_blocks(backend, packing.operands, inputs.scores)
+
+
+def scores(sparsity: SparsityConfig, inputs: ChunkInputs) -> Tensor:
+    """Minus the squared gap between two blocks. A hidden block comes last."""
+    assert inputs.tables is not None
+    q, bias, block = inputs.q, inputs.bias, sparsity.block_size[1]
     nearness = _nearness(sparsity, q.shape[2], count(sparsity, q.shape[2])).to(q.device, non_blocking=True)
-    scores = nearness.repeat(*q.shape[:2], 1, 1)
-    if bias is not None:
-        hidden = bias.unflatten(3, (-1, sparsity.block_size[1])).amax(4) == -math.inf
-        scores.unflatten(1, (hidden.shape[1], -1)).masked_fill_(hidden[:, :, None], -math.inf)
-    return scores, None
+    nearness = nearness[inputs.tables.sparse_order][None, None]
+    if bias is None:
+        return nearness
+    hidden = bias.unflatten(2, (-1, block)).amax(3)[:, :, None, : nearness.shape[3]] == -math.inf
+    return nearness.where(~for_heads(hidden, q.shape[1]), -math.inf).contiguous()
 
 
 @functools.lru_cache(maxsize=4)  # in host memory, so that nothing of ours stays on the GPU
