@@ -36,7 +36,8 @@ class Comparison:
 
     @property
     def grade(self) -> Grade | None:
-        return None if math.isnan(self.psnr) else grade_of_psnr(self.psnr)
+        """By the PSNR as it is shown, so that the figure and the words agree."""
+        return None if math.isnan(self.psnr) else grade_of_psnr(round(self.psnr, 1))
 
     @property
     def answer(self) -> Answer:

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from winnow_attention.report.closeness import GRADES
 from winnow_attention.report.compare import Comparison
 from winnow_attention.report.side_by_side import DIFFERENCE_GAIN, LazyClip, side_by_side
 
@@ -48,6 +49,12 @@ def test_the_node_gives_the_psnr_of_the_clip_and_its_worst_frame_and_previews_th
 )
 def test_the_words_follow_the_psnr(offset, words):
     assert Comparison.of(clip(), clip() + offset).answer.headline == words
+
+
+def test_a_psnr_that_is_shown_as_a_threshold_gets_that_thresholds_words():
+    for grade in GRADES[:-1]:
+        answer = Comparison(grade.min_psnr - 0.04, 0, 0, 1, 0).answer
+        assert answer.headline == grade.words and f"PSNR {grade.min_psnr:.1f} dB" in answer.text
 
 
 def test_a_broken_frame_is_named_and_not_scored():
