@@ -26,8 +26,9 @@ SIZES: dict[Engine, tuple[int, int]] = {
 }
 # Over 1.5 times what rounding gives on Gaussian input.
 DENSE_LIMITS = {"16-bit": 0.005, "int8": 0.03, "int8-full": 0.04, "fp8": 0.08}
-SPARSITY = SparsityConfig("clustered", density=0.5, error_limit=0.1)
-SPARSE_LIMIT = 0.15  # the guard's, and room for the rows that its audit does not sample
+# With an error limit, a wrong choice of keys would be mended by keeping them all, and pass unseen.
+SPARSITY = SparsityConfig("clustered", density=0.5, error_limit=0)
+SPARSE_LIMIT = 0.15  # over three times what FP8 gives with the right keys
 CLUSTERS = 4
 
 
@@ -99,15 +100,15 @@ def _perform(check: Check) -> None:
 def _example(tokens: int, heads: int, clustered: bool) -> tuple[list[Tensor], Tensor]:
     """q, k and v, float16 (1, tokens, heads, head_dim), and their attention in float64. All are on the CPU.
 
-    Gaussian input has no blocks worth skipping. So for a sparse call queries and keys lie near a few centres, in
-    random order: a query's cluster draws 99% of its softmax, so a wrong choice of blocks gives a wrong result.
+    Gaussian input has no keys worth skipping. So for a sparse call queries and keys lie near a few centres, in
+    random order: a query's cluster draws 99% of its softmax, so a wrong choice of keys gives a wrong result.
     """
     generator = torch.Generator().manual_seed(0)
     q, k, v = torch.randn(3, 1, tokens, heads, HEAD_DIM, generator=generator)
     if clustered:
         centres = torch.randn(CLUSTERS, heads, HEAD_DIM, generator=generator)
         own = centres[torch.randint(CLUSTERS, (tokens,), generator=generator)]
-        q, k = ((x + own) / 2**0.5 for x in (q, k))  # not v, which a skipped block's mean would then predict
+        q, k = ((x + own) / 2**0.5 for x in (q, k))  # not v, which the skipped keys' means would then predict
     qkv = [x.half() for x in (q, k, v)]
     q, k, v = (x.double().transpose(1, 2) for x in qkv)
     return qkv, torch.nn.functional.scaled_dot_product_attention(q, k, v)

@@ -76,18 +76,18 @@ def test_without_a_gpu_it_says_so_and_checks_the_reference(no_gpu, monkeypatch, 
 @pytest.mark.skipif(GPU, reason="this process has compiled kernels")
 def test_the_interpreter_runs_the_kernels_and_shows_the_main_loops_own_config(doctor, monkeypatch):
     pytest.importorskip("triton")
-    main_loop, other = ladder.KernelConfig(128, 64, 2, 7), ladder.KernelConfig(64, 64, 4, 1)
+    main_loop, other = ladder.KernelConfig(64, 32, 2, 7), ladder.KernelConfig(64, 64, 4, 1)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(checks, "DENSE_LIMITS", {"int8": 0.03})  # each mode takes seconds
     monkeypatch.setattr(ladder, "_config_cache", {})
     monkeypatch.setattr(ladder, "configs", lambda hardware, shape: [main_loop if shape.work == "attend" else other])
     found, text = doctor()
     assert [(check["status"], check["config"]) for check in found["checks"]] == [("works", main_loop._asdict())] * 2
-    assert "nothing was compiled" in text and text.count("tile 128x64, 2 warps, 7 stages") == 2
+    assert "nothing was compiled" in text and text.count("tile 64x32, 2 warps, 7 stages") == 2
 
 
 def test_a_mode_that_raises_or_is_wrong_fails_alone(doctor, no_gpu, monkeypatch):
-    run, guard = attend.run, reference.guard
+    run, mark_keys = attend.run, reference.mark_keys
 
     def sabotaged(call):
         if call.precision == "16-bit" and call.sparsity is None:
@@ -104,12 +104,12 @@ def test_a_mode_that_raises_or_is_wrong_fails_alone(doctor, no_gpu, monkeypatch)
     assert "16-bit dense: no tile fits" in text
     assert "int8 dense: its result is wrong" in text and "fp8 dense: its result is not finite" in text
 
-    def select_the_first_blocks(*args):
-        guarded = guard(*args)
-        first = torch.arange(guarded.lookup.blocks.shape[3]).int().expand_as(guarded.lookup.blocks)
-        return guarded._replace(lookup=guarded.lookup._replace(blocks=first))
+    def keep_the_wrong_keys(*args):
+        marks = mark_keys(*args)
+        marks.kept.copy_(marks.kept.flip(2))
+        return marks
 
-    monkeypatch.setattr(reference, "guard", select_the_first_blocks)
+    monkeypatch.setattr(reference, "mark_keys", keep_the_wrong_keys)
     assert [check["status"] for check in doctor()[0]["checks"]] == ["failed"] * len(MODES)
 
 
