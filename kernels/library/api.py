@@ -66,12 +66,17 @@ class Sparsity(SparsityConfig):
         *,
         mask: Tensor | None = None,
         scale: float | None = None,
+        precision: str = "16-bit",
     ) -> Plan:
-        """Token orders for these inputs, to pass as `sparsity` for them and for the same layer's next few steps."""
+        """Token orders for these inputs, to pass as `sparsity` for them and for the same layer's next few steps.
+
+        Given a call's own keywords, it is the plan that the call would make for itself.
+        """
         q, k, v, mask = autocast_inputs(q, k, v, mask)
+        options = {"mask": mask, "scale": scale, "precision": precision}
         if torch.compiler.is_compiling():
-            return ops.traced_plan(make_call(q, k, v, mask=mask, scale=scale), self)
-        return eager_plan(make_call(q, k, v, mask=mask, scale=scale, sparsity=self))
+            return ops.traced_plan(make_call(q, k, v, **options), self)
+        return eager_plan(make_call(q, k, v, sparsity=self, **options))
 
 
 def attention(

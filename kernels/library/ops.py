@@ -47,7 +47,8 @@ def traced_quantized(x: Tensor, granularity: str) -> Quantized:
 def traced_plan(call: Call, sparsity: SparsityConfig) -> Plan:
     if not sparsity.needs_plan:
         return Plan(sparsity)
-    return Plan(sparsity, *_plan(call.q, call.k, call.v, call.mask, call.scale, *_flatten(call, sparsity)))
+    options = call.mask, call.scale, call.precision
+    return Plan(sparsity, *_plan(call.q, call.k, call.v, *options, *_flatten(call, sparsity)))
 
 
 def _flatten(call: Call, sparsity: SparsityConfig | None) -> tuple[Any, ...]:
@@ -108,13 +109,14 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> Tensor:
 
 @torch.library.custom_op(f"{NAMESPACE}::plan", mutates_args=())
 def _plan(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None,
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, precision: str,
     method: str | None, density: float, limit: float, block_size: list[int], grid: list[int], bounds: list[int],
     key_bounds: list[int], q_scale: Tensor | None, k_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     assert method is not None
     sparsity = _unflatten(method, density, limit, block_size, grid, bounds, key_bounds)
-    plan = eager_plan(Call(q, k, v, mask, scale=scale, sparsity=sparsity, scales=_scales(q_scale, k_scale)))
+    scales = _scales(q_scale, k_scale)
+    plan = eager_plan(Call(q, k, v, mask, scale=scale, precision=precision, sparsity=sparsity, scales=scales))
     plan = natural_plan(sparsity, q, k) if plan.q_order is None else plan  # a graph cannot return None for a tensor
     assert plan.q_order is not None and plan.k_order is not None
     return plan.q_order, plan.k_order

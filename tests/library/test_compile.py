@@ -206,7 +206,7 @@ def test_the_fakes_have_the_real_shapes_types_and_strides(dtype, return_lse):
     for op, arguments in (
         (ops.attention, (None, None, None, False, None, "16-bit", return_lse, False, False, *sparsity)),
         (ops.attention, (None, None, None, False, None, "16-bit", return_lse, True, False, *sparsity)),
-        (ops.plan, (None, None, *sparsity)),
+        (ops.plan, (None, None, "16-bit", *sparsity)),
         (ops.sink_attention, (k, v, None, return_lse, 9, False, None)),
         (ops.block_sparse_attention, (lut, None, [128, 64], None, "16-bit", None, None)),
     ):

@@ -7,6 +7,7 @@ import torch
 from numerics import qkv
 
 from winnow_attention import Sparsity, attention
+from winnow_attention.kernels.pipeline import planner
 
 TOKENS = 600
 TEXT_FIRST, TEXT_LAST = (Sparsity(error_limit=0, protected=[span]) for span in ((0, 30), (TOKENS - 30, TOKENS)))
@@ -15,6 +16,18 @@ TEXT_FIRST, TEXT_LAST = (Sparsity(error_limit=0, protected=[span]) for span in (
 @pytest.fixture
 def inputs():
     return [x.bfloat16() for x in qkv(TOKENS)]  # on the CPU, bfloat16 runs on the reference, which is quick
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("precision", ["16-bit", "auto", "fp8"])
+def test_a_plan_made_with_a_calls_keywords_is_the_calls_own(inputs, precision, compiled):
+    torch._dynamo.reset()
+    make = torch.compile(TEXT_FIRST.plan, fullgraph=True, backend="eager") if compiled else TEXT_FIRST.plan
+    with mock.patch.object(planner, "make_plan", wraps=planner.make_plan) as make_plan:
+        plan = make(*inputs, scale=0.2, precision=precision)
+    assert make_plan.call_args.args[0].precision == precision
+    outs = (attention(*inputs, scale=0.2, precision=precision, sparsity=given) for given in (plan, TEXT_FIRST))
+    assert torch.equal(*outs)
 
 
 @pytest.mark.parametrize("tokens", [TOKENS - 10, TOKENS + 10])
