@@ -68,9 +68,10 @@ def _outcome(variant: Variant, densities: str) -> str:
             f"its method is {values['method']} and its quality {values['quality']}. That chooses what to skip in "
             "another way, so the picture and the speed will change"
         )
+    as_before = "" if values["method"] == "clustered" else ", as before"
     return (
-        f"its density (the share of attention computed) {f'is {densities}' if densities else 'comes over the link'}, "
-        "as before. Expect a similar picture and speed, not identical ones"
+        f"its density (the share of attention computed) {f'is {densities}' if densities else 'comes over the link'}"
+        f"{as_before}. Expect a similar picture and speed, not identical ones"
     )
 
 

@@ -64,7 +64,10 @@ def _sol(old: SavedValues, int8: bool, needs: tuple[str, ...]) -> Conversion:
         conversion.inputs["block_size"] = "64x64"
         conversion.differences.append("what is skipped is no longer estimated. Method clustered does estimate it")
     elif selection == "spark":
-        conversion.keep_share(old.number("selection.keep_percent", 0, 100) / 100, "clustered")
+        share = old.number("selection.keep_percent", 0, 100) / 100
+        conversion.keep_share(share if share == 1 else share / 2, "clustered")
+        if share < 1:
+            conversion.differences.append("density is half of keep_percent, since single keys are kept, not blocks")
     else:
         conversion.replace_threshold()
     for name in ("start_percent", "end_percent"):

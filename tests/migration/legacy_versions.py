@@ -121,7 +121,7 @@ VERSIONS = [
     (
         "BlockSparseAttention",
         ["spark-attn", 20, 0, 1, "", 5000, 256, "text_and_audio", False],
-        share(0.2, "auto", "128x64", "text and audio", 5000, method="clustered", start_percent=0),
+        share(0.1, "auto", "128x64", "text and audio", 5000, method="clustered", start_percent=0),
     ),
     (SOL_H3, [True, 1.0, 8192, False], threshold("16-bit", "all", 8192)),
     (SOL_H3, [True, 1.0, 4096, False, "diag", True, "off", "0-1"], threshold("auto", "off", 4096, layers="0-1")),
