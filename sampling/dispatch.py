@@ -13,6 +13,7 @@ from ..kernels.pipeline import attend, first_use, planner
 from ..kernels.pipeline.backend import Cancelled
 from ..kernels.pipeline.retry import Failure, KernelFailure, Recovery, forget_passing_failures
 from ..kernels.spec.call import Call, SparseStats
+from ..kernels.spec.precision import MODES
 from .call import AttentionCall, CallSite
 from .causes import Reason
 from .errors import log_and_ignore
@@ -58,7 +59,7 @@ class Dispatcher:
         """The output in the caller's layout, or None to pass the call through."""
         precision, sparsity, note = decision.precision, decision.sparsity, None
         assert precision is not None
-        if precision == "fp8" and not self._has_fp8(given.q.device):
+        if MODES[precision].needs_fp8 and not self._has_fp8(given.q.device):
             precision, note = "int8", INT8_FOR_FP8
         kind = given.signature(), precision, sparsity is None
         if kind in self._refused:

@@ -28,11 +28,14 @@ class GuardHistory:
         self._kept: dict[Hashable, Kept] = {}
 
     def continued(self, call: Call, keys: Sequence[Hashable]) -> Call:
-        found = [self._kept[key] for key in keys if key in self._kept]
-        if not keys or len(found) < len(keys):
+        found = [self._kept.get(key) for key in keys]
+        known = next(filter(None, found), None)
+        if known is None:
             return call
-        history = found[0].history if len(found) == 1 else torch.cat([kept.history for kept in found])
-        return replace(call, history=history, reuse_rounding=all(kept.calls % ROUNDING_LIFETIME for kept in found))
+        # A condition may join the batch at a later step. Zeros are the history of a first call.
+        shares = [kept or Kept(torch.zeros_like(known.history), 0) for kept in found]
+        history = known.history if len(shares) == 1 else torch.cat([kept.history for kept in shares])
+        return replace(call, history=history, reuse_rounding=all(kept.calls % ROUNDING_LIFETIME for kept in shares))
 
     def keep(self, keys: Sequence[Hashable], history: Tensor) -> None:
         for key, part in zip(keys, history.clone().chunk(len(keys)), strict=True):

@@ -45,7 +45,7 @@ class CallRecord:
     item_densities: tuple[float, ...] = ()  # for each item of the batch, the mean over its heads
     item_errors: tuple[float, ...] = ()
     heads: int = 0
-    raised_heads: int = 0  # those to which the guard gave more blocks
+    raised_heads: int = 0  # those to which the guard gave more keys
     seconds: float | None = None  # without warming up; None for a call that was not timed
     dense_seconds: float | None = None  # what the attention that Winnow replaced takes for such a call
 

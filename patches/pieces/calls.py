@@ -82,6 +82,10 @@ def _join(parts: tuple[CallRecord, ...], q_len: int | None) -> CallRecord:
     def mean(name: str) -> float | None:
         return None if total(name) is None else sum(getattr(part, name) * part.heads for part in parts) / heads
 
+    def item_means(name: str) -> tuple[float, ...]:
+        by_item = zip(*(getattr(part, name) for part in parts), strict=False)  # A part that was not audited has none.
+        return tuple(sum(x * part.heads for x, part in zip(item, parts, strict=True)) / heads for item in by_item)
+
     errors = [part.worst_error for part in parts if part.worst_error is not None]
     return replace(
         parts[0],
@@ -90,6 +94,8 @@ def _join(parts: tuple[CallRecord, ...], q_len: int | None) -> CallRecord:
         density=mean("density"),
         error=mean("error"),
         worst_error=float(torch.tensor(errors, dtype=torch.float64).max()) if errors else None,  # This keeps a NaN.
+        item_densities=item_means("item_densities"),
+        item_errors=item_means("item_errors"),
         heads=heads,
         raised_heads=sum(part.raised_heads for part in parts),
         seconds=total("seconds"),

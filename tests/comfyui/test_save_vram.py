@@ -13,6 +13,7 @@ from tiny_sampling import Tiny, tiny_of
 from tiny_workflows import SCAIL, WORKFLOWS, ltx_guided
 from workflow_parts import with_context_windows
 
+from winnow_attention.kernels.pipeline import attend
 from winnow_attention.sampling.record import Route
 
 SPLIT = {name: workflow for name, workflow in WORKFLOWS.items() if name.startswith(("Wan", "LTX", "MiniMax"))}
@@ -118,4 +119,25 @@ def test_sparse_calls_plan_and_audit_as_whole_ones_do(name, tensor_options):
     for ours, due in zip(*calls, strict=True):
         assert facts(ours) == facts(due)
         assert (ours.density, ours.worst_error) == pytest.approx((due.density, due.worst_error), rel=0.05)
+        assert (ours.item_densities, ours.item_errors) == (pytest.approx([ours.density]), pytest.approx([ours.error]))
         assert ours.seconds > 0
+
+
+def test_each_piece_of_each_layer_and_condition_gets_its_own_guard_history_back(tensor_options, replace_work):
+    given, made, run = [], [], attend.run
+
+    def watched(call):
+        result = run(call)
+        if call.sparsity is not None:
+            given.append(None if call.history is None else str(call.history.tolist()))
+            made.append(str(result.stats.history.tolist()))
+            assert call.q.shape[1] == 1
+        return result
+
+    replace_work(attend, "run", watched)
+    tiny = tiny_of("MiniMax-H3, references", tensor_options["dtype"])
+    # Each head rounds in its own way, so no two histories are alike.
+    tiny.sample(tiny.patch(precision="int8", density=0.3, error_limit=0.2), steps=2, negative=9)
+    first_step = made[: len(made) // 2]
+    assert len(set(first_step)) == len(first_step) >= 4
+    assert given == [None] * len(first_step) + first_step

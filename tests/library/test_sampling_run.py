@@ -114,6 +114,14 @@ def test_every_precision_of_the_library_runs(precision):
     assert sampled(precision=precision, method="sla")[1].record.entries[0].precision == precision
 
 
+@pytest.mark.parametrize("precision", ["fp8", "fp8-qk"])
+def test_each_fp8_precision_becomes_int8_on_a_device_without_it(monkeypatch, precision):
+    monkeypatch.setattr("winnow_attention.sampling.dispatch.has_fp8", lambda device: False)
+    with pytest.warns(RuntimeWarning, match="int8 ran in its place"):
+        out = sampled(precision=precision)[0]
+    assert torch.equal(out, sampled(precision="int8")[0])
+
+
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
@@ -144,6 +152,7 @@ def test_an_invalid_value_raises_with_its_cause_even_where_it_would_be_idle(inpu
     ("inputs", "message"),
     [
         ({"quality": "high", "density": 0.3}, "Winnow ignores density, since quality is 'high'."),
+        ({"block_size": "32x32"}, "Winnow ignores block_size, since method is 'clustered'."),
         ({"save_vram": True}, "Winnow ignores save_vram, since only the ComfyUI node can run a model in pieces."),
         ({"sparsity": False, "dense_steps": [0]}, "Winnow ignores dense_steps, since sparsity is False."),
     ],
