@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..kernels.spec.sparsity import PRESETS
+from ..kernels.spec.sparsity import PRESETS, preset
 from ..sampling.causes import Cause
 from ..sampling.record import Route
 from ..sampling.settings import NodeInputs
@@ -14,7 +14,9 @@ from .usage import Usage
 
 NOTABLE_OFFLOAD = 0.05  # of the model's weights
 CACHED_STEPS = 20  # from this many steps, a step cache finds some to skip
-DENSEST = 0.5  # above this density, skipping is no faster than dense attention
+# Above this density, skipping is no faster than dense attention: on a GeForce card a gathered key costs about 1.4
+# times a dense one, and the rest of a sparse call a tenth of a dense call.
+DENSEST = (1 - 0.1) / 1.4
 RTX_30 = (8, 6)  # its compute capability. It multiplies INT8 faster than 16 bits, and has no FP8
 FROM_FASTEST = sorted(PRESETS, key=lambda quality: PRESETS[quality][0])
 
@@ -143,11 +145,12 @@ def _closer(usage: Usage, inputs: NodeInputs) -> Advice:
         return Advice("set method to clustered", {"method": "clustered"})
     if quality := _next_quality(usage, inputs, 1):
         return Advice(f"set quality to {quality}", {"quality": quality})
-    least, limit = PRESETS.get(inputs.quality, (inputs.density, inputs.error_limit))
+    is_preset = inputs.quality in PRESETS
+    least, limit = preset(inputs.quality, inputs.method) if is_preset else (inputs.density, inputs.error_limit)
     density = round(2 * max(least, usage.density or 0, 0.005), 2)
     if density > DENSEST:
         return Advice("turn sparsity off", {"sparsity": False})
-    if inputs.quality not in PRESETS:
+    if not is_preset:
         return Advice(f"raise density to {density:g}", {"density": density})
     changes = {"quality": "custom", "density": density, "error_limit": limit}
     return Advice(f"set quality to custom, with density {density:g} and error_limit {limit:g}", changes)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_passes import CLOSE, a_pass, answers, compared, dense, sparse, timed, too_short
 
-from winnow_attention.kernels.spec.sparsity import METHODS, PRESETS
+from winnow_attention.kernels.spec.sparsity import METHODS, preset
 from winnow_attention.report.advice import CACHED_STEPS, RTX_30
 from winnow_attention.report.closeness import GRADES
 from winnow_attention.report.python import report_text, report_warnings
@@ -17,6 +17,7 @@ from winnow_attention.sampling.causes import Cause
 from winnow_attention.sampling.record import Route, RunRecord
 from winnow_attention.sampling.schedule import Schedule
 from winnow_attention.sampling.settings import PRECISIONS, QUALITIES, NodeInputs, Settings, ignored_inputs
+from winnow_attention.sampling.tokens import TokenLayout
 
 LAYERS = 2
 CHOICES = {
@@ -156,10 +157,19 @@ def test_a_faster_quality_is_suggested_only_if_there_is_one_that_has_not_been_me
     assert said("draft") == said("balanced", ("draft",)) == "What to try: Nothing needs changing."
 
 
-def test_beyond_the_best_preset_the_density_rises_and_the_limit_stays():
-    density, limit = PRESETS["high"]
-    said = answers(a_pass(sparse(density=density, error=1), inputs={"quality": "high"}))["What to try"]
-    assert f"set quality to custom, with density {2 * density:g} and error_limit {limit:g}" in said
+@pytest.mark.parametrize("method", ["clustered", "window"])
+def test_beyond_the_best_preset_the_methods_density_doubles_and_the_limit_stays(method):
+    density, limit = preset("high", method)
+    call = sparse(density=density / 2, error=1, token_layout=TokenLayout((), None))  # with a grid, window is replaced
+    one = a_pass(call, inputs={"quality": "high", "method": method})
+    due = f"set quality to custom, with density {round(2 * density, 2):g} and error_limit {limit:g}"
+    assert due in answers(one)["What to try"]
+
+
+@pytest.mark.parametrize(("density", "due"), [(0.3, "raise density to 0.6"), (0.35, "turn sparsity off")])
+def test_the_density_is_never_raised_to_where_dense_attention_is_faster(density, due):
+    one = a_pass(sparse(density=density, error=1), inputs={"quality": "custom", "density": density})
+    assert due in answers(one)["What to try"]
 
 
 @pytest.mark.parametrize(
