@@ -3,6 +3,7 @@
 import pytest
 import torch
 from live_server import install_packs, running_server
+from tiny_clips import skipping_in_tiny_clips
 from workflow_parts import decoded, denoised
 
 from winnow_attention.cli.host import start_comfyui
@@ -36,6 +37,12 @@ class Toy:
     def run(self, model, **options):
         self.sample(model, **options)
         return self.record(model)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def tiny_clips_are_sparse():
+    with skipping_in_tiny_clips():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from winnow_attention.kernels.spec.sparsity import PRESETS
 from winnow_attention.sampling.settings import NodeInputs, Settings
 
 
@@ -46,7 +47,7 @@ def test_saved_workflows_keep_their_order_and_defaults(pack):
         {"density": 0.0, "quality": "custom"},
         {"method": "best"},
         {"precision": "fp4"},
-        {"block_size": "7x7"},
+        {"block_size": "7x7", "method": "sla"},
     ],
 )
 def test_a_bad_value_is_refused_by_name_before_sampling(toy, inputs):
@@ -57,9 +58,11 @@ def test_a_bad_value_is_refused_by_name_before_sampling(toy, inputs):
 @pytest.mark.parametrize(
     ("inputs", "expected"),
     [
-        ({}, ("clustered", 0.1, 0.2)),
-        ({"quality": "draft", "density": 0.5}, ("clustered", 0.06, 0.3)),
-        ({"quality": "high"}, ("clustered", 0.2, 0.08)),
+        ({}, ("clustered", *PRESETS["balanced"])),
+        ({"quality": "draft", "density": 0.5}, ("clustered", *PRESETS["draft"])),
+        ({"quality": "high"}, ("clustered", *PRESETS["high"])),
+        ({"method": "window"}, ("window", 0.1, PRESETS["balanced"][1])),
+        ({"quality": "custom"}, ("clustered", 0.1, 0.2)),  # what an API prompt that leaves them out has always had
     ],
 )
 def test_a_preset_sets_density_and_the_error_limit(inputs, expected):

@@ -71,7 +71,7 @@ def test_each_layer_gets_its_own_plan_back(toy, used):
 def test_a_batch_under_guidance_uses_one_order_for_each_latent(toy, used, monkeypatch, memory_is_short):
     if memory_is_short:
         monkeypatch.setattr(type(toy.model), "get_free_memory", lambda *args: 0)
-    patched, two_latents = toy.patch(block_size="32x32", **ONE_LAYER), toy.latent["samples"].repeat(2, 1, 1, 1, 1)
+    patched, two_latents = toy.patch(**ONE_LAYER), toy.latent["samples"].repeat(2, 1, 1, 1, 1)
     denoised(patched, two_latents, toy.conditioning, steps=1, cfg=3.0)
     assert [len(call.q) for call in used] == ([2, 2] if memory_is_short else [4])
     assert planned(toy.record(patched)) == ("10" if memory_is_short else "1")
@@ -85,7 +85,7 @@ def test_prompts_of_different_lengths_share_an_order_if_they_are_protected(tenso
     from winnow_attention.patches.install import last_record
 
     tiny = tiny_of("SD3", tensor_options["dtype"])
-    patched = tiny.patch(density=0.3, block_size="32x32", dense_layers="1-2", protect=protect)
+    patched = tiny.patch(density=0.3, dense_layers="1-2", protect=protect)
     tiny.sample(patched, negative=71)
     assert planned(last_record(patched)) == plans
     assert used[0].q.shape[2] + 71 - 13 == used[1].q.shape[2] and used[0].sparsity.grid == (1, 19, 23)
@@ -94,7 +94,7 @@ def test_prompts_of_different_lengths_share_an_order_if_they_are_protected(tenso
 def test_conditions_on_different_areas_get_their_own_orders_in_one_batch(toy, used):
     text = toy.conditioning[0][0]
     areas = [[text, {"area": (3, 16, 10, 0, 0, left), "strength": 1.0}] for left in (0, 12)]
-    toy.sample(toy.patch(block_size="32x32", **ONE_LAYER), conditioning=areas, steps=1)
+    toy.sample(toy.patch(**ONE_LAYER), conditioning=areas, steps=1)
     assert [(len(call.q), len(call.plan.q_order)) for call in used] == [(2, 2)]
 
 
@@ -182,7 +182,7 @@ def test_cancelling_drops_the_plans_and_the_next_run_makes_its_own(toy, made):
 
 
 def test_where_plans_are_kept_changes_no_bit(toy, monkeypatch):
-    inputs = {"quality": "custom", "density": 0.3, "error_limit": 0, "block_size": "32x32", "dense_layers": "3-7"}
+    inputs = {"quality": "custom", "density": 0.3, "error_limit": 0, "dense_layers": "3-7"}
     expected = toy.sample(toy.patch(**inputs))
     moved, to = [], Plan.to
     monkeypatch.setattr(Plan, "to", lambda plan, device, **how: moved.append(device) or to(plan, device, **how))

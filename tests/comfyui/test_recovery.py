@@ -7,7 +7,7 @@ import torch
 
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.kernels.device import ladder
-from winnow_attention.kernels.pipeline import attend
+from winnow_attention.kernels.pipeline import attend, steps
 from winnow_attention.sampling.record import Route
 
 
@@ -41,23 +41,23 @@ def test_scarce_memory_changes_no_bit_and_moves_the_plans_off_the_device(toy, mo
     from winnow_attention.sampling.plan_cache import PlanCache
 
     patched = toy.patch(quality="custom", density=0.4, error_limit=0)
-    expected, run_chunk, heads, left = toy.sample(patched), attend._run_chunk, [], []
+    expected, run_chunk, heads, left = toy.sample(patched), steps.run_chunk, [], []
 
     def one_head_fits(backend, options, inputs, *rest):
-        heads.append(inputs.q.shape[1])
+        heads.append(inputs.k.shape[1])  # planning runs each head's queries in several orders
         if len(heads) > 3 and heads[-1] > 1:
             raise torch.OutOfMemoryError
         return run_chunk(backend, options, inputs, *rest)
 
     clear = PlanCache.clear
-    monkeypatch.setattr(attend, "_run_chunk", one_head_fits)
+    monkeypatch.setattr(steps, "run_chunk", one_head_fits)
     never_replay(monkeypatch)
     monkeypatch.setattr(
         PlanCache, "clear", lambda self: left.append((self.device_bytes, self.total_bytes)) or clear(self)
     )
     assert torch.equal(toy.sample(patched), expected)
     assert len(toy.record(patched).on(Route.SPARSE)) == 2 * LAYERS
-    assert heads.count(2) == 3 + 2  # the share that fitted is kept to
+    assert heads.count(2) == 3 + 2 + 1  # the share that fitted is kept to, but for one later try of a larger one
     assert left[0][0] == 0 < left[0][1]
 
 
@@ -77,15 +77,15 @@ def test_ten_runs_leave_no_tensor_behind(toy):
 def test_the_cancel_button_stops_a_call_midway_and_leaves_nothing(toy, monkeypatch, winnow_log):
     from comfy import model_management
 
-    patched, audit, finished = toy.patch(), attend._audit, []
+    patched, pack, finished = toy.patch(), steps.pack, []
     expected = toy.sample(patched)
 
     def press_cancel(*args):
         model_management.interrupt_current_processing()
-        finished.append(audit(*args))
+        finished.append(pack(*args))
 
     with monkeypatch.context() as patch, pytest.raises(model_management.InterruptProcessingException):
-        patch.setattr(attend, "_audit", press_cancel)
+        patch.setattr(steps, "pack", press_cancel)
         never_replay(patch)
         toy.sample(patched)
     assert not finished and not model_management.processing_interrupted()

@@ -70,13 +70,13 @@ def test_with_sla_only_the_density_is_set(quality, expected):
     assert (sparsity.density, sparsity.error_limit, sparsity.block_size) == (*expected, (64, 128))
 
 
-@pytest.mark.parametrize("method", ["clustered", "sla", "window"])
-def test_error_limit_is_greyed_out_under_sla_alone_and_the_librarys_sla_keeps_its_guard(method):
+@pytest.mark.parametrize(
+    ("method", "ignored"), [("clustered", ["block_size"]), ("sla", ["error_limit"]), ("window", [])]
+)
+def test_each_method_greys_out_what_it_ignores_and_the_librarys_sla_keeps_its_guard(method, ignored):
     from winnow_attention import Sparsity
 
-    assert ignored_inputs({"sparsity": True, "quality": "custom", "method": method}) == ["error_limit"] * (
-        method == "sla"
-    )
+    assert ignored_inputs({"sparsity": True, "quality": "custom", "method": method}) == ignored
     assert Sparsity(method=method, error_limit=0.3).limit == 0.3
 
 

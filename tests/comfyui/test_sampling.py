@@ -7,6 +7,7 @@ from workflow_parts import SLOT
 from winnow_attention.demo.model import LAYERS
 from winnow_attention.kernels.device.support import has_fp8
 from winnow_attention.kernels.pipeline import attend
+from winnow_attention.kernels.pipeline.retry import WORKSPACE_FRACTIONS
 from winnow_attention.sampling.record import Route
 
 
@@ -158,9 +159,13 @@ def test_fp8_becomes_int8_on_a_device_without_it(toy, winnow_log, monkeypatch):
     assert torch.equal(clip, toy.sample(toy.patch(precision="int8")))
 
 
+# A call that fits at no size says nothing of the next one, which starts again from the full workspace.
+TRIES_OF_EVERY_CALL = len(WORKSPACE_FRACTIONS) * 2 * LAYERS
+
+
 @pytest.mark.parametrize(
     ("error", "said", "tries"),
-    [(RuntimeError("it\nbroke"), "it broke", 1), (torch.OutOfMemoryError(), "out of memory", 2 + 2 * LAYERS)],
+    [(RuntimeError("it\nbroke"), "it broke", 1), (torch.OutOfMemoryError(), "out of memory", TRIES_OF_EVERY_CALL)],
 )
 def test_a_failing_kernel_is_passed_through_and_said_once(
     toy, unpatched_clip, winnow_log, replace_work, error, said, tries

@@ -4,8 +4,15 @@ import importlib.util
 
 import pytest
 import torch
+from tiny_clips import skipping_in_tiny_clips
 
 collect_ignore_glob = [] if importlib.util.find_spec("diffusers") else ["*.py"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def tiny_clips_are_sparse():
+    with skipping_in_tiny_clips():
+        yield
 
 
 @pytest.fixture(autouse=True)

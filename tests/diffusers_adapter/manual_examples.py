@@ -14,7 +14,7 @@ from winnow_attention.serving.inputs import settings_from
 MANUAL = (Path(__file__).parents[2] / "docs" / "diffusers.md").read_text(encoding="utf-8")
 ONE_GPU, SERVING, OTHER_MODEL, SEVERAL_GPUS = re.findall(r"^```python\n(.*?)^```", MANUAL, re.DOTALL | re.MULTILINE)
 COMMANDS = re.findall(r"^torchrun (.*) render\.py$", MANUAL, re.MULTILINE)
-FOR_A_TINY_CLIP = {"min_tokens": 0, "block_size": "32x32"}
+FOR_A_TINY_CLIP = {"min_tokens": 0}
 
 
 def run_example(example, **names):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from diffusers import ContextParallelConfig
 from diffusers.models import attention_dispatch
 from manual_examples import FOR_A_TINY_CLIP, SEVERAL_GPUS, run_example
+from tiny_clips import skipping_in_tiny_clips
 from tiny_diffusers import EVERY_BLOCK, SPARSE, flux_kontext, ltx_with_a_guide, minimax_h3, sample, wan, wan_pipeline
 
 from winnow_attention import patch_diffusers
@@ -47,11 +48,12 @@ def sdpa_with_lse(context, q, k, v, *others, **options):
 
 torch.set_grad_enabled(False)
 torch.accelerator.device_count = lambda: 1  # diffusers divides by it
-results = {"wan": the_manuals_example()}
-results["ltx"] = split_and_alone(ltx_with_a_guide(), SPARSE, ulysses_degree=2)
-results["minimax_h3"] = split_and_alone(minimax_h3(), SPARSE, ulysses_degree=2)
-results["flux"] = split_and_alone(flux_kontext(), EVERY_BLOCK, ulysses_degree=2)
-attention_dispatch._native_attention_forward_op = sdpa_with_lse
-results["ring"] = split_and_alone(wan(), SPARSE, ring_degree=2)
+with skipping_in_tiny_clips():
+    results = {"wan": the_manuals_example()}
+    results["ltx"] = split_and_alone(ltx_with_a_guide(), SPARSE, ulysses_degree=2)
+    results["minimax_h3"] = split_and_alone(minimax_h3(), SPARSE, ulysses_degree=2)
+    results["flux"] = split_and_alone(flux_kontext(), EVERY_BLOCK, ulysses_degree=2)
+    attention_dispatch._native_attention_forward_op = sdpa_with_lse
+    results["ring"] = split_and_alone(wan(), SPARSE, ring_degree=2)
 torch.save(results, Path(sys.argv[1], f"{dist.get_rank()}.pt"))
 dist.destroy_process_group()

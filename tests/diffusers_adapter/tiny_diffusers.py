@@ -11,7 +11,7 @@ from winnow_attention.sampling.tokens import Span, TokenLayout
 
 DTYPE = torch.float16 if GPU else torch.float32
 CLOSE = 3e-3 if GPU else 2e-5  # relative error, with every block kept
-SPARSE = {"quality": "custom", "density": 0.25, "error_limit": 0, "min_tokens": 0, "block_size": "32x32"}
+SPARSE = {"quality": "custom", "density": 0.25, "error_limit": 0, "min_tokens": 0}
 EVERY_BLOCK = SPARSE | {"density": 1.0, "precision": "16-bit"}
 GRID, VIDEO, TEXT, LAYERS = (3, 8, 10), 240, 6, 2
 SIZE = {"num_attention_heads": 2, "attention_head_dim": 32, "in_channels": 4, "num_layers": LAYERS}

@@ -179,6 +179,8 @@ def test_ignored_inputs_are_grey_in_both_renderers_and_still_queued(ui, demo):
         return set(ui.page.evaluate(f"{NODE}.widgets.filter(widget => widget.disabled).map(widget => widget.name)"))
 
     ui.open(demo(widgets_values=[True, "auto", "custom"]))
+    assert grey() == {"block_size"}
+    ui.page.evaluate(f"{NODE}.widgets[3].setValue('window', {{node: {NODE}, canvas: app.canvas}})")
     assert grey() == set()
     ui.page.evaluate(f"{NODE}.widgets[3].setValue('sla', {{node: {NODE}, canvas: app.canvas}})")
     assert grey() == {"error_limit"}
