@@ -10,7 +10,8 @@ import torch
 from ..spec.call import Call
 from . import diagnose
 
-MAX_HEAD_DIM, MAX_GATHERED_KEYS = 256, 4_000_000
+MAX_HEAD_DIM = 256
+MAX_CLUSTERED_TOKENS = 2_000_000  # a head's marks, a word for each 64 queries and 32 keys, have 32-bit offsets
 HALVES = (torch.float16, torch.bfloat16)
 NO_FIX = "use the usual attention on this device, without Winnow"
 NO_FP8 = "FP8 needs an RTX 40 or newer (compute capability 8.9), or a Radeon RX 9000"
@@ -37,8 +38,8 @@ def unsupported_reason(call: Call) -> str | None:
         return "there are no queries or no keys"
     if q.shape[3] > MAX_HEAD_DIM:
         return f"head dim {q.shape[3]} is above the kernels' {MAX_HEAD_DIM}"
-    if k.shape[2] >= MAX_GATHERED_KEYS and call.sparsity is not None and call.sparsity.needs_plan:
-        return f"clustered takes fewer than {MAX_GATHERED_KEYS:,} keys"
+    if call.sparsity is not None and call.sparsity.needs_plan and max(q.shape[2], k.shape[2]) > MAX_CLUSTERED_TOKENS:
+        return f"clustered takes at most {MAX_CLUSTERED_TOKENS:,} tokens"
     if v.shape[3] != q.shape[3]:
         return "v's head dim differs from q's"
     if mask is not None and mask.ndim > 1 and mask.shape[-2] > 1 and mask.stride(-2):

@@ -14,7 +14,7 @@ from .exact import exact_rows
 class Stats(NamedTuple):
     """Both are float32 (batch, heads), on the inputs' device."""
 
-    density: Tensor  # the share of blocks computed
+    density: Tensor  # the share of the logits that were computed
     error: Tensor  # on the audit's rows, relative to the exact output less the mean of the unprotected v
 
 

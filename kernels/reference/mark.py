@@ -20,15 +20,10 @@ def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Mar
     With the tail's bias, the mean gives each pooled key the true weight of its skipped keys, lifted by half the
     variance that the queries' spread gives their logits.
     """
-    tables, tail, guard, probes, spread = (
-        operands.tables,
-        operands.tail,
-        operands.guard,
-        queries.probes,
-        operands.keys.spread,
-    )
+    tables, tail, guard = operands.tables, operands.tail, operands.guard
+    probes, spread = queries.probes, operands.keys.spread
     assert tables and tail and guard and probes is not None and spread is not None
-    assert queries.width is not None and queries.variance is not None
+    assert queries.deviation is not None and queries.variance is not None
     blocks, groups, candidates = probes.shape[:3], tables.pools // POOL_GROUP, tables.candidates
     marks = operands.marks or Marks(
         probes.new_ones(*blocks, operands.keys.k.length - 1, dtype=torch.bool),
@@ -41,12 +36,8 @@ def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Mar
             continue
         keys, pooled, (mean, half) = FloatKV(operands.keys, head), FloatKV(tail.pooled, head), head.of(probes).unbind(1)
         logits = torch.addmm(keys.bias[:candidates], mean, keys.k[:candidates].T)
-        scores = (
-            (half @ keys.k[:candidates].T)
-            .abs_()
-            .add_(logits)
-            .addr_(head.of(queries.width), head.of(spread)[:candidates])
-        )
+        scores = (half @ keys.k[:candidates].T).abs_().add_(logits)
+        scores.addr_(head.of(queries.deviation), head.of(spread)[:candidates])
         cut = head.of(marks.cut).copy_(_threshold(scores, count))
         kept = head.of(marks.kept)[:, :candidates].copy_(scores > cut[:, None])
         head.of(marks.counts).copy_(head.of(marks.kept).sum(1))

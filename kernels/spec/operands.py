@@ -63,7 +63,7 @@ class Keys(NamedTuple):
     k: Packed
     v: Packed
     bias: Tensor | None = None  # float32 (batch, heads or kv_heads, padded keys), contiguous
-    # Shaped as `bias`, for gathered keys: times a query block's `width`, WIDEN standard deviations of the key's logit.
+    # Shaped as `bias`, for gathered keys: times a block's `deviation`, WIDEN standard deviations of the key's logit.
     spread: Tensor | None = None
 
 
@@ -91,7 +91,7 @@ class QueryMoments(NamedTuple):
     probes: Tensor | None = None  # (..., 2, width) in the keys' type: the mean, and its first half's mean less that
     probe_scale: Tensor | None = None  # (..., 2): turns their products into logits
     variance: Tensor | None = None  # (..., head_dim)
-    width: Tensor | None = None  # the root of the mean variance
+    deviation: Tensor | None = None  # the root of the mean variance, times the logits' scale
 
 
 class Tables(NamedTuple):
@@ -160,14 +160,14 @@ class Tail(NamedTuple):
 class Marks(NamedTuple):
     """The keys that each sparse query block keeps, and the tail's terms that depend on them."""
 
-    kept: Tensor  # how it is laid out is the business of the backend
+    kept: Tensor  # a flag for each block and key, in the layout that the backend's `mark_keys` gives
     counts: Tensor  # as in `Lookup`, with the keys that are always kept
     # (batch, heads, sparse blocks, pools): gives the mean query's logit for each pool the weight of its skipped keys
     tail_bias: Tensor
     # (batch, heads, sparse blocks, parts, width): what the pooled values miss for the mean query, in parts by pools
     offset: Tensor
     offset_lse: Tensor  # (batch, heads, sparse blocks, parts): log2 of each part's weight
-    cut: Tensor  # (batch, heads, sparse blocks): the score that a kept key exceeds
+    cut: Tensor  # (batch, heads, sparse blocks): the threshold, a score that a kept key exceeds
     workspace: Tensor | None = None  # where the main loop lists the kept keys
 
 

@@ -27,7 +27,7 @@ def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Mar
     """`kept` is int32 (batch, heads, candidates / 32, sparse blocks), a bit for each key."""
     tables, tail, x = operands.tables, operands.tail, operands.q.values
     (batch, heads, _, head_dim), blocks, groups = x.shape, tables.sparse_blocks, tables.pools // POOL_GROUP
-    width = padded_width(head_dim)
+    width, lists = padded_width(head_dim), blocks + tables.dense_blocks * DENSE_PARTS
     marks = operands.marks or Marks(
         scratch(x, batch, heads, max(1, tables.candidates // 32), blocks, dtype=torch.int32),
         scratch(x, batch, heads, blocks, dtype=torch.int32),
@@ -35,14 +35,7 @@ def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Mar
         scratch(x, batch, heads, blocks, groups, width, dtype=torch.bfloat16),
         scratch(x, batch, heads, blocks, groups),
         scratch(x, batch, heads, blocks),
-        scratch(
-            x,
-            batch,
-            heads,
-            blocks + tables.dense_blocks * DENSE_PARTS,
-            workspace_size(tables.candidates),
-            dtype=torch.int32,
-        ),
+        scratch(x, batch, heads, lists, workspace_size(tables.candidates), dtype=torch.int32),
     )
     kv = kv_source(operands.keys)
     shared = (
@@ -72,7 +65,7 @@ def _skips_round(guard, batch_head, candidates, this_round):
 
 @triton.jit
 def _load_probes(queries, index, form):
-    """Each block's mean, its scale, the difference of its first half's mean, its scale, and the block's width."""
+    """Each block's mean and its scale, its first half's mean less that and its scale, and the block's deviation."""
     Rows = queries.probes + 2 * index[:, None] * form.WIDTH + tl.arange(0, form.WIDTH)[None, :]
     Scales = queries.probe_scale + 2 * index
     return (
@@ -80,26 +73,30 @@ def _load_probes(queries, index, form):
         tl.load(Scales),
         tl.load(Rows + form.WIDTH),
         tl.load(Scales + 1),
-        tl.load(queries.width + index),
+        tl.load(queries.deviation + index),
     )
 
 
 @triton.jit
 def _logits_and_scores(probes, cut, kv, Spread, at, keys, COUNT: tl.constexpr, form):
-    """Less the cut: the mean's logits, and the highest that a query some way off either half's mean gives."""
-    mean, mean_scale, half, half_scale, width = probes
+    """The mean's logits and the keys' scores, each less the cut. `reference.mark_keys` defines a score."""
+    mean, mean_scale, half, half_scale, deviation = probes
     k = load_tile(kv.K, kv.k_strides, at, keys, COUNT, form).T
     scale = 1.0 if kv.KScale is None else key_scales(kv, at, keys, COUNT)[None, :]
     logits = product(mean, k, form.FP8_SUMS) * scale * mean_scale[:, None] - cut[:, None]
     if kv.Bias is not None:
         logits += key_bias(kv, at, keys, COUNT)[None, :]
     scores = logits + tl.abs(product(half, k, form.FP8_SUMS) * scale) * half_scale[:, None]
-    return logits, scores + width[:, None] * tl.load(Spread + at.bias_start + columns_of(keys, COUNT))[None, :]
+    return logits, scores + deviation[:, None] * tl.load(Spread + at.bias_start + columns_of(keys, COUNT))[None, :]
 
 
 @triton.jit(do_not_specialize=["heads", "kv_heads", "blocks", "candidates", "this_round"])
 def _threshold(queries, kv, Spread, guard, Cut, heads, kv_heads, blocks, candidates, this_round, form):
-    """Samples so many keys that about one in each column is to be kept, and holds each column's three highest."""
+    """Each block's cut, as a quantile of a sample.
+
+    The sample has so many tiles that about one key in each column is above the cut. So each column's three highest
+    scores hold nearly all of those.
+    """
     batch_head, tile = tl.program_id(0) // tl.cdiv(blocks, form.TILE_Q), tl.program_id(0) % tl.cdiv(blocks, form.TILE_Q)
     if _skips_round(guard, batch_head, candidates, this_round):
         return

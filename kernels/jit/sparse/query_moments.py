@@ -66,7 +66,7 @@ def _query_moments(queries, Order, slots, LaunchOrder, dense_blocks, blocks, KRa
             half = tl.sum(x * (in_half / tl.maximum(tl.sum(in_half, 0), 1.0))[:, None], 0)
             variance = tl.minimum(tl.sum(x * share[:, None] * x, 0), HIGHEST)
             store_channels(moments.variance, index, variance, form.HEAD_DIM)
-            tl.store(moments.width + index, tl.sqrt(tl.sum(variance, 0) / form.HEAD_DIM) * queries.logit_scale)
+            tl.store(moments.deviation + index, tl.sqrt(tl.sum(variance, 0) / form.HEAD_DIM) * queries.logit_scale)
             both = 2 * index + tl.arange(0, 2)
             probes, scale = as_operand(tl.join(mean, half).T, queries, kv_index, form)
             tl.store(moments.probes + both[:, None] * form.WIDTH + tl.arange(0, form.WIDTH)[None, :], probes)
