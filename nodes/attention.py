@@ -5,6 +5,7 @@ from typing import Any
 from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
+from ..kernels.spec.sparsity import PRESETS, preset
 from ..sampling.settings import (
     BLOCK_SIZE_NAMES,
     IGNORED_WHEN,
@@ -33,11 +34,12 @@ def _advanced(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
 
 def _widgets() -> list[io.Input]:
     fraction = {"min": 0.0, "max": 1.0, "step": 0.001}  # the frontend rounds to as many decimals as the step has
+    density, error_limit = PRESETS["balanced"]
     return [
         _basic(
             io.Boolean,
             "sparsity",
-            "Skip the parts of attention that matter least: up to 90% of it at balanced. Most of the speed is here.",
+            "Skip the parts of attention that matter least. Most of the speed is here.",
         ),
         _basic(
             io.Combo,
@@ -49,23 +51,23 @@ def _widgets() -> list[io.Input]:
         _basic(
             io.Combo,
             "quality",
-            "draft is the fastest, and high the closest to the clip without Winnow. They compute at least 6%, 10% "
-            "(balanced) and 20% of attention, and more where it is needed. custom reads density and error_limit.",
+            "draft is the fastest, and high the closest to the clip without Winnow. Each computes more of attention "
+            "where it measures too much error. custom reads density and error_limit.",
             options=list(QUALITIES),
         ),
         _advanced(
             io.Combo,
             "method",
-            "How blocks are chosen. clustered sorts similar tokens together and estimates what it skips: it is much "
-            "closer to dense. sla is for LoRAs that were distilled with it, and keeps a preset's 6%, 10% or 20% "
-            "fixed. window keeps what is near in the clip.",
+            "How keys are chosen. clustered keeps single keys and estimates what it skips: it is much closer to "
+            "dense. sla is for LoRAs that were distilled with it, and keeps a fixed density. window keeps what is "
+            "near in the clip.",
             options=list(METHODS),
         ),
         _advanced(
             io.Float,
             "density",
-            "With quality custom: the share of key blocks that each query block keeps, at least. 0.1 is balanced, "
-            "and 1 keeps them all.",
+            f"With quality custom: the share of keys that each query keeps. balanced is {density}, or "
+            f"{preset('balanced', 'sla')[0]} with sla and window. 1 keeps them all.",
             min=0.001,
             max=1.0,
             step=0.001,
@@ -73,8 +75,8 @@ def _widgets() -> list[io.Input]:
         _advanced(
             io.Float,
             "error_limit",
-            "With quality custom: a head whose measured relative error is above this gets 1.5 times the blocks "
-            "until it is under. 0.2 is balanced, and 0 keeps the density fixed. sla ignores it.",
+            "With quality custom: a head whose measured relative error is above this gets more keys until it is "
+            f"under. balanced is {error_limit}, and 0 keeps the density fixed. sla ignores it.",
             **fraction,
         ),
         _advanced(
@@ -104,8 +106,7 @@ def _widgets() -> list[io.Input]:
         _advanced(
             io.Combo,
             "block_size",
-            "Queries x keys in a block. Smaller blocks choose more finely, and run slower: 32x32 makes 8 times as "
-            "many as 128x64.",
+            "For sla and window: queries x keys in a block. Smaller blocks choose more finely, and run slower.",
             options=list(BLOCK_SIZE_NAMES),
         ),
         _advanced(
