@@ -101,9 +101,12 @@ def configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
 def _gathered_configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
     if shape.width > 128:
         return [KernelConfig(64, 32, 4, 2)]
-    if shape.work == "mark":
-        return [KernelConfig(64, 64, 4, 3 if hardware.warpgroups else 2)]
-    return [KernelConfig(64, 64, 4, 3 if hardware.warpgroups else 2, registers=168)]
+    if hardware.warpgroups:
+        return [KernelConfig(64, 64, 4, 3, registers=None if shape.work == "mark" else 168)]
+    # A GeForce multiprocessor holds two programs that mark, or three that attend, unless wide float32 sums would spill.
+    if shape.half_sums or shape.width < 128:
+        return [KernelConfig(64, 64, 4, 2, registers=None if shape.work == "mark" else 168)]
+    return [KernelConfig(64, 32 if shape.work == "mark" else 64, 4, 2)]
 
 
 def _hopper_configs(shape: Shape) -> list[KernelConfig]:
@@ -131,7 +134,8 @@ def _geforce_configs(shape: Shape) -> list[KernelConfig]:
     if shape.width > 128:
         return [KernelConfig(64, 32, 4, 2)]
     if shape.pv == torch.int8:
-        return [KernelConfig(64, 64, 4, 5) if shape.lookup else KernelConfig(64, 64, 4, 3, registers=168)]
+        registers = 168 if triton_is_before(3, 7) else None  # a cap for a third program, under which 3.8 spills
+        return [KernelConfig(64, 64, 4, 5) if shape.lookup else KernelConfig(64, 64, 4, 3, registers)]
     if shape.qk.itemsize == 1:
         return [
             KernelConfig(128, 64, 4, 2) if shape.width < 128 else KernelConfig(128, 32, 4, 5 if shape.lookup else 3)

@@ -80,7 +80,6 @@ def attend(operands: Operands, outputs: Outputs, this_round: int = 0) -> KernelC
         "CAUSAL": operands.causal,
         # A shift of zero saves scoring the first tile twice. It slows a dense 16-bit P.V on Hopper's GeForce path.
         "ZERO_SHIFT": operands.k_mean is not None and (lookup is not None or pv == "int8"),
-        "Q_HELD_IN": "shared memory" if is_staged else "registers" if pv == "int8" else None,
         "PARTS": parts,
         "OUT_MAX": None if out is None else torch.finfo(out.dtype).max,
     }
@@ -99,12 +98,15 @@ def attend(operands: Operands, outputs: Outputs, this_round: int = 0) -> KernelC
     def arguments(config: KernelConfig, tma: bool) -> Launch:
         # With no table to fetch, fewer stages fill the same buffers. With wide tiles a third is slower, or too big.
         stages = min(config.stages // 2 + 1, 2 if config.tile_k >= 64 else 3) if marks else config.stages
+        in_registers = pv == "int8" or (config.registers and not warpgroups and operands.keys.k.values.itemsize == 1)
+        held_in = "shared memory" if is_staged else "registers" if in_registers else None
+        by_config = {"EXTRA_STAGES": stages, "Q_HELD_IN": held_in}
         return Launch.of(
             batch * heads * cdiv(slots + (parts - 1) * dense_slots, config.tile_q), q_source(operands.q),
             *kv_arguments(operands.keys, config.tile_k, tma), *kv_arguments(extra, config.tile_k, tma),
             choice, tail and tail_source(tail, marks), destination, heads, operands.keys.k.values.shape[1],
             q_len, slots, dense_slots // block_q, tables.candidates if tables else 0, this_round,
-            form_of(operands, TILE_Q=config.tile_q, TILE_K=config.tile_k, EXTRA_STAGES=stages, **options),
+            form_of(operands, TILE_Q=config.tile_q, TILE_K=config.tile_k, **options, **by_config),
         )  # fmt: skip
 
     return launch_on_ladder(_attend, operands, arguments, "attend", variant=(outputs.row_sum is None, parts))

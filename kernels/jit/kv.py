@@ -122,7 +122,9 @@ def load_transposed(kv, at, start, channel, CHANNELS: tl.constexpr, form):
     else:
         first = head_start(kv.V, kv.v_strides, at.batch, at.kv_head) + tl.cast(first_row, tl.int64) * BLOCK
         first += tl.multiple_of(first_column, form.TILE_K)
-        tile = tl.load(first + (tl.arange(0, CHANNELS)[:, None] * BLOCK + tl.arange(0, form.TILE_K)[None, :])).T
+        pointers = first + (tl.arange(0, CHANNELS)[:, None] * BLOCK + tl.arange(0, form.TILE_K)[None, :])
+        # Without these two hints, Triton 3.8 loads it a byte at a time in `any_tiles`.
+        tile = tl.load(tl.multiple_of(tl.max_contiguous(pointers, (1, form.TILE_K)), (1, 16))).T
     return tile
 
 

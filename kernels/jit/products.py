@@ -46,18 +46,20 @@ def row_sums(p, SUMS: tl.constexpr):
 
 @triton.jit
 def held_in_registers(x):
-    """Returns INT8 x in a form that takes no shared memory as a product's first operand, and [rows] of zeros.
+    """Returns 8-bit x in a form that takes no shared memory as a product's first operand, and [rows] of zeros.
 
     Triton keeps an operand in registers only if it came out of a product, so x goes through one that adds nothing.
-    The caller must use the zeros, or the product that sets the layout is compiled away.
+    The caller must use the zeros, or the product that sets the layout is compiled away. That product comes before
+    the last permutation, as Triton 3.8 does not follow a chain of products through one.
     """
     ROWS: tl.constexpr = x.shape[0]
     COLUMNS: tl.constexpr = x.shape[1]
-    x = x.reshape(ROWS, COLUMNS // 16, 4, 2, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, COLUMNS)  # undone just below
-    x = tl.dot(tl.zeros([ROWS, 32], tl.int8), tl.zeros([32, COLUMNS], tl.int8), x.to(tl.int32), out_dtype=tl.int32)
-    x = x.to(tl.int8).reshape(ROWS, COLUMNS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, COLUMNS)
-    zeros = tl.dot(x, tl.zeros([COLUMNS, ONES], tl.int8), out_dtype=tl.int32)  # for its layout, as in `row_sums`
-    return x, tl.max(zeros, 1).to(tl.float32)
+    bits = x.to(tl.int8, bitcast=True).to(tl.int32)
+    bits = bits.reshape(ROWS, COLUMNS // 16, 4, 2, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, COLUMNS)  # undone below
+    bits = tl.dot(tl.zeros([ROWS, 32], tl.int8), tl.zeros([32, COLUMNS], tl.int8), bits, out_dtype=tl.int32).to(tl.int8)
+    zeros = tl.dot(bits, tl.zeros([COLUMNS, ONES], tl.int8), out_dtype=tl.int32)  # for its layout, as in `row_sums`
+    bits = bits.reshape(ROWS, COLUMNS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, COLUMNS)
+    return bits.to(x.dtype, bitcast=True), tl.max(zeros, 1).to(tl.float32)
 
 
 @triton.jit
