@@ -63,7 +63,7 @@ def judge(
         stats.guard_level[at] = level = math.log2(count / tables.keeps) if count > tables.keeps else 0.0
         if audit is None or guard is None or stats.error is None or stats.history is None:
             continue
-        squared, rounding = _squared_errors(head, outputs, audit, tables)
+        squared, rounding = _squared_errors(head, operands, outputs, audit)
         _, earlier_rounding, calls = (0.0, 0.0, 0.0) if audit.history is None else audit.history[at].tolist()
         if audit.exact is None:
             squared, rounding = squared + earlier_rounding, earlier_rounding
@@ -80,28 +80,30 @@ def judge(
         stats.history[at] = torch.tensor([max(0.0, level + change), rounding, calls + 1]).nan_to_num(0, 0)
 
 
-def _squared_errors(head: Head, outputs: Outputs, audit: Audit, tables: Tables) -> tuple[float, float]:
+def _squared_errors(head: Head, operands: Operands, outputs: Outputs, audit: Audit) -> tuple[float, float]:
     """Of the output, and of dense attention in the call's precision. Both are NaN if no exact value is finite.
 
     They are relative to what varies in the exact output: that output less the mean of the unprotected v.
     """
     assert outputs.out is not None and outputs.dense is not None and outputs.dense_lse is not None
     assert audit.log_weight is not None and audit.v_block_mean is not None
-    tokens = head.of(audit.tokens).long()
+    assert operands.tables is not None and operands.v_amax is not None
+    tokens, kept_keys = head.of(audit.tokens).long(), operands.tables.kept_keys
     out = head.of(outputs.out)[tokens]
     dense = head.of(outputs.dense)[:, -AUDIT_ROWS:, : out.shape[1]]
     exact = dense = joined_parts(dense, head.of(outputs.dense_lse)[:, -AUDIT_ROWS:], 0)
     if audit.exact is not None and audit.exact_lse is not None:
         exact = joined_parts(head.of(audit.exact)[..., : out.shape[1]], head.of(audit.exact_lse), 0)
     blocks = head.of(audit.log_weight).exp2()
-    blocks *= torch.where(tables.kept_keys[: len(blocks)] == 1, 1e-20, 1.0)  # kept blocks count only if all are kept
+    blocks *= torch.where(kept_keys[: len(blocks)] == 1, 1e-20, 1.0)  # kept blocks count only if all are kept
     centre = blocks / blocks.sum().clamp_min(1e-37) @ head.of(audit.v_block_mean)
     spread = (head.of(audit.v_scale).double().square().mean() * math.pi / 2).sqrt().float()
+    unit = spread.maximum(head.of(operands.v_amax) / AUDIT_CEILING)
     valid, weights = exact.isfinite() & (tokens >= 0)[:, None], head.of(audit.weights)[:, None]
 
     def squares(x: Tensor) -> Tensor:
-        return (weights * ((exact - x) / spread).clamp(-AUDIT_CEILING, AUDIT_CEILING).where(valid, 0).square()).sum()
+        return (weights * ((exact - x) / unit).where(valid, 0).square()).sum()
 
-    size = squares(centre).maximum(FLAT**2 * (weights * valid).sum())
+    size = squares(centre).maximum((FLAT * spread / unit) ** 2 * (weights * valid).sum())
     # Any attention rounds its output, and more so beside a large constant. That is not counted.
     return float((squares(out) - squares(exact.to(out.dtype))).clamp_min(0) / size), float(squares(dense) / size)

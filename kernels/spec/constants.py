@@ -35,7 +35,7 @@ EXACT_ROWS = 64  # a head's riskiest queries, which are attended densely
 AUDIT_ROWS = 128
 # Dense rows are few, so their keys are split between programs (split-K): in the main loop, and in the 16-bit audit.
 DENSE_PARTS, AUDIT_PARTS = 4, 8
-AUDIT_CEILING = 1e15  # in units of v's spread: larger values count as this, so that their squares stay finite
+AUDIT_CEILING = 1e15  # the audit scales v's largest value to this at most, so that its squares stay finite
 FLAT = 0.01  # an output that varies by less than this share of v's spread is judged against that share
 GOLDEN, SILVER = 0.6180339887, 0.4142135624  # irrational steps, so that the audit's rows share no period with a grid
 

@@ -31,7 +31,7 @@ def judge(
         _judge, batch * heads, outputs.out, strides_of(outputs.out), outputs.dense, outputs.dense_lse,
         0 if audit is None else outputs.dense.shape[3],
         audit and audit._replace(history=None), audit and audit.history, *(operands.guard or (None, None)),
-        (operands.lookup or operands.marks).counts, tables.kept_keys, *stats, limit,
+        (operands.lookup or operands.marks).counts, tables.kept_keys, operands.v_amax, *stats, limit,
         heads, operands.keys.k.values.shape[1], 0 if audit is None else audit.log_weight.shape[2],
         cdiv(kv_len, operands.block_size[1]) if operands.marks is None else kv_len - 1,
         tables.protected_blocks, tables.sparse_blocks, tables.keeps, tables.candidates, this_round,
@@ -47,7 +47,7 @@ def judge(
     do_not_specialize_on_alignment=["Before", "Density", "Error", "GuardLevel", "History"],
 )  # fmt: skip
 def _judge(
-    Out, out_strides, Dense, DenseLse, dense_rows, audit, Before, Count, NextRound, Counts, KeptKeys,
+    Out, out_strides, Dense, DenseLse, dense_rows, audit, Before, Count, NextRound, Counts, KeptKeys, VAmax,
     Density, Error, GuardLevel, History, limit, heads, kv_heads, key_blocks, dense_count, protected, blocks, least,
     candidates, this_round, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -69,9 +69,11 @@ def _judge(
 
     if Error is not None:
         Out = head_start(Out, out_strides, batch_head // heads, batch_head % heads)
-        centre, unit = _centre_and_unit(audit, KeptKeys, batch_head // (heads // kv_heads), key_blocks, HEAD_DIM, WIDTH)
+        kv_index = batch_head // (heads // kv_heads)
+        centre, spread = _centre_and_spread(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM, WIDTH)
+        unit = 1 / tl.maximum(spread, tl.load(VAmax + kv_index) / CEILING)
         squared, rounding = _squared_errors(
-            Out, out_strides, Dense, DenseLse, dense_rows, audit, batch_head, centre, unit, HEAD_DIM, WIDTH
+            Out, out_strides, Dense, DenseLse, dense_rows, audit, batch_head, centre, spread, unit, HEAD_DIM, WIDTH
         )
         calls = 0.0
         if Before is not None:
@@ -101,7 +103,7 @@ def _judge(
 
 @triton.jit
 def _squared_errors(
-    Out, strides, Dense, DenseLse, dense_rows, audit, batch_head, centre, unit,
+    Out, strides, Dense, DenseLse, dense_rows, audit, batch_head, centre, spread, unit,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Of the output, and of dense attention in the call's precision. Both are NaN if no exact value is finite."""
@@ -127,19 +129,19 @@ def _squared_errors(
         roundings += weights * _row_squares(exact - dense, unit, valid)
         sizes += weights * _row_squares(exact - centre[None, :], unit, valid)
         counted += weights * tl.sum(valid.to(tl.float32), 1)
-    size = tl.maximum(tl.sum(sizes, 0), tl.sum(counted, 0) * FLOOR)
+    size = tl.maximum(tl.sum(sizes, 0), tl.sum(counted, 0) * FLOOR * (spread * unit) * (spread * unit))
     return tl.maximum(tl.sum(squares, 0), 0.0, tl.PropagateNan.ALL) / size, tl.sum(roundings, 0) / size
 
 
 @triton.jit
 def _row_squares(x, unit, valid):
-    x = tl.where(valid, tl.clamp(x * unit, -CEILING, CEILING, tl.PropagateNan.ALL), 0.0)
+    x = tl.where(valid, x * unit, 0.0)
     return tl.sum(x * x, 1)
 
 
 @triton.jit
-def _centre_and_unit(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
-    """The mean [WIDTH] of the values that may be skipped, or of all if none may, and 1 over v's spread."""
+def _centre_and_spread(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
+    """The mean [WIDTH] of the values that may be skipped, or of all if none may, and v's spread."""
     first_block = kv_index.to(tl.int64) * key_blocks
     total, weight = tl.zeros([4 * TILE, WIDTH], tl.float32), tl.zeros([4 * TILE], tl.float32)
     for first in range(0, key_blocks, 4 * TILE):
@@ -153,4 +155,4 @@ def _centre_and_unit(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM: tl.constex
     largest = tl.max(deviation, 0)
     deviation /= largest
     spread = largest * tl.sqrt(tl.sum(deviation * deviation, 0) * (VARIANCE_PER_DEVIATION / HEAD_DIM))
-    return tl.sum(total, 0) / tl.maximum(tl.sum(weight, 0), 1e-37), 1 / spread
+    return tl.sum(total, 0) / tl.maximum(tl.sum(weight, 0), 1e-37), spread
