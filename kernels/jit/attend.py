@@ -73,7 +73,7 @@ def attend(operands: Operands, outputs: Outputs, this_round: int = 0) -> KernelC
     slots, block_q = operands.q.slots if tables is None else tables.slots, operands.block_size[0]
     parts, dense_slots = (1, 0) if outputs.dense is None else outputs.dense.shape[2:4]
     pv, warpgroups = pv_loop(operands, outputs), hardware_of(operands.q.values.device).warpgroups
-    is_staged = warpgroups and operands.keys.k.dtype.itemsize == 1 and operands.q.scale is None and head_dim >= 16
+    is_staged = warpgroups and operands.keys.k.values.itemsize == 1 and operands.q.scale is None and head_dim >= 16
     options = {
         "PV": pv,
         "SUM_ROUNDED": out is None or (marks is not None and sums_rounded_weights(operands)),
