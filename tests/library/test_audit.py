@@ -12,43 +12,67 @@ from numerics import DEVICE, GPU, MODES, TOLERANCE, error, exact, gaussian, qkv
 
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels import reference
-from winnow_attention.kernels.pipeline import attend
+from winnow_attention.kernels.pipeline import attend, planner
 from winnow_attention.kernels.pipeline.orders import natural_plan
-from winnow_attention.kernels.spec.call import Call
+from winnow_attention.kernels.spec.call import Call, make_call
 from winnow_attention.kernels.spec.sparsity import PRESETS
 
 each_int8 = pytest.mark.parametrize("precision", ["int8", "int8-full"] if GPU else ["int8-full"])
+SLOW_ON_THE_CPU = () if GPU else pytest.mark.exhaustive
+MOST_ERROR = 0.26  # at balanced: its limit, and what an audit of a few rows can miss
 
 
-def judged(make, precision, **options):
-    """The true error of what varies on the head's own rows, and the call's stats."""
+@pytest.fixture(autouse=True)
+def seeded():
     torch.manual_seed(0)
-    head = make(**options)
-    q, k, v, rows = (x.to(DEVICE) for x in head[:4])
-    result = attend.run(Call(q, k, v, precision=precision, sparsity=Sparsity(protected=head.protected)))
-    centre = v[:, :, head.protected[0][1] if head.protected else 0 :].double().mean(2, keepdim=True)
-    return error(result.out[:, :, rows] - centre, exact(q[:, :, rows], k, v) - centre), result.stats
+
+
+def judged(head, precision, plan=None):
+    """The true error at the default settings, and the call's stats."""
+    sparsity = plan or Sparsity(protected=[(0, head.prompt)])
+    result = attend.run(make_call(*head[:3], precision=precision, sparsity=sparsity))
+    return head.error_of(result.out), result.stats
 
 
 @each_int8
 def test_a_small_face_is_not_lost(full_speed, precision):
-    assert judged(heads.small_face, precision)[0] < 0.2
+    assert judged(heads.small_face(), precision)[0] < 0.2
 
 
 @each_int8
 @pytest.mark.parametrize(
-    ("make", "plain"),
-    [(heads.offset_values, {"offset": 0}), (heads.loud_prompt, {"size": 1})],
-    ids=["offset", "prompt"],
+    ("make", "plain"), [(heads.offset_values, 0), (heads.loud_prompt, 1)], ids=["offset", "prompt"]
 )
 def test_values_that_sparsity_cannot_change_do_not_flatter_the_audit(full_speed, precision, make, plain):
-    (found, stats), (_, plain_stats) = judged(make, precision), judged(make, precision, **plain)
-    assert found < 0.26 and stats.density == plain_stats.density
+    found, stats = judged(make(), precision)
+    torch.manual_seed(0)
+    assert found < MOST_ERROR
+    torch.testing.assert_close(stats.density, judged(make(plain), precision)[1].density, rtol=0.05, atol=0)
 
 
 @each_int8
-def test_the_guard_adds_no_block_to_a_nearly_flat_head(full_speed, precision):
-    assert judged(heads.nearly_flat, precision)[1].guard_level == 0
+def test_the_guard_adds_no_key_to_a_nearly_flat_head(full_speed, precision):
+    assert judged(heads.nearly_flat(), precision)[1].guard_level == 0
+
+
+@each_int8
+@pytest.mark.parametrize("times", [pytest.param(30, marks=SLOW_ON_THE_CPU), 300])
+def test_a_loud_query_does_not_spoil_its_neighbours(full_speed, precision, times):
+    assert judged(heads.loud_queries(times), precision)[0] < MOST_ERROR
+
+
+@each_int8
+@pytest.mark.parametrize("count", [60, 200])  # fewer than the exact rows, and more
+def test_a_few_sharp_rows_do_not_slip_past_the_audit(full_speed, precision, count):
+    assert judged(heads.few_sharp_rows(count), precision)[0] < MOST_ERROR
+
+
+@each_int8
+def test_the_audit_sees_queries_that_have_left_their_plan_in_every_second_column(full_speed, precision):
+    earlier, later = heads.odd_columns()
+    plan = planner.make_plan(make_call(*earlier[:3], precision=precision, sparsity=Sparsity()))
+    found, stats = judged(later, precision, plan)
+    assert found < MOST_ERROR and stats.guard_level > 0
 
 
 @settings(max_examples=12 if GPU else 6)
@@ -66,21 +90,22 @@ def test_no_constant_added_to_v_changes_a_density(full_speed, precision, method,
         attention(q, k, x, precision=precision, sparsity=Sparsity(method, 0.3, 0.35), return_stats=True)[1]
         for x in (v, v + constant)
     )
-    assert torch.equal(plain.density, shifted.density) and plain.density.max() > 0.4
+    torch.testing.assert_close(shifted.density, plain.density, rtol=0.05, atol=0)  # it follows the error smoothly
+    assert plain.density.max() > 0.4
 
 
 def test_the_audit_reads_what_the_main_loop_wrote(monkeypatch):
     q, k, v = qkv(1500, device="cpu")
     real = reference.attend
 
-    def miscompiled(operands, out, return_lse):
-        aux = real(operands, out, return_lse)
-        out[:, 1] *= 1.5
-        return aux
+    def miscompiled(operands, outputs, this_round=0):
+        real(operands, outputs, this_round)
+        if outputs.out is not None:
+            outputs.out[:, 1] *= 1.5
 
     monkeypatch.setattr(reference, "attend", miscompiled)
-    stats = attend.run(Call(q, k, v, sparsity=Sparsity(density=1))).stats
-    assert stats.expected_error.max() < 0.01 and stats.error[0, 0] < 0.01 and stats.error[0, 1] > 0.4
+    stats = attend.run(Call(q, k, v, sparsity=Sparsity(density=1, error_limit=0))).stats
+    assert stats.error[0, 0] < 0.01 and stats.error[0, 1] > 0.4
 
 
 FAULTS = {  # the tensor, and its value in one channel of one token
@@ -120,13 +145,14 @@ def test_the_kernels_too_are_not_finite_exactly_where_pytorch_is_not(kernels, pr
     check_faults(precision, method, ["inf in v", "NaN in q", "inf in k"] if method else list(FAULTS))
 
 
-def test_one_query_that_is_not_finite_changes_no_density(full_speed):
+def test_one_query_that_is_not_finite_hardly_changes_a_density(full_speed):
     q, k, v = qkv(1500, dim=128)
     q[:, 0] /= 4
     clean = attention(q, k, v, sparsity=Sparsity(error_limit=0.3), return_stats=True)[1]
     q[:, :, ::7, 5] = math.nan
     stats = attention(q, k, v, sparsity=Sparsity(error_limit=0.3), return_stats=True)[1]
-    assert torch.equal(stats.density, clean.density) and stats.error.isfinite().all() and stats.density[0, 0] < 0.3
+    torch.testing.assert_close(stats.density, clean.density, rtol=0.1, atol=0)
+    assert stats.error.isfinite().all() and stats.density[0, 0] < 0.3
 
 
 @pytest.mark.parametrize("sparsity", [None, Sparsity("sla", 0.5), Sparsity(density=0.5, error_limit=0)], ids=str)
@@ -138,14 +164,16 @@ def test_return_stats_gives_each_heads_density_and_error(full_speed, precision, 
     true = ((out - due).square().sum((2, 3)) - (due.half() - due).square().sum((2, 3))).sqrt() / (due - centre).norm(
         dim=(2, 3)
     )
-    assert lse.shape == (2, 4, 1024) and stats.density.tolist() == [[1 if sparsity is None else 0.5] * 4] * 2
+    slack = 0.1 if sparsity and sparsity.needs_plan else 0  # single keys are chosen by a sampled threshold
+    assert lse.shape == (2, 4, 1024) and stats.density.shape == (2, 4)
+    assert ((stats.density / (1 if sparsity is None else 0.5) - 1).abs() <= slack).all()
     torch.testing.assert_close(stats.error, true.float(), rtol=0.15, atol=0)
 
 
 def test_presets_are_the_nodes_and_take_other_fields():
     assert {name: (Sparsity.preset(name).density, Sparsity.preset(name).limit) for name in PRESETS} == PRESETS
     assert Sparsity.preset("high", density=0.3, protected=[(0, 7)]) == Sparsity(
-        "clustered", 0.3, 0.08, protected=[(0, 7)]
+        "clustered", 0.3, PRESETS["high"][1], protected=[(0, 7)]
     )
     assert Sparsity.preset("draft", method="sla").limit == 0
     with pytest.raises(ValueError, match="Choose one of: balanced, draft, high"):

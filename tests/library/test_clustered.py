@@ -18,8 +18,12 @@ from winnow_attention import Plan, Sparsity, attention
 from winnow_attention.kernels import reference
 from winnow_attention.kernels.device.ladder import geforce_proxy
 from winnow_attention.kernels.pipeline import attend, chunking, planner
-from winnow_attention.kernels.spec.call import make_call
+from winnow_attention.kernels.pipeline.orders import natural_plan, orders_for
+from winnow_attention.kernels.spec.call import Execution, make_call
+from winnow_attention.kernels.spec.constants import LIST_WINDOW, MOST_FALL, OUTLIERS, PLAN_DIMS, QUERY_BLOCK
 from winnow_attention.kernels.spec.sparsity import BLOCK_SIZES
+
+SLOW_ON_THE_CPU = () if GPU else pytest.mark.exhaustive
 
 
 def clumped(q_len, kv_len=None, *, sharpness=0.6, **options):
@@ -39,51 +43,152 @@ def run(q, k, v, sparsity, **options):
     return attend.run(make_call(q, k, v, sparsity=sparsity, **options))
 
 
-OTHER_BLOCKS = [
-    pytest.param("int8-full", size, marks=() if GPU else pytest.mark.exhaustive) for size in BLOCK_SIZES[1:]
-]
+def on_both(request, *inputs, **options):
+    """The kernels' result and the reference's."""
+    call = make_call(*inputs, **options)
+    due = attend.run(call, Execution(reference=True))
+    request.getfixturevalue("kernels")
+    return attend.run(call), due
+
+
+def assert_alike(found, due, precision):
+    """A key whose score is near the threshold may fall either way, so most rows are held closer than all."""
+    # The interpreter does not round to FP8, and the reference does.
+    unrounded = precision.startswith("fp8") and not GPU
+    gaps = (found.out.float() - due.out.float()).norm(dim=3) / due.out.float().norm(dim=3)
+    assert (
+        gaps.median() < TOLERANCE[precision] * (1 + unrounded)
+        and error(found.out, due.out) < 0.1 + TOLERANCE[precision]
+    )
+    torch.testing.assert_close(found.stats.density, due.stats.density, rtol=0.05, atol=0)
+    torch.testing.assert_close(
+        found.stats.error, due.stats.error, rtol=0.1, atol=TOLERANCE[precision] if unrounded else 0.002
+    )
+    if due.lse is not None:
+        assert (found.lse - due.lse).abs().median() < TOLERANCE[precision] * (1 + unrounded)
+
+
+MASKS = {
+    "no mask": lambda batch, heads, keys: None,
+    "padding": lambda batch, heads, keys: (
+        (gaussian(batch, 1, 1, keys, seed=3) > -0.7) & (torch.arange(keys, device=DEVICE) < keys - 99)
+    ),
+    "bias": lambda batch, heads, keys: gaussian(batch, heads, 1, keys, seed=3),
+}
 
 
 @pytest.mark.parametrize(
-    ("precision", "block_size"), [*((p, BLOCK_SIZES[0]) for p in MODES if GPU or p != "int8"), *OTHER_BLOCKS]
+    ("precision", "dim", "mask", "dtype"),
+    [  # each row compiles its own kernels, so together they cover the pairs that matter and not the whole grid
+        ("int8-full", 128, "padding", torch.bfloat16),
+        ("16-bit", 40, "bias", torch.float16),
+        pytest.param("16-bit", 128, "no mask", torch.bfloat16, marks=SLOW_ON_THE_CPU),
+        pytest.param("16-bit", 256, "padding", torch.bfloat16, marks=SLOW_ON_THE_CPU),
+        pytest.param("int8", 64, "bias", torch.bfloat16, marks=SLOW_ON_THE_CPU),
+        pytest.param("int8", 256, "no mask", torch.float16, marks=SLOW_ON_THE_CPU),
+        pytest.param("int8-full", 64, "no mask", torch.float16, marks=SLOW_ON_THE_CPU),
+        pytest.param("int8-full", 160, "bias", torch.float16, marks=SLOW_ON_THE_CPU),
+        ("fp8", 160, "no mask", torch.bfloat16),
+        pytest.param("fp8-qk", 96, "padding", torch.float16, marks=SLOW_ON_THE_CPU),
+    ],
+    ids=str,
 )
-def test_the_tail_and_the_guard_agree_with_their_reference(request, precision, block_size):
-    q, k, v = qkv(*((1100, 1500) if GPU else (140, 500)), kv_heads=1, dim=128 if GPU else 48)
+def test_the_kernels_agree_with_their_reference(request, precision, dim, mask, dtype):
+    """With shared k/v heads and protected spans, and a mean in k and in v."""
+    (batch, heads, q_len, kv_len), dtype = ((2, 4, 1100, 2900), dtype) if GPU else ((1, 2, 140, 700), torch.float16)
+    q, k, v = qkv(q_len, kv_len, batch=batch, heads=heads, kv_heads=heads // 2, dim=dim, dtype=dtype)
+    q, k, v = q / 2 + q[:, :, :1] / 2, k + 1, v + k / 4 + 0.1
+    sparsity = Sparsity(density=0.3, error_limit=0, protected=[(5, 9), (120, 130)], protected_keys=[(300, 333)])
+    mask = MASKS[mask](batch, heads, kv_len)
+    options = {"mask": mask, "precision": precision, "return_lse": True}
+    found, due = on_both(request, q, k, v, sparsity=natural_plan(sparsity, q, k), **options)
+    assert_alike(found, due, precision)
+    assert error(found.out[:, :, 120:130], exact(q[:, :, 120:130], k, v, mask=mask)) < TOLERANCE[precision]
+    assert due.stats.density.max() < 0.7 and due.stats.error.min() > 0.05
+
+
+@pytest.mark.parametrize("precision", MODES if GPU else ["int8-full"])
+def test_the_guard_agrees_with_its_reference(request, precision):
+    q, k, v = qkv(*((1100, 1500) if GPU else (100, 700)), kv_heads=1, dim=128)
     q[:, 0] /= 4  # one head holds the limit, and the other is raised
     k, v = k + 1, v + (1.6 / math.sqrt(v.shape[2]))
-    plan = shuffled(q, k, Sparsity(density=0.2, error_limit=0.3, block_size=block_size))
-    options = {"precision": precision, "return_lse": True}
-    due = run(q.cpu(), k.cpu(), v.cpu(), Plan(plan.sparsity, plan.q_order.cpu(), plan.k_order.cpu()), **options)
-    request.getfixturevalue("kernels")
-    found = run(q, k, v, plan, **options)
-    assert due.stats.guard_level[0, 0] == 0 < due.stats.guard_level[0, 1]
-    assert torch.equal(found.stats.guard_level.cpu(), due.stats.guard_level)
-    torch.testing.assert_close(found.stats.density.cpu(), due.stats.density)
-    unrounded = TOLERANCE["fp8"] if precision == "fp8" and not GPU else 0.001  # the interpreter does not round to FP8
-    torch.testing.assert_close(found.stats.error.cpu(), due.stats.error, rtol=0.1, atol=unrounded)
-    # A near tie between two blocks may fall either way, so compare the typical row.
-    for ours, theirs in ((found.out, due.out), (found.lse[..., None], due.lse[..., None])):
-        gaps = (ours.cpu().float() - theirs.float()).norm(dim=3) / theirs.float().norm(dim=3)
-        assert gaps.median() < TOLERANCE[precision]
+    plan = shuffled(q, k, Sparsity(density=0.2, error_limit=0.3))
+    found, due = on_both(request, q, k, v, sparsity=plan, precision=precision)
+    assert due.stats.guard_level[0, 0] == found.stats.guard_level[0, 0] == 0 < due.stats.guard_level[0, 1]
+    torch.testing.assert_close(found.stats.guard_level, due.stats.guard_level, rtol=0, atol=0.1)
+    torch.testing.assert_close(found.stats.history, due.stats.history, rtol=0, atol=0.15)
+    assert_alike(found, due, precision)
 
 
-def test_a_tile_of_protected_blocks_alone_changes_nothing_for_the_others(request):
-    """The kernels that take a row for each query block skip such a tile."""
-    block, blocks = 32, 128 if GPU else 64
-    q, k, v = qkv(9 + block * blocks, 500, heads=1, dim=128 if GPU else 32)
-    sparsity = Sparsity(density=0.5, error_limit=0, block_size=(block, block), protected=[(0, 9)])
-    plan = sparsity.plan(q.cpu(), k.cpu(), v.cpu())
-    due = run(q.cpu(), k.cpu(), v.cpu(), plan, precision="int8")
-    request.getfixturevalue("kernels")
-    found = run(q, k, v, plan, precision="int8")
-    gaps = (found.out.cpu().float() - due.out.float()).norm(dim=3) / due.out.float().norm(dim=3)
-    assert gaps[..., :9].max() < TOLERANCE["int8"] and gaps[..., 9:].median() < TOLERANCE["int8"]
-    torch.testing.assert_close(found.stats.expected_error.cpu(), due.stats.expected_error, rtol=0.1, atol=0)
+@pytest.mark.parametrize("precision", [pytest.param("int8", marks=SLOW_ON_THE_CPU), "int8-full"])
+def test_a_list_may_be_longer_than_its_window(request, precision):
+    """On a GPU, so are the tail's pools and each part of a dense block."""
+    q, k, v = qkv(*((200, 132 * LIST_WINDOW) if GPU else (15, LIST_WINDOW + 700)), heads=1, dim=128)
+    sparsity = Sparsity(density=0.03 if GPU else 0.85, error_limit=0)
+    found, due = on_both(request, q / 2 + q[:, :, :1], k, v, sparsity=natural_plan(sparsity, q, k), precision=precision)
+    assert LIST_WINDOW < found.stats.density * k.shape[2] < 0.95 * k.shape[2]
+    assert_alike(found, due, precision)
+
+
+@pytest.mark.parametrize("on", ["full_speed", pytest.param("kernels", marks=pytest.mark.exhaustive)][: 2 - GPU])
+def test_a_history_starts_a_head_where_it_ended_and_lets_it_fall_again(request, on):
+    request.getfixturevalue(on)
+    q, k, v = qkv(*((64, 900) if on == "kernels" else (1000, 3000)), heads=1, dim=128)
+    hard, easy = q / 2, q / 16
+    plan = natural_plan(Sparsity(density=0.1, error_limit=0.3), q, k)
+
+    def step(q, history):
+        return run(q, k, v, plan, precision="int8", history=history).stats
+
+    first = step(hard, None)
+    assert first.guard_level > 0.8 and first.history[0, 0, 0] >= first.guard_level
+    stats = step(easy, first.history)  # so easy that no try follows the first
+    assert float(stats.guard_level) == pytest.approx(float(first.history[0, 0, 0]), abs=0.01)
+    levels = [float(stats.guard_level)]
+    while levels[-1] > 0 and len(levels) < 12:
+        stats = step(easy, stats.history)
+        levels.append(float(stats.guard_level))
+    assert levels == pytest.approx([max(0, levels[0] + n * math.log2(MOST_FALL)) for n in range(len(levels))], abs=0.02)
+    assert levels[-1] == 0 and stats.history[0, 0, 2] == 1 + len(levels)
+    again = step(hard, stats.history)
+    assert again.error <= 0.3 and float(again.guard_level) == pytest.approx(float(first.guard_level), abs=0.5)
+
+
+def test_the_audits_rows_move_with_the_step_and_its_rounding_can_be_reused(full_speed):
+    q, k, v = qkv(1000, heads=1, dim=128)
+    plan = natural_plan(Sparsity(density=1, error_limit=0), q, k)  # so that all of the error is rounding
+    first = run(q, k, v, plan, precision="int8")
+    measured, reused = (
+        run(q, k, v, plan, precision="int8", history=first.stats.history, reuse_rounding=reuse).stats
+        for reuse in (False, True)
+    )
+    true = error(first.out - v.mean(2, keepdim=True).double(), exact(q, k, v) - v.mean(2, keepdim=True))
+    assert [float(x.error) for x in (first.stats, measured, reused)] == pytest.approx([true] * 3, rel=0.15)
+    assert measured.history[0, 0, 1] != first.stats.history[0, 0, 1] == reused.history[0, 0, 1]
+
+
+def test_a_plan_of_version_0_2_still_works(full_speed):
+    """Its blocks had 128 queries and no halves, 128 outliers ended its keys, and its kinds were by k/v head."""
+    q, k, v = clumped(2000, heads=4, kv_heads=2, dim=128)
+    clump = torch.arange(40, 2000, device=DEVICE) ** 2 % 11 % 6
+    tokens, prompt = 40 + clump.argsort(stable=True), torch.arange(40, device=DEVICE)
+    q_order, k_order = torch.cat([prompt, tokens]), torch.cat([tokens[128:], tokens[:128], prompt])
+    sparsity = Sparsity("clustered", 0.1, 0.2, (128, 64), protected=[(0, 40)])
+    kinds = torch.ones(1, 2, dtype=torch.uint8)
+    plan = Plan(sparsity, q_order.int().repeat(1, 4, 1).cpu(), k_order.int().repeat(1, 2, 1).cpu(), kinds)
+    out, stats = attention(q, k, v, precision="int8", sparsity=plan, return_stats=True, strict=True)
+    assert error(out, exact(q, k, v)) < 0.05 and stats.density.max() < 0.25
+
+
+def test_block_size_changes_nothing():
+    q, k, v = clumped(700, heads=1, device="cpu")
+    first, *others = (attention(q, k, v, sparsity=Sparsity(block_size=size)) for size in BLOCK_SIZES)
+    assert all(torch.equal(first, other) for other in others)
 
 
 @settings(max_examples=10 if GPU else 2)
 @given(q_len=st.integers(1, 200), kv_len=st.integers(1, 260), seed=st.integers(0, 99))
-def test_with_every_block_kept_any_plan_gives_dense_attention(kernels, q_len, kv_len, seed):
+def test_with_every_key_kept_any_plan_gives_dense_attention(kernels, q_len, kv_len, seed):
     q, k, v = qkv(q_len, kv_len, kv_heads=1, heads=2 if GPU else 1, seed=seed, dim=128 if GPU else 32)
     mask = gaussian(kv_len, seed=seed)
     out, lse = attention(q, k, v, mask=mask, precision="int8", sparsity=Sparsity(density=1), return_lse=True)
@@ -91,15 +196,16 @@ def test_with_every_block_kept_any_plan_gives_dense_attention(kernels, q_len, kv
     assert (lse - exact_logits(q, k, mask=mask).logsumexp(3)).abs().max() < 0.05
 
 
-@pytest.mark.parametrize("fill", [None, 0.0, math.nan])
+@pytest.mark.parametrize("fill", [None, 0, 127])
 def test_bisecting_permutes_and_finds_the_clumps(jit, fill):
     length = 40_000 if GPU else 1300
-    features = gaussian(1, 1, length, 16, dtype=torch.float32)
+    features = gaussian(1, 1, length, PLAN_DIMS, dtype=torch.float32)
     features[..., 3] += 9 * (torch.arange(length, device=DEVICE) % 4)
+    features = (4 * features - 50).round()
     order = torch.arange(length, dtype=torch.int32, device=DEVICE).flip(0)[None, None]
     stored = features if fill is None else torch.full_like(features, fill)
     order = order[..., 64:]
-    found = jit.bisect(stored.bfloat16() if GPU else stored, order, 128)
+    found = jit.bisect(stored.to(torch.int8), order, 128)
     assert torch.equal(found.sort().values, order.flip(2))
     if fill is None:
         ours, due = (
@@ -109,6 +215,15 @@ def test_bisecting_permutes_and_finds_the_clumps(jit, fill):
         assert ours < 1.1 * due
 
 
+def test_bisecting_within_blocks_moves_no_token_out_of_its_block(jit):
+    tokens = torch.arange(3 * QUERY_BLOCK + 40, dtype=torch.int32, device=DEVICE)
+    features = (4 * gaussian(1, 1, len(tokens), PLAN_DIMS) + 30 * (tokens[:, None] % 2)).to(torch.int8)
+    for ops in (jit, reference):
+        found = ops.bisect(features, tokens[None, None], QUERY_BLOCK // 2, QUERY_BLOCK)[0, 0]
+        assert torch.equal(found // QUERY_BLOCK, tokens // QUERY_BLOCK) and torch.equal(found.sort().values, tokens)
+        assert all(len((half % 2).unique()) == 1 for half in found[: 3 * QUERY_BLOCK].split(QUERY_BLOCK // 2))
+
+
 def test_features_keep_the_same_distances_as_their_reference(jit):
     x, other = (gaussian(1, 1, 1024, 48, seed=seed) * 0.85 ** torch.arange(48, device=DEVICE).half() for seed in (0, 1))
     ours, due = (ops.project(x + 1, *ops.pca_basis(x + 1, other))[0, 0, :200].float() for ops in (jit, reference))
@@ -116,9 +231,9 @@ def test_features_keep_the_same_distances_as_their_reference(jit):
 
 
 def test_a_plan_finds_structure_that_the_natural_order_hides_and_can_be_kept(kernels):
-    q, k, _ = clumped(4000 if GPU else 640, heads=1)
+    q, k, _ = clumped(4000 if GPU else 640, heads=1, dim=128 if GPU else 64)
     v = gaussian(*q.shape, seed=1)
-    sparsity = Sparsity(density=0.6, error_limit=0, block_size=(64, 64))
+    sparsity = Sparsity(density=0.6, error_limit=0)
     plan = sparsity.plan(q, k, v)
     out = attention(q, k, v, sparsity=plan)
     unordered = attention(q, k, v, sparsity=shuffled(q, k, sparsity))
@@ -170,12 +285,15 @@ def test_hidden_keys_join_no_mean(full_speed):
     assert error(out, exact(q, k, v, mask=visible)) < 0.1
 
 
-@pytest.mark.gpu
-def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels, monkeypatch):
-    q, k, v = clumped(5000, batch=2, heads=3, dim=128, sharpness=0.2)
+@pytest.mark.parametrize("on", ["full_speed", pytest.param("kernels", marks=pytest.mark.exhaustive)][: 2 - GPU])
+def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(request, monkeypatch, on):
+    request.getfixturevalue(on)
+    q, k, v = clumped(5000 if GPU else 500 if on == "kernels" else 1500, batch=2, heads=3, dim=128, sharpness=0.2)
+    q[0, 1] *= 4  # a neighbour that needs more rounds
     options = {"precision": "auto", "sparsity": Sparsity(error_limit=0.05)}
     together = attention(q, k, v, **options)
     assert torch.equal(attention(q[1:, 2:], k[1:, 2:], v[1:, 2:], **options), together[1:, 2:])
+    assert torch.equal(attention(*(x.flip(0, 1) for x in (q, k, v)), **options), together.flip(0, 1))
     monkeypatch.setattr(chunking, "SMALL_WORKSPACE", 0)
     monkeypatch.setattr(chunking, "WORKSPACE_PER_Q", 0)
     assert torch.equal(attention(q, k, v, **options), together)
@@ -185,13 +303,26 @@ def test_a_head_has_the_same_bits_alone_among_others_and_in_any_grouping(kernels
 def test_nothing_waits_for_the_gpu(kernels):
     q, k, v = clumped(5000, dim=128)
     sparsity = Sparsity(protected=[(5, 99)])
-    attention(q, k, v, precision="auto", sparsity=sparsity)
+    due = attention(q, k, v, precision="auto", sparsity=sparsity)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        out = attention(q, k, v, precision="auto", sparsity=sparsity.plan(q, k, v).to("cpu", non_blocking=True))
+        plan = sparsity.plan(q, k, v, precision="auto").to("cpu", non_blocking=True)
+        out = attention(q, k, v, precision="auto", sparsity=plan)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.equal(out, attention(q, k, v, precision="auto", sparsity=sparsity))
+    assert torch.equal(out, due)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["int8", "int8-full"])
+def test_250_repeats_give_the_same_bits(kernels, precision):
+    """Each plans afresh. Some heads run again, one has values that are packed twice, and the GPU is full."""
+    q, k, v = clumped(9000, heads=16, dim=128, sharpness=0.2)
+    q[:, ::3], v[0, 1, 77, 5] = qkv(9000, heads=6, dim=128, seed=1)[0] / 2, 30_000
+    k[:, ::3] = qkv(9000, heads=6, dim=128, seed=1)[1]
+    options = {"precision": precision, "sparsity": Sparsity(protected=[(0, 99)]), "strict": True}
+    first = attention(q, k, v, **options)
+    assert sum(not torch.equal(attention(q, k, v, **options), first) for _ in range(250)) == 0
 
 
 def seeded_call():
@@ -209,32 +340,34 @@ def test_a_new_process_gives_the_same_bits(full_speed, tmp_path):
     assert torch.equal(torch.load(tmp_path / "out.pt"), seeded_call())
 
 
-def test_values_whose_squares_overflow_leave_the_guard_working(full_speed):
-    q, k, v = qkv(2000, dim=128, dtype=torch.bfloat16)
+@pytest.mark.parametrize("on", ["full_speed", "kernels"][: 2 - GPU])
+def test_values_whose_squares_overflow_leave_the_guard_working(request, on):
+    request.getfixturevalue(on)
+    size = (2000, 2000, torch.bfloat16) if on == "full_speed" else (64, 600, torch.float32)
+    q, k, v = qkv(*size[:2], heads=2 if on == "full_speed" else 1, dim=128, dtype=size[2])
     v[:, :, 333, 5] = 1e30
-    result = run(q, k, v, Sparsity())
+    result = run(q, k, v, natural_plan(Sparsity(), q, k))
     assert result.stats.error.isfinite().all() and error(result.out, exact(q, k, v)) < 0.3
 
 
 def test_a_head_that_cannot_be_audited_runs_dense(kernels):
-    q, k, v = qkv(60, 200, heads=1, dim=128 if GPU else 32)
-    visible = torch.arange(200, device=DEVICE) != 99
+    q, k, v = qkv(60, 500, heads=1, dim=128 if GPU else 32)
+    visible = torch.arange(500, device=DEVICE) != 99
     due = exact(q, k, v, mask=visible)
     v[:, :, 99] = math.nan
-    plan = shuffled(q, k, Sparsity(density=0.5))
+    plan = shuffled(q, k, Sparsity(density=0.5, error_limit=100))
     assert error(attention(q, k, v, mask=visible, precision="int8", sparsity=plan), due) < TOLERANCE["int8"]
 
 
 @pytest.mark.parametrize("sinks", [[], [700, 1500]])
-def test_a_local_head_keeps_the_given_order_but_for_its_sinks_and_outliers(sinks):
-    x = 4.5 * F.avg_pool2d(gaussian(1, 1, 2048, 64).float(), (9, 1), 1, (4, 0)).half()
+def test_a_local_head_keeps_its_queries_in_their_blocks_and_its_sinks_among_the_outliers(full_speed, sinks):
+    x = 4.5 * F.avg_pool2d(gaussian(1, 1, 2048, 128).float(), (9, 1), 1, (4, 0)).half()
     q, k = x.clone(), x.clone()
     q[..., 0], k[..., 0], k[:, :, sinks] = 8, 0, 0
     k[:, :, sinks, 0] = 16
-    v = gaussian(1, 1, 2048, 64, seed=1)
-    plan = Sparsity(density=0.3).plan(q, k, v)
-    assert plan.q_order[0, 0].tolist() == list(range(2048)) and (plan.k_order[0, 0, :-128].diff() > 0).all()
-    assert set(sinks) <= set(plan.k_order[0, 0, -128:].tolist())
+    plan = Sparsity(density=0.15).plan(q, k, gaussian(1, 1, 2048, 128, seed=1))
+    assert (plan.q_order[0, 0] // QUERY_BLOCK).tolist() == [token // QUERY_BLOCK for token in range(2048)]
+    assert set(sinks) <= set(plan.k_order[0, 0, -OUTLIERS:].tolist())
 
 
 def test_a_head_that_is_local_in_space_and_time_takes_cubes_and_a_renewed_plan_keeps_them(full_speed):
@@ -243,32 +376,24 @@ def test_a_head_that_is_local_in_space_and_time_takes_cubes_and_a_renewed_plan_k
     v = gaussian(*q.shape, seed=1)
     sparsity = Sparsity(density=0.2, error_limit=0, grid=grid)
     plan = sparsity.plan(q, k, v)
-    assert plan.kinds.tolist() == [[planner.CUBES]] and plan.q_order[0, 0, :8].tolist() == [
-        0,
-        1,
-        16,
-        17,
-        256,
-        257,
-        272,
-        273,
-    ]
+    first_cube = torch.arange(4096).view(grid)[:4, :4, :4].flatten()
+    assert plan.kinds.tolist() == [[planner.CUBES]] and sorted(plan.q_order[0, 0, :64].tolist()) == first_cube.tolist()
     with_cubes, without = (attention(q, k, v, sparsity=s) for s in (plan, Sparsity(density=0.2, error_limit=0)))
     assert error(with_cubes, exact(q, k, v)) < 0.8 * error(without, exact(q, k, v))
-    other = clumped(4096, heads=1)
+    other = clumped(4096, heads=1, dim=128)
     assert sparsity.plan(*other).kinds.tolist() == [[planner.CLUSTERED]]
-    assert torch.equal(planner.make_plan(make_call(*other, sparsity=plan)).q_order, plan.q_order)
+    renewed = planner.make_plan(make_call(*other, sparsity=plan))
+    assert torch.equal(*(x.q_order.view(-1, QUERY_BLOCK).sort().values for x in (renewed, plan)))
 
 
 @settings(max_examples=15)
 @given(
     lengths=st.tuples(st.integers(1, 900), st.integers(1, 900)),
     spans=st.lists(st.tuples(st.integers(0, 900), st.integers(0, 200)).map(lambda x: (x[0], sum(x))), max_size=3),
-    block_size=st.sampled_from(BLOCK_SIZES[:: 5 if GPU else 1]),
 )
-def test_any_plan_is_a_permutation_with_the_protected_tokens_at_its_ends(lengths, spans, block_size):
+def test_any_plan_is_a_permutation_with_the_protected_tokens_at_its_ends(lengths, spans):
     q, k, v = qkv(*lengths, kv_heads=1, dim=128 if GPU else 32)
-    sparsity = Sparsity(block_size=block_size, protected=spans[:2], protected_keys=spans[2:], grid=(1, 1, lengths[0]))
+    sparsity = Sparsity(protected=spans[:2], protected_keys=spans[2:], grid=(1, 1, lengths[0]))
     plan = sparsity.plan(q, k, v)
     for order, length, own in ((plan.q_order, lengths[0], spans[:2]), (plan.k_order.flip(2), lengths[1], spans)):
         protected = {token for start, stop in own for token in range(start, min(stop, length))}
@@ -286,21 +411,25 @@ def test_one_items_plan_serves_a_batch(full_speed):
 
 
 def test_a_plan_serves_the_same_latent_beside_a_longer_prompt_with_the_same_blocks(full_speed):
-    long = clumped(1700, dim=128)
+    long = *clumped(1700, dim=128, sharpness=0.2)[:2], gaussian(1, 2, 1700, 128, seed=1)
     short = [torch.cat([x[:, :, :30], x[:, :, 200:]], 2) for x in long]
-    plan = Sparsity(density=0.3, error_limit=0, protected=[(0, 30)]).plan(*short)
-    sparsity = Sparsity(density=0.3, error_limit=0, protected=[(0, 200)])
+    plan = Sparsity(density=0.1, error_limit=0, protected=[(0, 30)]).plan(*short)
+    sparsity = Sparsity(density=0.1, error_limit=0, protected=[(0, 200)])
     assert plan.serving(sparsity, 1701, 1701) is None
-    out = attention(
-        *long, mask=(torch.arange(1700, device=DEVICE) - 30) % 1700 >= 170, sparsity=plan.serving(sparsity, 1700, 1700)
+    served = plan.serving(sparsity, 1700, 1700)
+    (q_order, k_order), (short_q_order, short_k_order) = (
+        orders_for(make_call(*inputs, sparsity=own)) for inputs, own in ((long, served), (short, plan))
     )
-    due = attention(*short, sparsity=plan)[:, :, 30:]
-    assert error(out[:, :, 200:], due) < 0.1 * error(due, exact(*short)[:, :, 30:])
+    assert torch.equal(q_order[:, :, 4 * QUERY_BLOCK :] - 170, short_q_order[:, :, QUERY_BLOCK:])
+    assert torch.equal(k_order[:, :, :1500] - 170, short_k_order[:, :, :1500])
+    out = attention(*long, mask=(torch.arange(1700, device=DEVICE) - 30) % 1700 >= 170, sparsity=served)
+    due = attention(*short, sparsity=plan)[:, :, 30:]  # its statistics come from other rows, which moves a few keys
+    assert error(out[:, :, 200:], due) < 0.4 * error(due, exact(*short)[:, :, 30:])
 
 
 @pytest.mark.parametrize("method", ["clustered", "sla"])
 def test_protected_keys_are_kept_and_make_no_query_dense(full_speed, method):
-    q, k, v = qkv(1000, 1600, dim=128)
+    q, k, v = qkv(1000, 2000, dim=128)
     q[..., 0], k[..., 0] = 8, 0
     k[:, :, :600:2, 0], k[:, :, 1:600:2, 0] = 12, -12  # they take nearly all the softmax, which their means hide
     out, stats = attention(q, k, v, sparsity=Sparsity(method, 0.05, 0, protected_keys=[(0, 600)]), return_stats=True)
@@ -308,17 +437,10 @@ def test_protected_keys_are_kept_and_make_no_query_dense(full_speed, method):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["int8", "int8-full"])
-@pytest.mark.parametrize("layout", ["channel-major", "40 channels"])
-def test_any_layout_gives_the_references_error(request, precision, layout):
+@pytest.mark.parametrize(("layout", "precision"), [("channel-major", "int8-full"), ("40 channels", "int8")])
+def test_any_layout_gives_the_references_result(request, precision, layout):
     inputs = (
         clumped(1500, dim=40) if layout == "40 channels" else [x.mT.contiguous().mT for x in clumped(1500, dim=128)]
     )
     plan = shuffled(*inputs[:2], Sparsity(density=0.3, error_limit=0))
-    due = run(
-        *(x.cpu() for x in inputs), Plan(plan.sparsity, plan.q_order.cpu(), plan.k_order.cpu()), precision=precision
-    )
-    request.getfixturevalue("kernels")
-    stats = run(*inputs, plan, precision=precision).stats
-    for found in (stats.error, stats.expected_error):
-        torch.testing.assert_close(found.cpu(), due.stats.error, rtol=0.1, atol=0)
+    assert_alike(*on_both(request, *inputs, sparsity=plan, precision=precision), precision)

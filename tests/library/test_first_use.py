@@ -236,7 +236,7 @@ def test_a_run_plans_after_the_comparison_and_in_16_bit_nothing_is_quantised(mon
 
     packed, compared, pack, make_plan = [], [], reference.pack, planner.make_plan
     monkeypatch.setattr(first_use, "DEVICE_TYPES", ("cpu",))
-    monkeypatch.setattr(reference, "pack", lambda *args: packed.append(args[-1].k_dtype) or pack(*args))
+    monkeypatch.setattr(reference, "pack", lambda *args: packed.append(args[4].k_dtype) or pack(*args))
     monkeypatch.setattr(
         planner, "make_plan", lambda *args: compared.append(len(first_use.comparisons)) or make_plan(*args)
     )

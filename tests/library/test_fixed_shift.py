@@ -27,15 +27,17 @@ def first_half(q):
 
 
 @pytest.mark.skipif(GPU, reason="only the interpreter shows what a kernel decides")
-@pytest.mark.parametrize("blocks", ["all", "table", "clustered"])
-@each_int8
+@pytest.mark.parametrize(
+    ("blocks", "precision"),  # gathered keys have a running maximum in int8-full
+    [("all", "int8"), ("all", "int8-full"), ("table", "int8"), ("table", "int8-full"), ("clustered", "int8")],
+)
 def test_ordinary_rows_are_not_redone(kernels, monkeypatch, blocks, precision):
     """Redoing a row gives the same result in twice the time, so no comparison of results can see it."""
     main_loop = importlib.import_module("winnow_attention.kernels.jit.attend")
     no_overflow, answers = main_loop.no_overflow, []
 
-    def watched(state, least):
-        ok = no_overflow(state, least)
+    def watched(state):
+        ok = no_overflow(state)
         answers.append(bool(ok))
         return ok
 
@@ -44,7 +46,7 @@ def test_ordinary_rows_are_not_redone(kernels, monkeypatch, blocks, precision):
     if blocks == "table":
         block_sparse_attention(q, k, v, first_half(q), precision=precision)
     else:
-        q, k, v = q[:, :1], k[:, :1, :500], v[:, :1, :500]
+        q, k, v = qkv(128, 2000 if blocks == "clustered" else 500, heads=1)  # so that no part of a dense block is empty
         plan = natural_plan(Sparsity(density=0.5, error_limit=0), q, k) if blocks == "clustered" else None
         attention(q, k, v, precision=precision, sparsity=plan)
     assert answers and all(answers)
@@ -84,3 +86,13 @@ def test_a_table_of_keys_far_from_the_mean_key_neither_vanishes_nor_overflows(ke
     q, k, v = with_gap(256, gap, dtype)
     out = block_sparse_attention(q, k, v, first_half(q), precision=precision)
     assert error(out, exact(q, k[:, :, :256], v[:, :, :256])) < 5 * TOLERANCE["int8"]
+
+
+@pytest.mark.parametrize("gap", [-300, -70, 300])
+def test_gathered_keys_far_from_the_mean_key_neither_vanish_nor_overflow(kernels, gap):
+    """They too are weighed against zero, and so are the dense rows' parts, of which half lie far below it."""
+    q, k, v = (x[:, :1] for x in with_gap(64, gap, torch.float16))
+    q, k, v = (torch.cat([x, torch.zeros_like(x)], 3) for x in (q, k, v))  # head dim 128, whose kernels others share
+    plan = natural_plan(Sparsity(density=0.8, error_limit=0), q, k)
+    out = attention(q, k, v, scale=1 / 8, precision="int8", sparsity=plan)
+    assert error(out, exact(q, k, v, scale=1 / 8)) < 5 * TOLERANCE["int8"]

@@ -71,7 +71,7 @@ def test_fp8_qk_centres_its_own_keys_and_gives_the_lse_of_those_given(kernels, s
 def test_the_quantising_kernel_agrees_with_its_reference_and_fills_the_range(jit, monkeypatch, granularity, shape):
     x = uneven(gaussian(*shape)).transpose(1, 2).contiguous().transpose(1, 2)
     due = eager.quantize(reference, x, granularity)
-    monkeypatch.setattr(reference, "pack", lambda *args: pytest.fail("the reference ran"))
+    monkeypatch.setattr(reference, "quantize", lambda *args: pytest.fail("the reference ran"))
     values, scale = ours = quantize_fp8(x, granularity)
     assert (values.dtype, values.shape, scale.dtype) == (torch.float8_e4m3fn, x.shape, torch.float32)
     assert scale.shape == shape[: 3 if granularity == "token" else 2]
@@ -204,9 +204,9 @@ def test_unsupported_reason_is_what_strict_raises(dtype, dim, lengths, given_in_
     if reason is None:
         assert torch.equal(attention(*arguments, strict=True, **options), out)
     else:
-        with pytest.raises(ValueError) as guard_level:
+        with pytest.raises(ValueError) as raised:
             attention(*arguments, strict=True, **options)
-        assert reason in str(guard_level.value) and out.shape == (1, 2, lengths[0], dim)
+        assert reason in str(raised.value) and out.shape == (1, 2, lengths[0], dim)
 
 
 NONSENSE = {

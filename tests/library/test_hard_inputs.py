@@ -230,8 +230,8 @@ def test_the_references_fp8_operands_sum_within_float16():
     """What an RTX 40 computes: each tile's products summed in float16, at the widest head and the longest tile."""
     q, k, v = qkv(128, 256, heads=1, dim=256, device="cpu")
     stats = reference.channel_stats(q, k, v, None, True)
-    packed_k, packed_v, _ = reference.pack(k, v, stats, PackSpec(128, FP8, FP8, rotate=True, centre_v=True))
-    k8, v8 = (x.values[0, 0, :128].float() for x in (packed_k, packed_v))
+    packed, _ = reference.pack(k, v, None, stats, PackSpec(128, FP8, FP8, rotate=True, centre_v=True))
+    k8, v8 = (x.values[0, 0, :128].float() for x in (packed.k, packed.v))
     p8 = torch.full((1, 128), P_MAX[FP8])
     for a, b in ((QK_MAX[FP8] * k8.sign(), k8.T), (p8, v8)):
         assert (a.abs().amax() * b.abs().amax() * len(b)).half().isfinite()

@@ -5,12 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from numerics import GPU, qkv
+from numerics import GPU, gaussian, qkv
 
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels.device import ladder
+from winnow_attention.kernels.pipeline import attend
 from winnow_attention.kernels.pipeline.orders import natural_plan
-from winnow_attention.kernels.spec.constants import LOG2_E
+from winnow_attention.kernels.spec.call import make_call
+from winnow_attention.kernels.spec.constants import LOG2_E, TRIES
 
 triton = pytest.importorskip("triton")
 
@@ -56,35 +58,77 @@ def numbered(value, addresses):
     return value
 
 
+KINDS = {  # of call: its sparsity, and the most launches that it may take
+    "dense": (None, 4),
+    "sla": (Sparsity("sla", protected=[(0, 9)]), 10),
+    "guarded sla": (Sparsity("sla", error_limit=0.2), 20),
+    "window": (Sparsity("window", grid=(3, 10, 30)), 20),
+    "unguarded clustered": (Sparsity(error_limit=0), 16),
+    "clustered": (Sparsity(protected=[(0, 9)]), 26),
+}
+MASKS = {
+    "no mask": lambda k: None,
+    "padding": lambda k: k[0, 0, :, 0] > -1,
+    "a bias for each head": lambda k: k[:, :, None, :, 0],
+}
+
+
 @pytest.mark.skipif(GPU, reason="the next test runs the real launcher")
 @pytest.mark.parametrize(
     "hardware", [ladder.GEFORCE, ladder.nvidia_hardware((9, 0), 200_000)], ids=["RTX 40", "Hopper"]
 )
-@pytest.mark.parametrize("method", [None, "sla", "clustered"])
-def test_a_second_call_makes_the_same_launches_without_tritons_binding(launches, hardware, method):
-    sparsity, made = method and Sparsity(method, protected=[(0, 9)]), []
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(("dim", "precision"), [(128, "auto"), (96, "auto"), (64, "16-bit"), (256, "fp8")])
+def test_a_second_call_makes_the_same_launches_without_tritons_binding(launches, hardware, kind, mask, dim, precision):
+    (sparsity, most), made = KINDS[kind], []
     with ladder.override_hardware(hardware):
-        for q, k, v in (qkv(900), qkv(900, seed=1)):
-            plan = natural_plan(sparsity, q, k) if method == "clustered" else sparsity
-            attention(q, k, v, precision="auto", sparsity=plan, strict=True)
+        for q, k, v in (qkv(900, dim=dim), qkv(900, dim=dim, seed=1)):
+            plan = natural_plan(sparsity, q, k) if "clustered" in kind else sparsity
+            attention(q, k, v, mask=MASKS[mask](k), precision=precision, sparsity=plan, strict=True)
             made.append(list(launches))
             launches.clear()
     first, second = made
-    assert all(launch[0] for launch in first) and not any(launch[0] for launch in second) and len(second) <= 20
+    assert all(launch[0] for launch in first) and not any(launch[0] for launch in second) and len(second) <= most
     assert numbered([launch[1:] for launch in first], {}) == numbered([launch[1:] for launch in second], {})
-    assert v.data_ptr() in second[0][3]
+    addresses = {}
+    numbered([launch[1:] for launch in second], addresses)
+    assert v.data_ptr() in addresses
+
+
+@pytest.mark.skipif(GPU, reason="it counts launches that never run")
+def test_a_call_with_a_history_is_replayed_too(launches):
+    q, k, v = qkv(900)
+    plan = natural_plan(Sparsity(), q, k)
+    for reuse_rounding in (False, True):
+        for seed in range(2):
+            launches.clear()
+            history = gaussian(1, 2, 3, seed=seed, dtype=torch.float32)
+            attend.run(make_call(q, k, v, sparsity=plan, history=history, reuse_rounding=reuse_rounding))
+        assert launches and not any(launch[0] for launch in launches)
+        assert sum(history.data_ptr() in launch[3] for launch in launches) == 2 + TRIES  # the sample and each audit
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sparsity", [None, Sparsity("sla"), Sparsity(protected=[(0, 9)])], ids=str)
-def test_a_replayed_call_has_the_bits_of_a_fresh_one_whatever_came_before(kernels, jit, sparsity):
-    q, k, v = qkv(3000, dim=128)
+@pytest.mark.parametrize(
+    ("kind", "mask"),
+    [
+        ("dense", "no mask"),
+        ("sla", "no mask"),
+        ("window", "no mask"),
+        ("clustered", "no mask"),
+        ("clustered", "padding"),
+    ],
+)
+def test_a_replayed_call_has_the_bits_of_a_fresh_one_whatever_came_before(kernels, jit, kind, mask):
+    q, k, v = qkv(900 if kind == "window" else 3000, dim=128)
+    options = {"mask": MASKS[mask](k), "precision": "auto", "sparsity": KINDS[kind][0]}
     calls = [(q, q, q), (q, k, v), (v, q, k), (k, k, v)]
-    replayed = [attention(*inputs, precision="auto", sparsity=sparsity) for inputs in calls * 2]
+    replayed = [attention(*inputs, **options) for inputs in calls * 2]
     assert jit.replay.recordings and not any(isinstance(x, str) for x in jit.replay.recordings.values())
     for inputs, out in zip(calls * 2, replayed, strict=True):
         jit.replay.recordings.clear()
-        assert torch.equal(attention(*inputs, precision="auto", sparsity=sparsity), out)
+        assert torch.equal(attention(*inputs, **options), out)
 
 
 @pytest.mark.skipif(GPU, reason="it reads the arguments of launches that never run")
@@ -92,7 +136,7 @@ def test_a_scale_in_a_tensor_that_has_changed_is_not_replayed(launches):
     (q, k, v), scale = qkv(200), torch.tensor(0.25)
     for value in (0.25, 0.5):
         attention(q, k, v, scale=scale.fill_(value), strict=True)
-        assert value * LOG2_E in [x for x in launches[-1][3] if isinstance(x, float)]
+        assert launches[-1][3][0][2] == value * LOG2_E  # of the queries, which are the first argument
 
 
 def with_write(backend, x):
@@ -100,7 +144,7 @@ def with_write(backend, x):
 
 
 def with_copy(backend, x):
-    backend.select(x.mT.contiguous(), None)
+    backend.block_products(x.mT.contiguous(), x, None, 1.0, 1.0)
 
 
 def with_read(backend, x):
@@ -108,11 +152,11 @@ def with_read(backend, x):
 
 
 def with_slice_of_an_argument(backend, x):
-    backend.select(x[:, :, 1:], None)
+    backend.block_products(x[:, :, 1:], x, None, 1.0, 1.0)
 
 
 def with_tensor_for_a_result(backend, x):
-    return backend.select(x, None)
+    return backend.block_products(x, x, None, 1.0, 1.0)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from numerics import GPU, MODES, TOLERANCE, error, exact, qkv
 
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels.device import ladder, support
-from winnow_attention.kernels.pipeline import attend, backend, chunking, retry
+from winnow_attention.kernels.pipeline import attend, backend, chunking, retry, steps
 from winnow_attention.kernels.spec.call import Call, Execution
 from winnow_attention.kernels.spec.sparsity import METHODS
 
@@ -71,15 +71,15 @@ def test_chunks_cover_each_head_once_and_stay_within_the_budget(batch, kv_heads,
 
 def test_out_of_memory_runs_fewer_heads_at_a_time_with_the_same_bits(full_speed, monkeypatch):
     inputs, options = qkv(700, heads=4, dim=128), {"precision": "int8", "sparsity": Sparsity(), "strict": True}
-    expected, run_chunk, heads = attention(*inputs, **options), attend._run_chunk, []
+    expected, run_chunk, heads = attention(*inputs, **options), steps.run_chunk, []
 
     def one_head_fits(backend, options, inputs, *rest):
-        heads.append(inputs.q.shape[1])
+        heads.append(inputs.k.shape[1])  # a plan's trials have several heads to each of these
         if heads[-1] > 1:
             raise torch.OutOfMemoryError
         return run_chunk(backend, options, inputs, *rest)
 
-    monkeypatch.setattr(attend, "_run_chunk", one_head_fits)
+    monkeypatch.setattr(steps, "run_chunk", one_head_fits)
     monkeypatch.setattr("winnow_attention.kernels.jit.replay.recordings", {})
     assert torch.equal(attention(*inputs, **options), expected)
     assert heads[0] == 4 and heads[-4:] == [1, 1, 1, 1]

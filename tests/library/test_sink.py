@@ -119,7 +119,7 @@ def test_both_sources_are_read_where_they_lie(kernels, jit, monkeypatch):
     monkeypatch.setattr(jit, "attend", lambda operands, *rest: read.append(operands) or attend(operands, *rest))
     sink_attention(q, k, v, prefix=prefix, window_length=99, bias=0.5)
     (operands,) = read
-    packed = operands.keys.k, operands.keys.v, operands.extra_kv.k, operands.extra_kv.v
+    packed = operands.keys.k, operands.keys.v, operands.prefix.k, operands.prefix.v
     assert [x.values.data_ptr() for x in packed] == [x.data_ptr() for x in (k, v, *prefix)]
 
 

@@ -74,19 +74,13 @@ def test_density_one_is_dense(kernels, precision):
     assert error(out, exact(q, k, v)) < TOLERANCE[precision]
 
 
-def test_dense_query_blocks_start_first_which_changes_no_bit(kernels, jit, monkeypatch):
-    attend, launch_order = jit.attend, []
-
-    def in_both_orders(operands, out, return_lse):
-        in_place = torch.empty_like(out)
-        attend(operands._replace(tables=None), in_place, return_lse)
-        result = attend(operands, out, return_lse)
-        if not out.is_meta:  # as it is in precompilation
-            assert torch.equal(out, in_place)
-            launch_order.append(operands.tables.launch_order[:3].tolist())
-        return result
-
-    monkeypatch.setattr(jit, "attend", in_both_orders)
-    q, k, v = (gaussian(1, 2, 270, 64) for _ in range(3))
-    attention(q, k, v, sparsity=Sparsity("sla", 0.3, protected=[(260, 270)]))
-    assert launch_order == [[2, 0, 1]]
+def test_dense_query_blocks_start_first_and_change_no_bit_of_the_others(kernels, jit, monkeypatch):
+    attend, launched = jit.attend, []
+    monkeypatch.setattr(jit, "attend", lambda operands, *rest: launched.append(operands) or attend(operands, *rest))
+    q, k, v = qkv(270)
+    out = attention(q, k, v, sparsity=Sparsity("sla", 0.3, protected=[(260, 270)]))
+    assert launched[-1].tables.launch_order[:3].tolist() == [2, 0, 1]
+    assert error(out[:, :, 256:], exact(q, k, v)[:, :, 256:]) < TOLERANCE["16-bit"]
+    in_place = attention(q, k, v, sparsity=Sparsity("sla", 0.3, protected_keys=[(260, 270)]))
+    assert launched[-1].tables.launch_order[:3].tolist() == [0, 1, 2]
+    assert torch.equal(out[:, :, :256], in_place[:, :, :256])
