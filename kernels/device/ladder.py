@@ -102,7 +102,7 @@ def _gathered_configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
     if shape.width > 128:
         return [KernelConfig(64, 32, 4, 2)]
     if hardware.warpgroups:
-        return [KernelConfig(64, 64, 4, 3, registers=None if shape.work == "mark" else 168)]
+        return [KernelConfig(64, 64, 4, 3) if shape.work == "mark" else KernelConfig(64, 32, 4, 5, registers=128)]
     # A GeForce multiprocessor holds two programs that mark, or three that attend, unless wide float32 sums would spill.
     if shape.half_sums or shape.width < 128:
         return [KernelConfig(64, 64, 4, 2, registers=None if shape.work == "mark" else 168)]

@@ -64,7 +64,6 @@ class Job(NamedTuple):
     part: Any
     parts: Any
     index: Any  # counting through the heads: its first row in `Outputs.dense` if it is split, else its sparse block
-    sparse_blocks: Any
 
 
 def attend(operands: Operands, outputs: Outputs, this_round: int = 0) -> KernelConfig:
@@ -216,7 +215,7 @@ def _job(LaunchOrder, dense_blocks, slots, form):
         tile = tl.load(LaunchOrder + tile // TILES) * TILES + tile % TILES
     elif form.CAUSAL:
         tile = tiles - 1 - tile
-    return Job(batch_head, tile, is_split, part, tl.where(is_split, form.PARTS, 1), index, blocks)
+    return Job(batch_head, tile, is_split, part, tl.where(is_split, form.PARTS, 1), index)
 
 
 @triton.jit

@@ -22,7 +22,6 @@ class Listing(NamedTuple):
 
     List: Any  # a window of it
     Words: Any
-    stride: Any  # between words
     words: Any
     Before: Any  # for each word, the marks before it
     marked: Any
@@ -40,18 +39,18 @@ def start_listing(Marks, Workspace, job, keeps_all, candidates, length, form):
     """Counts a block's marks. The keys after the candidates are always kept."""
     TILES: tl.constexpr = form.BLOCK_Q // form.TILE_Q  # they share the block's workspace
     Workspace += tl.program_id(0).to(tl.int64) // TILES * (tl.cdiv(candidates, 32 * 32) * 32 + WINDOW)
-    Words = Marks + job.batch_head.to(tl.int64) * (candidates // 32 - 1) * job.sparse_blocks + job.index
+    Words = Marks + job.index * (candidates // 32)
     words, marked = tl.where(keeps_all, 0, candidates // 32), 0
     for first in range(0, words, STEP):
         index = first + tl.arange(0, STEP)
-        ones = _ones(tl.load(Words + index * job.sparse_blocks, index < words, other=0))
+        ones = _ones(tl.load(Words + index, index < words, other=0))
         tl.store(Workspace + WINDOW + index, marked + tl.cumsum(ones, 0) - ones, index < words)
         marked += tl.sum(ones, 0)
     size = tl.cdiv(length, 128 * job.parts) * 128
     rest = 32 * words + job.part * size
     count = marked + tl.minimum(length, (job.part + 1) * size) - rest
     List = Workspace + job.tile % TILES * (WINDOW // TILES)
-    return Listing(List, Words, job.sparse_blocks, words, Workspace + WINDOW, marked, rest, count)
+    return Listing(List, Words, words, Workspace + WINDOW, marked, rest, count)
 
 
 @triton.jit
@@ -66,7 +65,7 @@ def list_keys(listing, first, stop, kv, at):
             while size > 1:
                 middle = word + size // 2
                 word, size = tl.where(tl.load(listing.Before + middle) <= places, middle, word), size - size // 2
-            bit = _nth_one(tl.load(listing.Words + word * listing.stride), places - tl.load(listing.Before + word))
+            bit = _nth_one(tl.load(listing.Words + word), places - tl.load(listing.Before + word))
             keys = tl.where(places < listing.marked, 32 * word + bit, keys)
         if kv.KScale is not None:
             keys = key_scales(kv, at, keys, STEP).to(tl.int32, bitcast=True)

@@ -55,7 +55,8 @@ def pack(
     moments = KeyMoments(moment("k_mean"), moment("k_variance"), moment("v_mean"), log_weight)
     rows = order, bias, None if bias is None else bias.shape[2], stats
     sizes = {"HEAD_DIM": head_dim, "WIDTH": width, "BLOCK": spec.block}
-    sizes["num_warps"] = max(1, spec.block * width // 4096)  # few, as sums across warps cost more than the reading
+    # Few warps, as sums across them cost more than the reading. Scaling v for float16 sums would spill with so few.
+    sizes["num_warps"] = max(1, spec.block * width // (2048 if spec.half_sums else 4096))
     launch(
         _pack, batch * heads * blocks,
         k, None if k is None else strides_of(k), v, None if v is None else strides_of(v), *rows,

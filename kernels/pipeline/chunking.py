@@ -110,7 +110,7 @@ def _attending_bytes(call: Call, options: Options, q_len: int, kv_len: int, kind
     if spec.gathered:  # for each query block: its moments, its marks and their counts, its list and its tail
         pools = kv_len // pool_size(options.sparsity.unprotected(0, kv_len)[1] if options.sparsity else kv_len) + 64
         by_head += q_blocks * (12 * width + kv_len // 4 + 4 * LIST_WINDOW + (4 + 2 * width // POOL_GROUP) * pools)
-        total += 8 * width * pools + 18 * width**2
+        total += 8 * width * pools + 50 * width**2
     elif call.block_size is not None:
         by_head += q_blocks * (4 * width + 8 * key_blocks)
     return total + kinds * gqa_group * by_head

@@ -25,7 +25,7 @@ def leverage(k: Tensor, sample: Tensor) -> Tensor:
     mean, scale, out = (scratch(k, batch, heads, size) for size in (width, width // side, length))
     whitening = scratch(k, batch, heads, width, side, dtype=torch.float16)
     sizes = {"HEAD_DIM": head_dim, "WIDTH": width, "SIDE": side, "num_stages": 1}
-    launch(_whitening, batch * heads, sample.contiguous(), mean, scale, whitening, **sizes)
+    launch(_whitening, batch * heads, sample.contiguous(), mean, scale, whitening, **sizes, num_warps=8)
     steps = 8 if width == side else 1  # a loop holds all the matrices in shared memory, and a wide head's do not fit
     launch(
         _leverage, batch * heads * cdiv(length, TILE.value * steps),

@@ -24,12 +24,12 @@ LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 
 
 def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Marks:
-    """`kept` is int32 (batch, heads, candidates / 32, sparse blocks), a bit for each key."""
+    """`kept` is int32 (batch, heads, sparse blocks, candidates / 32), a bit for each key."""
     tables, tail, x = operands.tables, operands.tail, operands.q.values
     (batch, heads, _, head_dim), blocks, groups = x.shape, tables.sparse_blocks, tables.pools // POOL_GROUP
     width, lists = padded_width(head_dim), blocks + tables.dense_blocks * DENSE_PARTS
     marks = operands.marks or Marks(
-        scratch(x, batch, heads, max(1, tables.candidates // 32), blocks, dtype=torch.int32),
+        scratch(x, batch, heads, blocks, max(1, tables.candidates // 32), dtype=torch.int32),
         scratch(x, batch, heads, blocks, dtype=torch.int32),
         scratch(x, batch, heads, blocks, tables.pools),
         scratch(x, batch, heads, blocks, groups, width, dtype=torch.bfloat16),
@@ -145,19 +145,20 @@ def _mark(
     rows = tl.minimum(tile * form.TILE_Q + tl.arange(0, form.TILE_Q), blocks - 1)
     index, pools = batch_head.to(tl.int64) * blocks + rows, group * GROUP + tl.arange(0, GROUP)
     probes, at = _load_probes(queries, index, form), kv_head(kv, candidates, batch_head, heads, kv_heads)
-    cut, Words = tl.load(Cut + index), marks.kept + batch_head.to(tl.int64) * (candidates // 32) * blocks + rows
+    cut = tl.load(Cut + index)
+    Words = marks.kept + index[:, None] * (candidates // 32) + tl.arange(0, form.TILE_K // 32)[None, :]
 
     state, sums = empty_state(form.TILE_Q, form.WIDTH, form.PV_SUMS), tl.zeros([form.TILE_Q, GROUP], tl.float32)
-    columns = tl.arange(0, form.TILE_K)
-    for turn in tl.range(
-        group * GROUP * pool // form.TILE_K, tl.minimum((group + 1) * GROUP * pool, candidates) // form.TILE_K
-    ):
+    # A loop that might not run makes ptxas serialise Hopper's products. So an empty group redoes a tile, for no pool.
+    stop = tl.minimum((group + 1) * GROUP * pool, candidates) // form.TILE_K
+    first_turn = tl.minimum(group * GROUP * pool // form.TILE_K, stop - 1)
+    tl.assume(stop > first_turn)
+    for turn in range(first_turn, stop):
         start = turn * form.TILE_K
         logits, scores = _logits_and_scores(probes, cut, kv, Spread, at, start, form.TILE_K, form)
         kept = ~(scores <= 0)
-        for word in tl.static_range(form.TILE_K // 32):
-            bits = tl.where(columns // 32 == word, 1 << columns % 32, 0)
-            tl.store(Words + (start // 32 + word) * blocks, tl.sum(tl.where(kept, bits[None, :], 0), 1))
+        bits = tl.where(kept, (1 << tl.arange(0, form.TILE_K) % 32)[None, :], 0)
+        tl.store(Words + start // 32, tl.sum(bits.reshape(form.TILE_Q, form.TILE_K // 32, 32), 2))
         logits, v = tl.where(kept, float("-inf"), logits), load_values(kv, at, start, form)
         if v.dtype == tl.float16:
             added = add_tile(Softmax(state.acc, tl.zeros_like(cut), state.row_max), logits, tl.max(logits, 1), v, form)

@@ -17,7 +17,7 @@ from ..products import ONES, product, rounded
 from ..quantize import row_amax
 from ..softmax import UNSET
 
-POOLS, TILE, GROUP, PARTS = (tl.constexpr(n) for n in (16, KEY_TILE, POOL_GROUP, 8))
+POOLS, TILE, GROUP, PARTS = (tl.constexpr(n) for n in (16, KEY_TILE, POOL_GROUP, 24))
 LN_2, SMALLEST = tl.constexpr(1 / LOG2_E), tl.constexpr(TINY)
 
 
