@@ -19,12 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(session: Session, args: argparse.Namespace) -> None:
-    """Counting is slow, so it takes the last call of a run, and for the first preset also the call that plans."""
+    """Counts the first call of a run, and the last, which stands for all but the first."""
     with session.table("counted") as table:
         for source in args.input:
             with table.guard(input=source):
                 (q, k, v), options = activations(session, source)
-                has_plan = False
                 for candidate in args.only:
                     with table.row(input=source, name=candidate.name) as row:
                         keys, attend = k.clone() if candidate.overwrites_k else k, candidate.start(options)
@@ -33,19 +32,18 @@ def run(session: Session, args: argparse.Namespace) -> None:
                         first, last = candidate.start(options), candidate.start(options)
                         for _ in range(candidate.period - 1):
                             last(q, keys, v)
-                        counted = [last] if has_plan or candidate.period == 1 else [first, last]
+                        counted = [last] if candidate.period == 1 else [first, last]
                         for attend in counted:
                             with counting(q.device) if q.is_cuda else nullcontext():
                                 attend(q, keys, v)
                         row |= {"tokens": q.shape[1], "heads": q.shape[2], "period": candidate.period}
-                        row["counted"], has_plan = len(counted), has_plan or candidate.period > 1
+                        row["counted"] = len(counted)
 
 
 @contextmanager
 def counting(device: torch.device) -> Iterator[None]:
     mark = torch.zeros(1, device=device).erfinv_()
     now(device)
-    torch.cuda.empty_cache()  # Nsight Compute saves all allocated memory before it replays a kernel.
     torch.cuda.profiler.start()
     try:
         yield

@@ -33,22 +33,19 @@ class Launch(NamedTuple):
 
 
 CARDS = {"3090": Card(82, 1.695e9, 936e9), "4090": Card(128, 2.52e9, 1008e9), "5090": Card(170, 2.41e9, 1792e9)}
-FP16 = "sm__ops_path_tensor_src_fp16.sum"
-RATES = {  # operations a clock on each multiprocessor, with 32-bit sums
-    FP16: 512,
-    "sm__ops_path_tensor_src_bf16_dst_fp32.sum": 512,
-    "sm__ops_path_tensor_src_tf32_dst_fp32.sum": 256,
-    "sm__ops_path_tensor_src_int8.sum": 2048,
-}
-# The counters cannot tell how a kernel sums its float16 products. A card runs these kernels' at so many times the rate
-# above: 2 for float16 sums. They are our main loop, our pass of the means, and SageAttention's loop.
-FP16_RATES = {"_attend": 2, "_mark": 2, "_attn_fwd": 2}
+# The cycles for which Hopper's tensor cores are busy with 16-bit or TF32 products, and with INT8 ones. Unlike counts of
+# operations, they need no replay. One mma.sync takes 6 here, and on a GeForce card 8 with float32 sums and 4 in INT8.
+FLOAT, INT8 = "sm__pipe_tensor_op_hmma_cycles_active.sum", "sm__pipe_tensor_op_imma_cycles_active.sum"
+FLOAT_COST, INT8_COST = 8 / 6, 4 / 6
+# The counters cannot tell how a kernel sums its products. Beside an INT8 Q.K, these sum P.V in float16, at twice the
+# rate: our main loop, our pass of the means, and SageAttention's loop.
+FLOAT16_SUMS = ("_attend", "_mark", "_attn_fwd")
 CYCLES, BYTES, NANOSECONDS = "sm__cycles_active.sum", "dram__bytes.sum", "gpu__time_duration.sum"
-METRICS = (*RATES, CYCLES, BYTES, NANOSECONDS)
+METRICS = (FLOAT, INT8, CYCLES, BYTES, NANOSECONDS)
 NCU = "ncu --profile-from-start off --clock-control none --cache-control none --csv --page raw --print-units base"
 NOTE = (
-    "Projected ms, good to about a fifth. A preset's is a later call, plus a quarter of what planning adds to the "
-    "first preset's call. later, planning and the kernels are for the 4090; launches are all that were counted."
+    "Projected ms, good to about a fifth. A sparse method's is the mean of a run's first four calls. "
+    "first, later and the kernels are for the 4090."
 )
 
 add_arguments = count.add_arguments
@@ -84,20 +81,17 @@ def counted(session: Session, *command: str) -> Iterator[tuple[Row, list[list[La
 
 def projected_rows(counted: Iterable[tuple[Row, list[list[Launch]]]]) -> Iterator[Row]:
     """A row of figures for each row of the `count` command."""
-    planning: list[tuple[Launch, float]] = []
     for row, found in counted:
         fields = {key: value for key, value in row.items() if key not in (*CONTEXT, "period", "counted")}
         if "failure" in row:
             yield fields
             continue
-        later = [(launch, 1.0) for launch in found[-1]]
-        if len(found) > 1:
-            planning = [(launch, 1.0) for launch in found[0]] + [(launch, -1.0) for launch in found[1]]
-        own_planning = planning if row["period"] > 1 else []
-        mean = later + [(launch, weight / row["period"]) for launch, weight in own_planning]
-        parts = {card: (mean, card) for card in CARDS} | {"later": (later, "4090"), "planning": (own_planning, "4090")}
+        first, later = ([(launch, 1.0) for launch in found[index]] for index in (0, -1))
+        share = 1 / row["period"]
+        mean = [(launch, share) for launch, _ in first] + [(launch, 1 - share) for launch, _ in later]
+        parts = {card: (mean, card) for card in CARDS} | {"first": (first, "4090"), "later": (later, "4090")}
         totals = {column: math.fsum(milliseconds(*part).values()) for column, part in parts.items()}
-        yield fields | totals | {"launches": sum(map(len, found)), "kernels": milliseconds(mean, "4090")}
+        yield fields | totals | {"launches": len(later), "kernels": milliseconds(mean, "4090")}
 
 
 def read_calls(profile: Iterable[str]) -> Iterator[list[Launch]]:
@@ -122,8 +116,8 @@ def milliseconds(weighted: Iterable[tuple[Launch, float]], card: str) -> dict[st
     """Each kernel's time on this card, as the weighted sum over its launches."""
     (multiprocessors, clock, bandwidth), by_kernel = CARDS[card], defaultdict[str, float](float)
     for (kernel, counters), weight in weighted:
-        rates = RATES | {FP16: RATES[FP16] * FP16_RATES.get(kernel, 1)}
-        tensor = sum(counters[kind] / rate for kind, rate in rates.items()) / (multiprocessors * clock)
+        rate = 2 if kernel in FLOAT16_SUMS and counters[INT8] else 1
+        tensor = (counters[FLOAT] * FLOAT_COST / rate + counters[INT8] * INT8_COST) / (multiprocessors * clock)
         rest = max(counters[CYCLES] / (multiprocessors * clock), counters[BYTES] / bandwidth)
         by_kernel[kernel] += weight * 1000 * math.hypot(tensor, rest)
     return by_kernel

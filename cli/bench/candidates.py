@@ -16,7 +16,7 @@ from .call_options import Attend, CallOptions, Unavailable, heads_first
 
 PYTORCH = "sdpa"
 QUALITIES = ("draft", "balanced", "high")  # fastest first
-CALLS_PER_PLAN = 4  # A preset is timed over the first calls of a run, of which one plans.
+CALLS_PER_PLAN = 4  # A sparse method is timed over a run's first calls, of which one plans and checks its rounding.
 USUAL_STEPS = 20
 SLA = {"method": "sla", "quality": "custom", "density": 0.1}
 
@@ -72,8 +72,8 @@ CANDIDATES = {
     for candidate in (
         Candidate(PYTORCH, "PyTorch SDPA", baselines.sdpa),
         *(Candidate(name, f"Winnow dense {name}", partial(_dense, name), ours=True) for name in MODES),
-        sparse_candidate("sla", "sla 10%", 1, **SLA),
-        sparse_candidate("window", "window, balanced", 1, method="window"),
+        sparse_candidate("sla", "sla 10%", CALLS_PER_PLAN, **SLA),
+        sparse_candidate("window", "window, balanced", CALLS_PER_PLAN, method="window"),
         *(sparse_candidate(name, name, CALLS_PER_PLAN, quality=name) for name in QUALITIES),
         sparse_candidate("balanced-replan", "balanced, planning every call", 1),
         _kitchen("spark-20", "ComfyUI's sparse node, Spark 20%", topk_ratio=0.2, reorder=True),

@@ -77,16 +77,16 @@ def test_counters_are_projected_at_each_instructions_rate_and_split_at_the_marks
 
     cycles = 128 * 2.52e6  # of a 4090's multiprocessors in a millisecond
     mark = launch("erfinv_kernel_vectorized4_kernel")
-    profile = ["==PROF== Connected", line("Kernel Name", *projection.METRICS), line("", *["unit"] * 7)]
-    loop = launch("_attend", int8=2048 * cycles, fp16=2 * 1024 * cycles, cycles=4 * cycles)  # hypot(1 + 2, 4) is 5
+    profile = ["==PROF== Connected", line("Kernel Name", *projection.METRICS), line("", *["unit"] * 5)]
+    loop = launch("_attend", imma=1.5 * cycles, hmma=3 * cycles, sm__cycles=4 * cycles)  # hypot(1 + 2, 4) is 5
     profile += [launch("sort", dram=8 * 1008e6), loop, mark, loop, mark]  # a call that plans, and a later one
-    profile += [launch("void <unnamed>::rival<128, (bool)1>(ns::Params)", fp16=6 * 512 * cycles), mark]
-    profile += [loop, loop, mark]
+    profile += [launch("void <unnamed>::rival<128, (bool)1>(ns::Params)", hmma=4.5 * cycles), mark]
+    profile += [launch("_attend", hmma=3 * cycles), loop, loop, mark, loop, loop, mark]  # one sums in float32
     counted = [
         {"name": "balanced", "period": 4, "counted": 2},
         {"name": "broken", "failure": "it crashed"},
         {"name": "rival", "period": 1, "counted": 1},
-        {"name": "high", "period": 4, "counted": 1},
+        {"name": "high", "period": 4, "counted": 2},
         {"name": "cut off", "period": 1, "counted": 1},
     ]
 
@@ -102,7 +102,7 @@ def test_counters_are_projected_at_each_instructions_rate_and_split_at_the_marks
     with pytest.raises(RuntimeError, match="not counted"):
         next(rows)
     assert balanced["kernels"] == pytest.approx({"_attend": 5, "sort": 2})
-    assert [row["4090"] for row in (balanced, rival, high)] == pytest.approx([5 + 8 / 4, 6, 10 + 8 / 4])
+    assert [row["4090"] for row in (balanced, rival, high)] == pytest.approx([5 + 8 / 4, 6, 10 + 4 / 4])
     assert broken == counted[1]
 
 
