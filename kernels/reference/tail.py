@@ -41,9 +41,10 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
 
     covariances, candidates = [], slice(tables.candidates)
     for head in heads_of(k.values):
-        own, means = FloatKV(operands.keys, head), head.unpacked(pooled.k)[:count].repeat_interleave(tables.pool, 0)
-        apart = (own.k[candidates] - means).where(own.bias[candidates, None] > -math.inf, 0)
-        covariances.append(own.v[candidates].T @ apart / max(1, tables.candidates))
+        own = FloatKV(operands.keys, head)
+        k_means, v_means = (head.unpacked(x)[:count].repeat_interleave(tables.pool, 0) for x in pooled[:2])
+        apart = (own.k[candidates] - k_means).where(own.bias[candidates, None] > -math.inf, 0)
+        covariances.append((own.v[candidates] - v_means).T @ apart / max(1, tables.candidates))
     covariance = finite(torch.stack(covariances).unflatten(0, k.values.shape[:2]))
     scale = amax(covariance, 3) / QK_MAX.get(k.dtype, 1.0)
     slope = Packed(rounded(covariance / scale, k.dtype), covariance.shape[2], k.dtype, scale[..., 0] / LOG2_E)

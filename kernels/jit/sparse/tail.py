@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ...spec.constants import KEY_TILE, LOG2_E, POOL_GROUP, TINY
 from ...spec.operands import ChannelStats, KeyMoments, Keys, Marks, Operands, Packed, QueryMoments, Tail, padded_width
-from ..addressing import finite, load_channels, load_rows, scratch
+from ..addressing import finite, head_start, load_channels, load_rows, scratch
 from ..form import form_of
 from ..kv import key_bias, key_scales, kv_head, kv_source
 from ..launch import launch
@@ -102,7 +102,10 @@ def _pool(moments, stats, VMean, VScale, pooled, KVariance, key_blocks, pools, p
 
 @triton.jit(do_not_specialize=["kv_heads", "pool", "candidates"])
 def _covariance(kv, pooled, Out, kv_heads, pool, candidates, form, SIDE: tl.constexpr):
-    """A part of the mean of v (k - its pool's mean). Those differences sum to zero, so v needs no centring."""
+    """A part of the mean of (v - its pool's mean) (k - its pool's mean).
+
+    Without a bias the keys' differences sum to zero, so v needs no centring.
+    """
     ACROSS: tl.constexpr = form.WIDTH // SIDE
     HALF: tl.constexpr = kv.V.dtype.element_ty
     v_channels = tl.program_id(0) // ACROSS % ACROSS * SIDE + tl.arange(0, SIDE)
@@ -114,7 +117,8 @@ def _covariance(kv, pooled, Out, kv_heads, pool, candidates, form, SIDE: tl.cons
         kv.K + at.index.to(tl.int64) * kv.stride * form.WIDTH,
         kv.V + at.index.to(tl.int64) * kv.stride * form.WIDTH,
     )
-    Means = pooled.K + at.batch.to(tl.int64) * pooled.k_strides[0] + at.kv_head.to(tl.int64) * pooled.k_strides[1]
+    Means = head_start(pooled.K, pooled.k_strides, at.batch, at.kv_head)
+    VMeans = head_start(pooled.V, pooled.v_strides, at.batch, at.kv_head)
     size = 1.0
     if kv.KScale is not None:  # the differences are divided by the largest scale, so that float16 can hold them
         largest = tl.full([1024], SMALLEST, tl.float32)
@@ -134,12 +138,14 @@ def _covariance(kv, pooled, Out, kv_heads, pool, candidates, form, SIDE: tl.cons
         weight = tl.full([TILE], 1 / size, tl.float32)
         if kv.Bias is not None:
             weight = tl.where(key_bias(kv, at, start, TILE) > float("-inf"), weight, 0.0)
+            v_mean = tl.load(VMeans + start // pool * form.WIDTH + v_channels).to(tl.float32)
+            v = ((v.to(tl.float32) - v_mean[None, :]) / 2).to(HALF)  # halved, so that float16 can hold it
         if kv.KScale is not None:
             k *= key_scales(kv, at, start, TILE)[:, None]
             mean *= tl.load(pooled.KScale + at.index.to(tl.int64) * pooled.stride + start // pool)
         acc = tl.dot(v.T, ((k - mean[None, :]) * weight[:, None]).to(HALF), acc)
     places = (job.to(tl.int64) * form.WIDTH + v_channels[:, None]) * form.WIDTH + k_channels[None, :]
-    tl.store(Out + places, acc * (size / tl.maximum(candidates, 1)))
+    tl.store(Out + places, acc * ((size if kv.Bias is None else 2 * size) / tl.maximum(candidates, 1)))
 
 
 @triton.jit(do_not_specialize=["gqa_group", "blocks"])
