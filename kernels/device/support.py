@@ -11,7 +11,7 @@ from ..spec.call import Call
 from . import diagnose
 
 MAX_HEAD_DIM = 256
-MAX_CLUSTERED_TOKENS = 2_000_000  # a head's marks, a word for each 64 queries and 32 keys, have 32-bit offsets
+MAX_CLUSTERED_TOKENS = 2_000_000  # a key's index shares the mantissa of its scale: see `jit.kv`
 HALVES = (torch.float16, torch.bfloat16)
 NO_FIX = "use the usual attention on this device, without Winnow"
 NO_FP8 = "FP8 needs an RTX 40 or newer (compute capability 8.9), or a Radeon RX 9000"

@@ -5,16 +5,10 @@ import torch
 
 from winnow_attention import Sparsity, unsupported_reason
 from winnow_attention.kernels.device.support import MAX_CLUSTERED_TOKENS
-from winnow_attention.kernels.pipeline.tables import tables_for
-
-
-def test_the_offsets_of_its_marks_fit_32_bits():
-    tables = tables_for(Sparsity(), MAX_CLUSTERED_TOKENS, MAX_CLUSTERED_TOKENS, torch.device("cpu"), audited=True)
-    assert 2**30 < tables.candidates // 32 * tables.sparse_blocks < 2**31
 
 
 @pytest.mark.parametrize(("more_queries", "more_keys"), [(0, 0), (1, 0), (0, 1)])
-def test_a_longer_one_is_refused_with_the_limit(more_queries, more_keys):
+def test_a_longer_call_is_refused_with_the_limit(more_queries, more_keys):
     row = torch.zeros(1, 1, 1, 32, dtype=torch.bfloat16)
     q, k = (row.expand(-1, -1, MAX_CLUSTERED_TOKENS + more, -1) for more in (more_queries, more_keys))
     due = f"clustered takes at most {MAX_CLUSTERED_TOKENS:,} tokens" if more_queries or more_keys else None

@@ -96,7 +96,7 @@ def test_the_rows_the_marks_and_the_tail_agree(jit):
     assert same[0, 1].float().mean() > 0.95
     torch.testing.assert_close(packing.sample.weights[same], due_packing.sample.weights[same], rtol=1e-2, atol=0)
 
-    marked = (ours.marks.kept.mT[..., None] >> torch.arange(32, device=DEVICE) & 1).flatten(3).bool()
+    marked = (ours.marks.kept[..., None] >> torch.arange(32, device=DEVICE) & 1).flatten(3).bool()
     due_marked = due.marks.kept[..., : due.tables.candidates]
     assert (marked != due_marked).sum() < 0.05 * due_marked.sum()
     assert float(marked.sum(3).float().mean()) == pytest.approx(due.tables.keeps, rel=0.15)
