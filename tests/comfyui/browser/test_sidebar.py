@@ -198,6 +198,13 @@ def test_ignored_inputs_are_grey_in_both_renderers_and_still_queued(ui, demo):
     assert ui.winnow_inputs() == [before | {"sparsity": False}]
 
 
+def test_a_block_size_that_was_saved_under_clustered_is_kept_beside_its_density_and_limit(ui, demo):
+    saved = [True, "auto", "custom", "clustered", 0.15, 0.1, 0, 1, "", "", 0, "64x64", "all"]
+    ui.open(demo(widgets_values=saved))
+    (inputs,) = ui.winnow_inputs()
+    assert [inputs[name] for name in vars(NodeInputs())][: len(saved)] == saved
+
+
 def test_each_node_has_a_help_page_that_names_its_inputs(ui, server):
     nodes = {name: node for name, node in server.request("/object_info").items() if name.startswith("Winnow")}
     assert len(nodes) == 7
