@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..device.support import triton_is_before
-from ..spec.call import Call, Execution
+from ..spec.call import Call, Execution, empty_stats
 from ..spec.sparsity import Plan
 from .backend import Cancelled, on_device, release_frames
 
@@ -33,13 +33,17 @@ def precompile_once(work: Work, call: Call, execution: Execution, kind: Hashable
 
 
 def precompile(work: Work, call: Call, execution: Execution) -> None:
-    """Runs `work` on meta tensors, and compiles each kernel that it would launch."""
+    """Runs `work` on meta tensors, and compiles each kernel that it would launch, at this step or a later one."""
     from ..jit.launch import compiling_only
 
-    fields = {name: _to_meta(value) for name, value in vars(call).items()}
+    calls = [replace(call, **{name: _to_meta(value) for name, value in vars(call).items()})]
+    if call.is_audited:
+        history = empty_stats(calls[0].q, True).history
+        calls += [replace(calls[0], history=history, reuse_rounding=reuses) for reuses in (False, True)]
     cancelled = execution.cancelled or (lambda: False)
     with on_device(call.q.device), compiling_only(cancelled):
-        work(replace(call, **fields), execution)
+        for at_some_step in calls:
+            work(at_some_step, execution)
     if cancelled():
         raise Cancelled
 

@@ -65,10 +65,12 @@ def test_after_a_cancelled_precompile_the_next_call_compiles_the_rest(kernels, c
     assert 0 < stopped_at < len(compiles) and threading.current_thread() not in compiles
 
 
-def test_a_failed_or_cancelled_compile_is_tried_again_and_a_cancel_starts_no_more():
+def test_no_step_compiles_after_precompiling_and_a_failed_or_cancelled_compile_is_tried_again():
     pytest.importorskip("triton")
     environment = without_interpreter()
     command = [sys.executable, Path(__file__).with_name("precompile_offline.py")]
     seen = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
-    assert len(seen["with a failure"]) > 15 and seen["after the failure"] == ["_attend"]
+    # One main loop is the call's own, and the other checks its rounding in 16 bits.
+    assert len(seen["with a failure"]) > 15 and seen["after the failure"] == ["_attend", "_attend"]
+    assert seen["at any step"] == []
     assert len(seen["cancelled"]) == 1 and "_attend" in seen["after the cancel"]
