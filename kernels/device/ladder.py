@@ -54,6 +54,7 @@ class Shape(NamedTuple):
     lookup: bool  # reading a table doubles the stages that fetch one tile ahead
     work: Work = "attend"
     half_sums: bool = False
+    biased: bool = False
 
     @property
     def gathered(self) -> bool:
@@ -103,10 +104,11 @@ def _gathered_configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
         return [KernelConfig(64, 32, 4, 2)]
     if hardware.warpgroups:
         return [KernelConfig(64, 64, 4, 3) if shape.work == "mark" else KernelConfig(64, 32, 4, 5, registers=128)]
-    # A GeForce multiprocessor holds two programs that mark, or three that attend, unless wide float32 sums would spill.
-    if shape.half_sums or shape.width < 128:
-        return [KernelConfig(64, 64, 4, 2, registers=None if shape.work == "mark" else 168)]
-    return [KernelConfig(64, 32 if shape.work == "mark" else 64, 4, 2)]
+    # A GeForce multiprocessor holds two programs of these, and three under the cap. Each is set so as not to spill.
+    if shape.width == 128 and not shape.half_sums:
+        return [KernelConfig(64, 32 if shape.work == "mark" else 64, 4, 2)]
+    is_biased_on_rtx_50 = shape.biased and hardware.fp8_sums == "scaled"
+    return [KernelConfig(64, 64, 4, 2, registers=None if shape.work == "mark" or is_biased_on_rtx_50 else 168)]
 
 
 def _hopper_configs(shape: Shape) -> list[KernelConfig]:

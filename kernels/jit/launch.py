@@ -53,8 +53,9 @@ def launch_on_ladder(
     (k, v, bias, _), device = operands.keys, operands.q.values.device
     hardware = hardware_of(device)
     shape = Shape(
-        operands.block_size, k.values.shape[3], k.dtype, v.dtype, operands.lookup is not None, work, operands.half_sums
-    )
+        operands.block_size, k.values.shape[3], k.dtype, v.dtype, operands.lookup is not None, work,
+        operands.half_sums, bias is not None,
+    )  # fmt: skip
     tma = loads_with_tma(hardware, shape)
 
     def configured(config: KernelConfig) -> Launch:
@@ -78,7 +79,7 @@ def launch_on_ladder(
         first = configs(hardware, shape)[0]
         compiling.append((kernel, _compile(kernel, configured(first))))
         return first
-    variant = variant, operands.causal, bias is None, operands.prefix is None, k.block
+    variant = variant, operands.causal, operands.prefix is None, k.block
     return launch_first_fit(device, shape, variant, shared_bytes, try_launch)
 
 

@@ -4,9 +4,8 @@
 
 ARCH is a compute capability such as 86, or an AMD GPU such as gfx1100.
 
-CASES is a JSON list of {"precision", "dim", "dtype", "sparsity", "tokens", "masked", "causal", "quantized", "window"}.
-"quantized" is a granularity, and "window" the `window_length` of a call with a prefix. It prints, as JSON, each case's
-compiled kernels.
+CASES is a JSON list of the arguments of `run_case`. A case's "only" lists the kernels to compile, if not all. It
+prints, as JSON, each case's compiled kernels.
 """
 
 import functools
@@ -16,7 +15,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -54,13 +55,15 @@ class AbsentGpu:
         return 0
 
 
-def compile_instead_of_launching(arch):
-    """Returns the list to which every launch adds its compiled kernel."""
+def compile_instead_of_launching(arch, only=()):
+    """Returns the list to which every launch adds its compiled kernel. While `only` has names, others are skipped."""
     triton.runtime.driver.set_active(AbsentGpu(arch))
     triton.runtime.cache.triton_key = lambda: triton.__version__  # rather than a hash of most of a gigabyte
     launched, run = [], JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
+        if only and self.__name__ not in only:
+            return SimpleNamespace(metadata=SimpleNamespace(shared=0))
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         if not warmup:
             launched.append(kernel)
@@ -86,16 +89,22 @@ def run_case(
     causal=False,
     quantized=None,
     window=None,
+    heads=4,
+    later_steps=False,
 ):
-    x = torch.empty(1, tokens, 4, dim, dtype=getattr(torch, dtype), device="meta").transpose(1, 2)
+    """`quantized` is a granularity, and `window` the `window_length` of a call with a prefix."""
+    x = torch.empty(1, tokens, heads, dim, dtype=getattr(torch, dtype), device="meta").transpose(1, 2)
     mask = x.new_empty(tokens) if masked else None
     q = k = x if quantized is None else eager.quantize(jit, x, quantized)
     options = {"mask": mask, "causal": causal, "precision": precision}
     options["sparsity"] = None if sparsity is None else Sparsity(**sparsity)
     if window is not None:
-        options["sink"] = Sink(x, x, x.new_empty(1, 4, dtype=torch.float32), normalize=True)
+        options["sink"] = Sink(x, x, x.new_empty(1, heads, dtype=torch.float32), normalize=True)
         k = x = x[:, :, :window]
-    attend.run(make_call(q, k, x, **options))
+    call = make_call(q, k, x, **options)
+    stats = attend.run(call).stats
+    for reuses in (False, True) if later_steps else ():
+        attend.run(replace(call, history=stats.history, reuse_rounding=reuses))
 
 
 @functools.cache
@@ -108,15 +117,32 @@ def usage(kernel):
     with tempfile.TemporaryDirectory() as folder:
         (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
         said = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        loops = hot_loops(cubin) if kernel.name in ("_attend", "_mark") else []
     registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", said).groups()
     products = sorted(set(re.findall(r"\b(?:wg)?mma\.\S+", kernel.asm["ptx"])))
-    return {"registers": int(registers), "spilled": int(spilled), "products": products}
+    return {"registers": int(registers), "spilled": int(spilled), "products": products, "loops": loops}
+
+
+def hot_loops(cubin):
+    """The innermost loops that multiply and prefetch: their instructions, and those that read or write a spill."""
+    text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True, stderr=subprocess.PIPE)
+    labels = {found[1]: found.start() for found in re.finditer(r"^(\S+):", text, re.MULTILINE)}
+    branches = re.finditer(r"BRA.*`\((\S+)\)", text[: text.rindex("EXIT")])  # later ones return from rare paths
+    spans = [(labels[found[1]], found.end()) for found in branches if labels[found[1]] < found.start()]
+    bodies = [text[start:end] for start, end in spans if not any(start < other < end for other, _ in spans)]
+    return [
+        {"instructions": body.count(";") + 1, "spills": len(re.findall(r"\b(LDL|STL)\b", body))}
+        for body in bodies
+        if "MMA" in body and "LDGSTS" in body
+    ]
 
 
 def main(arch, cases):
-    launched, report = compile_instead_of_launching(arch), []
+    only, report = [], []
+    launched = compile_instead_of_launching(arch, only)
     for case in cases:
         launched.clear()
+        only[:] = case.pop("only", ())
         with ladder.override_hardware(hardware(arch)):
             run_case(**case)
         report.append([{"name": k.name, "shared": k.metadata.shared, "hash": k.hash, **usage(k)} for k in launched])

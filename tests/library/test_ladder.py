@@ -1,5 +1,6 @@
 """The ladder finds a config within the device's shared memory."""
 
+import itertools
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ from processes import compile_offline
 from winnow_attention import Sparsity, attention, unsupported_reason
 from winnow_attention.kernels.device import ladder
 from winnow_attention.kernels.device.support import triton_is_before
-from winnow_attention.kernels.spec.sparsity import BLOCK_SIZES, METHODS
+from winnow_attention.kernels.spec.sparsity import BLOCK_SIZES
 
 triton = pytest.importorskip("triton")
 
@@ -95,10 +96,17 @@ FULL_RATE = {  # the instruction that has it
     (89, "fp8"): "m16n8k32.row.col.f16.e4m3.e4m3.f16",
     (120, "fp8"): "kind::mxf8f6f4.block_scale",
 }
+HALF_SUMS = "m16n8k16.row.col.f16.f16.f16.f16"  # the full rate for gathered values
 
 
 def main_loop_of(compiled):
-    return next(kernel for kernel in compiled if kernel["name"] == "_attend")
+    """A call that checks its rounding has another before it."""
+    return [kernel for kernel in compiled if kernel["name"] == "_attend"][-1]
+
+
+def programs_that_fit(kernel):
+    """Of four warps each. A GeForce multiprocessor has 100 KB, given out in 128 bytes, and 65,536 registers."""
+    return min(800 // -(-(kernel["shared"] + 1024) // 128), 65_536 // (128 * kernel["registers"]))
 
 
 def check_that_cases_compile_and_fit(arch, cases):
@@ -106,27 +114,41 @@ def check_that_cases_compile_and_fit(arch, cases):
     for case, compiled in zip(cases, compile_offline(arch, cases), strict=True):
         assert "_attend" in [kernel["name"] for kernel in compiled], case
         assert max(kernel["shared"] for kernel in compiled) <= ladder.GEFORCE_SHARED, case
-        if triton_is_before(3, 6):  # there the kernels run, but their configs are not tuned
-            continue
-        if arch != 90 and case["dim"] == 128 and (case.get("sparsity") or {}).get("block_size", (128, 64)) == (128, 64):
-            # As many programs fit a multiprocessor's 100 KB as on the proxy, where the configs were timed.
-            # Triton 3.8 keeps q in shared memory whatever it came from, which leaves no room for a third.
-            has_three = case["precision"] == "int8-full" and case.get("sparsity") is None and triton_is_before(3, 7)
-            programs = 3 if has_three else 2
-            assert main_loop_of(compiled)["shared"] <= 102_400 // programs // 128 * 128 - 1024, case
-        if (arch, case["precision"]) in FULL_RATE:
-            assert any(FULL_RATE[arch, case["precision"]] in name for name in main_loop_of(compiled)["products"]), case
+        if not triton_is_before(3, 6):  # there the kernels run, but their configs are not tuned
+            check_the_tuning(arch, case, compiled)
+
+
+def check_the_tuning(arch, case, compiled):
+    precision, sparsity, loop = case["precision"], case.get("sparsity"), main_loop_of(compiled)
+    is_clustered = sparsity is not None and sparsity.get("method", "clustered") == "clustered"
+    loops = [loop, *(kernel for kernel in compiled if kernel["name"] == "_mark")]
+    if (arch, precision) in FULL_RATE:
+        for due in (FULL_RATE[arch, precision], HALF_SUMS)[: 1 + is_clustered]:
+            assert all(any(due in name for name in kernel["products"]) for kernel in loops), case
+    if arch == 90 or case["dim"] != 128 or (sparsity or {}).get("block_size", (128, 64)) != (128, 64):
+        return
+    # As many programs fit a multiprocessor as on the proxy, where the configs were timed.
+    is_dense_int8 = sparsity is None and precision == "int8-full"
+    has_three = is_clustered and (arch, precision) in FULL_RATE and not (arch == 120 and case.get("masked"))
+    has_three |= is_dense_int8 and triton_is_before(3, 7)
+    assert programs_that_fit(loop) >= (3 if has_three else 2) and min(map(programs_that_fit, loops)) >= 2, case
+    if is_clustered or is_dense_int8:
+        # Under a cap on its registers, a loop may read back an address or two.
+        assert all(kernel["loops"] for kernel in loops), case
+        assert max(hot["spills"] for kernel in loops for hot in kernel["loops"]) <= (2 if has_three else 0), case
+    if is_dense_int8:  # nor does it spill much elsewhere, which would show on short keys
+        assert loop["spilled"] <= 128, case
 
 
 each_architecture = pytest.mark.parametrize("arch", [86, 89, 90, 120])
 
 
-SLA = {"dim": 128, "sparsity": {"method": "sla"}}
+SLA, CLUSTERED = {"dim": 128, "sparsity": {"method": "sla"}}, {"dim": 128, "sparsity": {"protected": [[0, 77]]}}
 USUAL_CASES = {
-    86: [{"precision": "int8-full", "dim": 128, "sparsity": {"protected": [[0, 77]]}}],
-    89: [{"precision": "int8-full", "dim": 128}, {"precision": "fp8", "dim": 128}],
+    86: [{"precision": "int8-full", **CLUSTERED}],
+    89: [{"precision": "int8-full", "dim": 128}, {"precision": "fp8", **CLUSTERED, "only": ["_attend"]}],
     90: [{"precision": "int8", **SLA}],
-    120: [{"precision": "fp8", "dim": 128}, {"precision": "16-bit", **SLA}],
+    120: [{"precision": "fp8", "dim": 128}, {"precision": "int8-full", **CLUSTERED, "only": ["_attend"]}],
 }
 
 
@@ -139,21 +161,26 @@ def test_each_cards_usual_kernels_compile_to_fit_it_at_the_full_rate(arch):
 @each_architecture
 def test_the_default_block_and_the_largest_case_compile_to_fit_geforce(arch):
     default, largest = ({"method": "sla", "block_size": size} for size in ((128, 64), (128, 128)))
-    sizes = [{"dim": 128, "sparsity": default}, {"dim": 256, "sparsity": largest}]
+    sizes = [{"dim": 128}, {"dim": 128, "sparsity": default}, {"dim": 256, "sparsity": largest}]
     cases = [{"precision": p, **size} for p in MODES for size in sizes]
-    precisions = {86: ["int8-full"]}.get(arch, [])
-    clustered = [{"precision": p, "dim": 128, "sparsity": {}} for p in precisions]
-    clustered += [{"precision": "auto", "dim": 256, "sparsity": {}}]
-    check_that_cases_compile_and_fit(arch, cases + clustered)
+    check_that_cases_compile_and_fit(arch, [*cases, {"precision": "auto", "dim": 256, "sparsity": {}}])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", [86, 89, 120])
+def test_the_loops_over_single_keys_fill_a_geforce_card_without_spilling(arch):
+    cases = [*({"precision": precision} for precision in MODES), {"precision": "int8-full", "masked": True}]
+    check_that_cases_compile_and_fit(arch, [{**case, **CLUSTERED, "only": ["_mark", "_attend"]} for case in cases])
 
 
 @pytest.mark.exhaustive
 @each_architecture
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_every_block_size_and_head_dim_compiles_to_fit_geforce(arch, dim):
-    patterns = [None, *({"method": method, "block_size": size} for method in METHODS for size in BLOCK_SIZES)]
+    patterns = [None, {}, *({"method": m, "block_size": size} for m in ("sla", "window") for size in BLOCK_SIZES)]
     cases = [{"precision": p, "dim": dim, "sparsity": sparsity} for p in MODES for sparsity in patterns]
-    check_that_cases_compile_and_fit(arch, [*cases, {"precision": "16-bit", "dim": dim, "dtype": "float16"}])
+    cases += [{"precision": "16-bit", "dim": dim, "dtype": "float16", "sparsity": s} for s in (None, {})]
+    check_that_cases_compile_and_fit(arch, [*cases, {"precision": "auto", "dim": dim, "sparsity": {}, "masked": True}])
 
 
 @pytest.mark.parametrize("arch", [89, *(pytest.param(arch, marks=pytest.mark.exhaustive) for arch in (86, 90, 120))])
@@ -167,11 +194,12 @@ def test_given_scales_compile_and_a_new_window_length_compiles_to_no_new_kernel(
 
 
 @pytest.mark.parametrize("masked", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
-def test_a_new_prompt_or_resolution_compiles_to_no_new_kernel(masked):
+def test_a_new_prompt_resolution_or_number_of_heads_compiles_to_no_new_kernel(masked):
     sizes = [(text, text + image) for image in (14_400, 32_760, 75_600) for text in (*range(1, 260, 15), 256, 512)]
     cases = [
-        {"precision": "auto", "dim": 128, "tokens": tokens, "masked": masked, "sparsity": {"protected": [[0, text]]}}
-        for text, tokens in sizes
+        {"precision": "auto", "dim": 128, "masked": masked, "sparsity": {"protected": [[0, text]]}}
+        | {"tokens": tokens, "heads": heads}
+        for (text, tokens), heads in zip(sizes, itertools.cycle((4, 1, 3, 16, 17, 40, 56)))
     ]
     first, *later = ({kernel["hash"] for kernel in compiled} for compiled in compile_offline(86, cases))
     assert len(later) == 59 and 0 < len(first) < 30

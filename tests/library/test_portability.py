@@ -28,7 +28,8 @@ def check_on_amd(gfx, cases):
     for case, kernels in zip(cases, compile_offline(gfx, cases), strict=True):
         mode = MODES[case["precision"]]
         main_loop = [kernel for kernel in kernels if kernel["name"] == "_attend"][-1]
-        due = {f"v_{PRODUCTS[gfx][dtype or torch.bfloat16]}" for dtype in (mode.qk, mode.pv)}
+        pv = None if "sparsity" in case else mode.pv  # gathered values stay in 16 bits
+        due = {f"v_{PRODUCTS[gfx][dtype or torch.bfloat16]}" for dtype in (mode.qk, pv)}
         assert due <= set(main_loop["products"]), case
         assert main_loop["spilled"] <= (256 if case["dim"] <= 128 else 512), case  # bytes, four to a register
         assert max(kernel["shared"] for kernel in kernels) <= amd.AMD_SHARED, case
@@ -46,6 +47,8 @@ def test_every_mode_compiles_onto_amds_matrix_instructions_with_few_spills(gfx):
     precisions = [name for name in PRECISIONS if gfx == "gfx1201" or not MODES[name].needs_fp8]
     cases = [{"precision": precision, "dim": 128} for precision in precisions]
     cases += [{"precision": "int8", "dim": dim, "sparsity": {"protected": [[0, 77]]}} for dim in (128, 256)]
+    cases += [{"precision": p, "dim": 128, "sparsity": {}, "masked": True} for p in precisions if p != "int8-full"]
+    cases += [{"precision": "16-bit", "dim": 256, "sparsity": {}}]
     cases += [{"precision": "int8", "dim": 256}, {"precision": "16-bit", "dim": 40, "causal": True, "window": 96}]
     check_on_amd(gfx, cases)
 
@@ -65,6 +68,7 @@ def test_an_amd_gpu_gets_nothing_of_the_nvidia_gpu_with_its_numbers(monkeypatch,
 @pytest.mark.parametrize("arch", [89, 120])
 def test_every_mode_compiles_for_geforce_on_an_old_triton(arch):
     cases = [{"precision": precision, "dim": 128} for precision in PRECISIONS]
-    for kernels in compile_offline(arch, [*cases, {"precision": "auto", "dim": 128, "sparsity": {}}]):
+    cases += [{"precision": precision, "dim": 128, "sparsity": {}} for precision in ("auto", "fp8", "16-bit")]
+    for kernels in compile_offline(arch, cases):
         assert "_attend" in [kernel["name"] for kernel in kernels]
         assert max(kernel["shared"] for kernel in kernels) <= ladder.GEFORCE_SHARED
