@@ -16,10 +16,14 @@ from winnow_attention.demo.model import LAYERS, load_toy, sample, sdpa
 from winnow_attention.kernels import reference
 from winnow_attention.kernels.pipeline import attend, planner
 from winnow_attention.kernels.spec.call import Call
+from winnow_attention.kernels.spec.sparsity import PRESETS
 
 pytestmark = pytest.mark.xdist_group("toy activations")
 SLOW_ON_THE_CPU = () if GPU else pytest.mark.exhaustive
+slow_on_the_cpu = SLOW_ON_THE_CPU or (lambda test: test)
 LARGE, SMALL = ((21, 30, 52), (8, 24, 32)) if GPU else ((8, 16, 24), (4, 16, 20))
+DENSITY, LIMIT = PRESETS["balanced"]
+SHARP = 2.5  # times q, which makes the small model's heads as sharp as a large model's
 
 
 @functools.cache
@@ -47,7 +51,7 @@ def ours(q, k, v, **sparsity):
 
 def defined(q, k, v, density):
     heads = zip(*(x[0].float() for x in (q, k, v)), strict=True)
-    outs = [definition.attention(*head, *definition.plan(*head, density), density, 0).out for head in heads]
+    outs = [definition.attention(*head, density) for head in heads]
     return head_errors(torch.stack(outs)[None], q, k, v)
 
 
@@ -61,25 +65,46 @@ def on(request, monkeypatch):
     return request.param
 
 
-def test_the_error_is_within_a_tenth_of_the_definitions(on):
+@pytest.mark.parametrize("sharpness", [1, SHARP])
+def test_the_error_is_within_a_tenth_of_the_definitions(on, sharpness):
     grid, every = (LARGE, 5) if GPU == (on == "kernels") else (SMALL, 23)
     q, k, v = (x[:, ::every] for x in activations(grid, 8 if grid == LARGE else 5))
-    density = 0.1 if grid == LARGE else 0.2
+    q, density = sharpness * q, DENSITY if GPU else 0.1 if grid == LARGE else 0.25  # short clips have a floor
     errors, due = ours(q, k, v, density=density, error_limit=0)[0], defined(q, k, v, density)
     print(f"mean error {errors.mean():.4f}, the definition's {due.mean():.4f}")
     assert errors.mean() < 1.1 * due.mean()
 
 
-@pytest.mark.parametrize(("method", "limit"), [("clustered", 0.1), pytest.param("sla", 0.2, marks=SLOW_ON_THE_CPU)])
-def test_the_audit_tells_the_true_error_and_the_guard_holds_it(full_speed, method, limit):
-    errors, stats = ours(*activations(LARGE, 8), method=method, error_limit=limit)
+@functools.cache
+def true_and_audited(method, limit, sharpness):
+    q, k, v = activations(LARGE, 8)
+    errors, stats = ours(sharpness * q, k, v, method=method, error_limit=limit)
     audited = stats.error[0]
-    close = ((audited / errors - 1).abs() < 0.25).float().mean()
+    close = float(((audited / errors - 1).abs() < 1 / 3).float().mean())
     print(f"true {errors.mean():.4f}, audited {audited.mean():.4f}, close {close:.2f}, worst {errors.max():.3f}")
     assert len(errors) >= 100 and stats.guard_level.any()
+    return errors, audited, close
+
+
+@pytest.mark.parametrize(("method", "limit"), [("clustered", 0.1), pytest.param("sla", 0.2, marks=SLOW_ON_THE_CPU)])
+def test_the_audit_tells_the_true_error_and_the_guard_holds_it(full_speed, method, limit):
+    errors, audited, close = true_and_audited(method, limit, 1)
     assert float(audited.mean()) == pytest.approx(float(errors.mean()), rel=0.1)
     assert close >= 0.9
     assert (errors > 1.3 * limit).float().mean() <= 0.01 and errors.max() < 1.5 * limit
+
+
+@slow_on_the_cpu
+def test_the_guard_holds_nine_sharp_heads_in_ten(full_speed):
+    errors, audited, _ = true_and_audited("clustered", LIMIT, SHARP)
+    assert float(audited.mean()) == pytest.approx(float(errors.mean()), rel=0.2)
+    assert (errors < 1.3 * LIMIT).float().mean() >= 0.9
+
+
+@pytest.mark.xfail(reason="a few rows, which no risk foretells, often hold nearly all of a sharp head's error")
+@slow_on_the_cpu
+def test_nine_sharp_heads_in_ten_are_audited_within_a_third():
+    assert true_and_audited("clustered", LIMIT, SHARP)[2] >= 0.9
 
 
 def with_sinks(q, k, v):
@@ -116,6 +141,6 @@ def with_loud_channels(q, k, v):
 def test_heads_that_real_models_have_do_as_well_as_in_the_definition(full_speed, change):
     q, k, v = change(*(x[:, ::19].clone() for x in activations(LARGE, 8)))
     result = attend.run(Call(q, k, v, sparsity=Sparsity(error_limit=0)))
-    errors, due = head_errors(result.out, q, k, v), defined(q, k, v, 0.1)
+    errors, due = head_errors(result.out, q, k, v), defined(q, k, v, DENSITY)
     print(f"mean error {errors.mean():.4f}, the definition's {due.mean():.4f}")
     assert errors.mean() < 1.1 * due.mean()

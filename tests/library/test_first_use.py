@@ -19,7 +19,7 @@ from winnow_attention import (
 )
 from winnow_attention.kernels.device import ladder
 from winnow_attention.kernels.pipeline import attend, first_use, retry
-from winnow_attention.kernels.spec.call import Call
+from winnow_attention.kernels.spec.call import USUAL, Call
 from winnow_attention.kernels.spec.precision import MODES
 from winnow_attention.kernels.spec.sparsity import METHODS
 
@@ -101,6 +101,29 @@ def test_the_interpreted_kernels_pass(kernels, monkeypatch):
     attention(*qkv(9), precision="int8", strict=True)
     assert_well_within_limits(1)
     assert len(kernels) == 3
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(GPU, reason="the other tests run the compiled kernels")
+@pytest.mark.parametrize(("precision", "dim"), [("16-bit", 128), ("int8-full", 40)])
+def test_the_interpreted_clustered_kernels_pass(jit, precision, dim):
+    attention(*qkv(9, dim=dim), precision=precision, sparsity=Sparsity(), strict=True)
+    assert_well_within_limits(1)
+
+
+def test_a_fault_that_shows_only_when_keys_are_skipped_is_seen(monkeypatch):
+    """With every key kept there is no tail, so the comparison with dense attention passes."""
+    run = attend.run
+
+    def spoiled(call, execution=USUAL):
+        result = run(call, execution)
+        if call.precision == "int8" and call.sparsity.density < 1 and not execution.reference:
+            result.out.mul_(2)
+        return result
+
+    monkeypatch.setattr(attend, "run", spoiled)
+    with pytest.warns(RuntimeWarning, match="so 16-bit ran"):
+        attention(*qkv(9, dim=128), precision="int8", sparsity=Sparsity())
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, 6e4, 0.0])
