@@ -93,7 +93,7 @@ def configs(hardware: Hardware, shape: Shape) -> list[KernelConfig]:
     if hardware.warpgroups and shape.pv == torch.int8 and shape.width > 128:
         best = [KernelConfig(32, 32, 4, 1)]  # too small for a warpgroup, whose code Triton 3.6 miscompiles here
     if hardware.amd:
-        best = amd_configs(hardware.amd, shape.width)
+        best = amd_configs(hardware.amd, shape.width, shape.gathered)
     cut = (r._replace(tile_q=min(r.tile_q, block_q), tile_k=min(r.tile_k, block_k)) for r in (*best, *LAST_RESORTS))
     # A word of marks covers 32 keys.
     return list(dict.fromkeys(r._replace(tile_k=max(32, r.tile_k)) if shape.work == "mark" else r for r in cut))

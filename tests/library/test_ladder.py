@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,10 @@ from processes import compile_offline
 from winnow_attention import Sparsity, attention, unsupported_reason
 from winnow_attention.kernels.device import ladder
 from winnow_attention.kernels.device.support import triton_is_before
+from winnow_attention.kernels.pipeline import attend
+from winnow_attention.kernels.pipeline.orders import natural_plan
+from winnow_attention.kernels.spec.call import Call
+from winnow_attention.kernels.spec.kernel_config import KernelConfig
 from winnow_attention.kernels.spec.sparsity import BLOCK_SIZES
 
 triton = pytest.importorskip("triton")
@@ -68,6 +73,20 @@ def test_a_tile_may_be_a_fraction_of_a_block(kernels, main_loop, monkeypatch, co
     monkeypatch.setattr(ladder, "configs", lambda *args: [config])
     assert error(attention(q, k, v, **options), whole) < TOLERANCE[precision] / 2
     assert kernels[-1] == config
+
+
+@pytest.mark.parametrize(("precision", "config"), [("int8", (32, 32, 4, 1)), ("int8-full", (16, 32, 2, 1))], ids=str)
+def test_a_tile_may_be_a_fraction_of_a_block_that_keeps_single_keys(kernels, main_loop, monkeypatch, precision, config):
+    sparsity, (q, k, v) = Sparsity(density=0.3, error_limit=0), qkv(192, 900, heads=1)
+    call = Call(q, k, v, precision=precision, sparsity=sparsity)
+    call = replace(call, plan=natural_plan(call.sparsity, q, k))
+    whole = attend.run(call)
+    monkeypatch.setattr(ladder, "_config_cache", {})
+    monkeypatch.setattr("winnow_attention.kernels.jit.replay.recordings", {})
+    monkeypatch.setattr(ladder, "configs", lambda *args: [KernelConfig(*config)])
+    parts = attend.run(call)
+    assert parts.config == KernelConfig(*config) and parts.stats.density == whole.stats.density < 0.5
+    assert error(parts.out, whole.out) < TOLERANCE[precision] / 2
 
 
 @pytest.mark.gpu

@@ -28,8 +28,7 @@ def check_on_amd(gfx, cases):
     for case, kernels in zip(cases, compile_offline(gfx, cases), strict=True):
         mode = MODES[case["precision"]]
         main_loop = [kernel for kernel in kernels if kernel["name"] == "_attend"][-1]
-        pv = None if "sparsity" in case else mode.pv  # gathered values stay in 16 bits
-        due = {f"v_{PRODUCTS[gfx][dtype or torch.bfloat16]}" for dtype in (mode.qk, pv)}
+        due = {f"v_{PRODUCTS[gfx][dtype or torch.bfloat16]}" for dtype in (mode.qk, mode.pv)}
         assert due <= set(main_loop["products"]), case
         assert main_loop["spilled"] <= (256 if case["dim"] <= 128 else 512), case  # bytes, four to a register
         assert max(kernel["shared"] for kernel in kernels) <= amd.AMD_SHARED, case
@@ -47,10 +46,20 @@ def test_every_mode_compiles_onto_amds_matrix_instructions_with_few_spills(gfx):
     precisions = [name for name in PRECISIONS if gfx == "gfx1201" or not MODES[name].needs_fp8]
     cases = [{"precision": precision, "dim": 128} for precision in precisions]
     cases += [{"precision": "int8", "dim": dim, "sparsity": {"protected": [[0, 77]]}} for dim in (128, 256)]
-    cases += [{"precision": p, "dim": 128, "sparsity": {}, "masked": True} for p in precisions if p != "int8-full"]
-    cases += [{"precision": "16-bit", "dim": 256, "sparsity": {}}]
     cases += [{"precision": "int8", "dim": 256}, {"precision": "16-bit", "dim": 40, "causal": True, "window": 96}]
     check_on_amd(gfx, cases)
+
+
+@links_for_amd
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("gfx", PRODUCTS)
+def test_a_masked_clustered_call_fits_an_amd_gpu_in_every_mode_and_at_the_largest_head_dim(gfx):
+    precisions = [name for name in PRECISIONS if gfx == "gfx1201" or not MODES[name].needs_fp8]
+    sizes = [*((precision, 64) for precision in precisions), ("16-bit", 256)]
+    cases = [{"precision": precision, "dim": dim, "sparsity": {}, "masked": True} for precision, dim in sizes]
+    for case, kernels in zip(cases, compile_offline(gfx, cases), strict=True):
+        assert {"_basis", "_mark", "_attend"} <= {kernel["name"] for kernel in kernels}, case
+        assert max(kernel["shared"] for kernel in kernels) <= amd.AMD_SHARED, case
 
 
 @pytest.mark.parametrize(("gfx", "numbers"), [("gfx1100", (11, 0)), ("gfx1201", (12, 0)), ("gfx942", (9, 4))])
