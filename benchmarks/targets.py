@@ -96,14 +96,14 @@ def _single(code: str, what: str, goal: float, command: str, column: str, **labe
 
 
 def _vram(name: str, kib: float, beyond: float, longer: float) -> Iterator[Target]:
-    def cell(column: str) -> Figure:
-        return Figure("vram", "vram", column, {"name": name})
+    def cell(column: str, case: str = "") -> Figure:
+        return Figure("vram", "vram", column, {"name": name + case})
 
     yield Target("V1", f"{name}: peak KiB for each further token", f"at most {kib}", beyond, [cell("kib")])
     what, times = f"{name}: a step's time with save_vram over that without", [cell("time_35k"), cell("time_75k")]
     yield Target("V2", f"{what}, at the worse length", "at most 1.03", 1.0, times, max)
     what = f"{name}: tokens that fit in 6 GB, over those without the node"
-    yield Target("V3", what, f"at least {longer}", None, [cell("fits"), cell("fits_unpatched")])
+    yield Target("V3", what, f"at least {longer}", None, [cell("fits", "-cap"), cell("fits_unpatched", "-cap")])
 
 
 TARGETS = (

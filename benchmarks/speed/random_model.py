@@ -53,7 +53,7 @@ class RandomModel:
         self._blocks = torch.nn.ModuleList(block for block, *_ in layers_of(model.diffusion_model))
         for name, layer in list(self._blocks.named_modules()) if weights == "int8" else ():
             if isinstance(layer, torch.nn.Linear):
-                rotation = {"convrot": True, "convrot_groupsize": 256 if device.type == "cuda" else 64}
+                rotation = {"convrot": layer.in_features % 256 == 0}  # The rotation mixes groups of 256 channels.
                 self._blocks.set_submodule(name, quantised(layer, "int8_tensorwise", per_channel=True, **rotation))
         # On a card with room to spare, --lowvram offloads nothing. This is what it does on one with none.
         is_offloaded = weights == "offloaded"

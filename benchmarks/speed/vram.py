@@ -1,10 +1,11 @@
 """What `save_vram` saves and costs, and how many tokens fit under a cap, with random weights at real widths."""
 
 import argparse
-import bisect
 import gc
 import os
 import subprocess
+import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -20,10 +21,11 @@ if TYPE_CHECKING:
 LAYERS = 2
 FRAME = 30, 52  # the tokens of one latent frame: 832x480 for Wan
 FRAMES = 22, 48  # about 35,000 and 75,000 tokens
-ROUNDS = 2  # for the cases with a target, which come first and may compile; the faster one counts
+WARM_UP_FRAMES = 9
 CAP = 6 * 2**30
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}  # ComfyUI's default
-CASES = {"h3": "bf16", "wan14b": "bf16", "ltx2": "bf16", "h3-int8": "int8", "h3-lowvram": "offloaded"}
+CASES = ("h3", "wan14b", "ltx2", "h3-int8", "wan14b-cap", "h3-cap", "ltx2-cap", "h3-lowvram")
+WEIGHTS = {"int8": "int8", "lowvram": "offloaded"}
 NOTE = (
     "Two layers, CFG 1, under ComfyUI's default allocator. kib is the peak's slope in KiB for each further token, and "
     "fixed_gb where that line starts. time is a step's with save_vram over that without, scaled to the model's depth, "
@@ -38,7 +40,7 @@ class Line(NamedTuple):
     start: float
 
     @classmethod
-    def through(cls, rows: list[Row]) -> "Line":
+    def through(cls, rows: Sequence[Row]) -> "Line":
         short, long = (row["beyond_weights"] * 1e9 for row in rows)
         slope = (long - short) / (FRAMES[1] - FRAMES[0])
         return cls(slope, short - slope * FRAMES[0])
@@ -60,65 +62,75 @@ def run(session: Session, args: argparse.Namespace) -> None:
     from .random_model import RandomModel  # It imports ComfyUI.
 
     gc.freeze()  # Each pass starts with a collection, which would scan every object of ComfyUI's.
+    lines: dict[str, tuple[Line, Line]] = {}  # of each model: whole, and in pieces
     with session.table("vram", NOTE) as table:
         for name in args.only:
-            with table.guard(name=name):
-                size = MODELS[name.partition("-")[0]]
-                model = RandomModel(size if session.on_gpu else size.tiny(), LAYERS, CASES[name])
-                with table.row(name=name) as row:
-                    row |= _measure(model, size, session.on_gpu, is_target=CASES[name] == "bf16")
-                print(table.rows[-1], flush=True)
-                model.unload()
+            started, (family, _, case) = time.perf_counter(), name.partition("-")
+            with table.row(name=name) as row:
+                size = MODELS[family]
+                model = RandomModel(size if session.on_gpu else size.tiny(), LAYERS, WEIGHTS.get(case, "bf16"))
+                try:
+                    if case != "cap" or family not in lines:
+                        row["time_35k"], row["time_75k"], peaks = _times_and_peaks(model, session.on_gpu)
+                        if peaks is not None:
+                            row |= peaks[0].figures("_whole") | peaks[1].figures("")
+                            lines[family if case == "cap" else name] = peaks
+                    if case == "cap" and session.on_gpu:
+                        row["fits_unpatched"] = _most_tokens(model, size, model.patcher, lines[family][0])
+                        row["fits"] = _most_tokens(model, size, _patched(model, True), lines[family][1])
+                finally:
+                    model.unload()
+            print(table.rows[-1], f"{time.perf_counter() - started:.1f} s", flush=True)
 
 
-def _measure(model: "RandomModel", size: ModelSize, on_gpu: bool, is_target: bool) -> Row:
+def _patched(model: "RandomModel", save_vram: bool) -> Any:
     from ...nodes import WinnowAttention
+
+    return WinnowAttention.execute(model.patcher, **FIXED_DENSITY, save_vram=save_vram)[0]
+
+
+def _times_and_peaks(model: "RandomModel", on_gpu: bool) -> tuple[float, float, tuple[Line, Line] | None]:
+    """The ratio of the steps' times at each length, and on a GPU the peaks, whole and in pieces."""
     from ...patches.install import last_record
 
-    patched = {on: WinnowAttention.execute(model.patcher, **FIXED_DENSITY, save_vram=on)[0] for on in (False, True)}
-    rows: dict[bool, list[Row]] = {False: [], True: []}
-    for frames in FRAMES:
-        grid = (frames, *FRAME) if on_gpu else (frames // 8, 4, 4)
-        rounds = [{on: model.sample(patched[on], grid) for on in patched} for _ in range(ROUNDS if is_target else 1)]
-        for on in patched:
-            rows[on].append(rounds[-1][on] | {"seconds": min(one[on]["seconds"] for one in rounds)})
-            _require_served(last_record(patched[on]), in_pieces=on and on_gpu)
-    short, long = (ours["seconds"] / due["seconds"] for ours, due in zip(rows[True], rows[False], strict=True))
-    row: Row = {"time_35k": short, "time_75k": long}
-    if not on_gpu:
+    def sample(frames: int, save_vram: bool) -> Row:
+        patched = _patched(model, save_vram)
+        row = model.sample(patched, (frames, *FRAME) if on_gpu else (frames // 8, 4, 4))
+        _require_served(last_record(patched), in_pieces=save_vram and on_gpu)
         return row
-    whole, pieces = Line.through(rows[False]), Line.through(rows[True])
-    row |= whole.figures("_whole") | pieces.figures("")
-    if is_target:
-        for column, patcher, line in (("fits_unpatched", model.patcher, whole), ("fits", patched[True], pieces)):
-            most = _most_frames(model, patcher, line)
-            row[column] = most and size._replace(grid=(most, *FRAME)).tokens
-    return row
+
+    sample(WARM_UP_FRAMES, True)  # This loads the kernels, those of a later step's plan included.
+    whole, pieces = zip(*((sample(frames, False), sample(frames, True)) for frames in FRAMES), strict=True)
+    short, long = (ours["seconds"] / due["seconds"] for ours, due in zip(pieces, whole, strict=True))
+    return short, long, (Line.through(whole), Line.through(pieces)) if on_gpu else None
 
 
-def _most_frames(model: "RandomModel", patcher: Any, line: Line) -> int | None:
-    """Bisects around the length at which the line meets the cap. None if the limit is not near there.
+def _most_tokens(model: "RandomModel", size: ModelSize, patcher: Any, line: Line) -> int:
+    """Starts at the length where the line meets the cap, and steps towards the limit until it has crossed it.
 
     A pass in which the kernels ran out of memory and fell back does not count as fitting.
     """
     from ...patches.install import last_record
 
-    def fails(frames: int) -> bool:
+    def fits(frames: int) -> bool:
         try:
             model.sample(patcher, (frames, *FRAME), steps=2)
         except torch.OutOfMemoryError:
-            return True
-        return (record := last_record(patcher)) is not None and len(record.on(Route.SPARSE)) < 2 * LAYERS
+            return False
+        return (record := last_record(patcher)) is None or len(record.on(Route.SPARSE)) == 2 * LAYERS
 
-    guess = (CAP - line.start) / line.slope
-    lengths = range(int(0.85 * guess), int(1.1 * guess))
+    frames = int((CAP - line.start) / line.slope)
+    step = max(1, frames // 40)
     gc.collect()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_allocated() + CAP) / torch.cuda.mem_get_info()[1])
     try:
-        fitting = bisect.bisect(lengths, False, key=fails)
+        if fits(frames):
+            frames = next(more for more in range(frames, 2 * frames, step) if not fits(more + step))
+        else:
+            frames = next(filter(fits, range(frames - step, 0, -step)))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    return lengths[fitting - 1] if 0 < fitting < len(lengths) else None
+    return size._replace(grid=(frames, *FRAME)).tokens
 
 
 def _require_served(record: Any, in_pieces: bool) -> None:
