@@ -53,7 +53,7 @@ def run(session: Session, args: argparse.Namespace) -> None:
         for source, candidate, call in to_profile:  # This comes last: once the profiler has run, launches are slower.
             for which in ("first", "later")[: candidate.period]:
                 with table.row(input=source, name=candidate.name, call=which) as row:
-                    row |= kernel_times(call, session.device)
+                    row |= _kernels(call, session.device)
 
 
 def kernel_name(signature: str) -> str:
@@ -74,7 +74,7 @@ def _later_calls(candidate: Candidate, qkv: Sequence[Tensor], options: CallOptio
     return {"later_ms": 1000 * statistics.median(finished), "cpu_ms": 1000 * statistics.median(launched)}
 
 
-def kernel_times(call: Callable[[], object], device: torch.device) -> Row:
+def _kernels(call: Callable[[], object], device: torch.device) -> Row:
     kind = device.type.upper()  # On the CPU, PyTorch's operators stand in for kernels.
     with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profile:
         call()

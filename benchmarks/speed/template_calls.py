@@ -22,13 +22,14 @@ from .template_sizes import BLOCKS, H3_REFERENCE, Shape
 
 PYTORCH, DENSE, SPARSE, TOP_20 = "sdpa", "dense", "sparse", "kitchen-top20"
 RIVALS = ("sage", "kitchen-int8")
-LEAST_SPARSE = 4000  # tokens; no threshold could lie lower
+SPARSE_FROM, DENSE_UP_TO = 4000, 30000  # tokens; no threshold could lie outside these
 
 
 def ways(shape: Shape) -> list[str]:
-    can_be_sparse = isinstance(shape.tokens, TokenLayout) and shape.keys >= LEAST_SPARSE
+    can_be_sparse = isinstance(shape.tokens, TokenLayout) and shape.keys >= SPARSE_FROM
     in_a_template = any(shape in block for block in BLOCKS.values())
-    return [PYTORCH, DENSE, *RIVALS * in_a_template, *[SPARSE] * can_be_sparse, *[TOP_20] * (shape == H3_REFERENCE)]
+    dense = [PYTORCH, DENSE] * (min(shape.queries, shape.keys) <= DENSE_UP_TO)
+    return [*dense, *RIVALS * in_a_template, *[SPARSE] * can_be_sparse, *[TOP_20] * (shape == H3_REFERENCE)]
 
 
 def start(way: str, shape: Shape) -> Attend:

@@ -9,7 +9,7 @@ import argparse
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -27,8 +27,8 @@ from ...sampling.tokens import TokenLayout
 from ..session import Row, Session, read_rows
 from . import projection
 from .activations import activations
-from .calls import kernel_times
-from .count import counting
+from .calls import kernel_name
+from .count import MARK, counting
 from .template_calls import DENSE, PYTORCH, RIVALS, SPARSE, TOP_20, start, tensors, ways
 from .template_sizes import AROUND_THRESHOLDS, BLOCKS, H3_REFERENCE, Shape
 
@@ -41,115 +41,139 @@ COUNTED = [
     (TOP_20, H3_REFERENCE),
     (SPARSE, BLOCKS["LTX-2 1280x704"][0]),
 ]
-RUNS, LONG_CALL = 5, 0.05  # A call that takes more seconds than that is run once.
-CALLS_TABLE = "template calls"
+RUNS, LONG_RUN = 3, 0.05  # A run that takes more seconds than that is timed once.
+CPU_TABLE, GPU_TABLE, RATIO_TABLE = "templates, CPU time", "templates, GPU time", "templates, counted calls"
 NOTE = (
     "Each figure is the larger of projected GPU time and measured CPU time, in ms, for all of one block's attention. "
     "A sparse call is the mean of a run's first four, of which one plans. The projection is good to about a fifth."
 )
 
-Ratios = dict[str, dict[str, float]]  # projected over measured time, by card and kernel; "" is for the whole call
+Start = Callable[[], Callable[[], Tensor]]  # starts a run, and returns the function that makes its next call
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--from", dest="saved", type=Path, metavar="FILE", help="route a run's saved calls anew")
+    parser.add_argument("--from", dest="saved", type=Path, metavar="FILE", help="project and route a run's saved rows")
+    parser.add_argument("--compile", action="store_true", help="only compile every kernel, and cache the input")
     parser.add_argument("--count", action="store_true", help="be the process that runs under Nsight Compute")
 
 
 def run(session: Session, args: argparse.Namespace) -> None:
-    if args.count:
-        return _count(session)
     if args.saved is not None:
-        return _blocks(session, [row for row in read_rows(args.saved) if row["table"] == CALLS_TABLE])
+        return _project(session, read_rows(args.saved))
     if session.on_gpu and not session.geforce:
         raise ValueError("Put --geforce before the command.")
-    measured = _measure(session)
-    ratios = _ratios(session) if session.on_gpu else {}
-    with session.table(CALLS_TABLE, "Projected GPU time and measured CPU time, in ms.") as table:
-        for (way, shape), row in measured.items():
-            found = ratios.get((way, _counted_as(way, shape)))
-            if found is not None or not session.on_gpu:  # On the CPU, the measured times stand in.
-                times = {card: _scaled(row["by_kernel"], found[card] if found else {"": 1.0}) for card in CARDS}
-                table.add(call=str(shape), way=way, cpu=row["cpu"], **times)
-    _blocks(session, table.rows)
-
-
-def _measure(session: Session) -> dict[tuple[str, Shape], Row]:
     source = activations(session, "long")[0]
-    rows: dict[tuple[str, Shape], Row] = {}
-    with session.table(
-        "template calls on this GPU", "In ms. A sparse call is the mean of a run's first four."
-    ) as table:
-        for profiling in (False, True):  # Once the profiler has run, launches are slower.
-            for shape in SHAPES:
-                sized = shape if session.on_gpu else shape.tiny()
-                qkv = tensors(source, sized)
-                for way in (way for way in ways(shape) if session.on_gpu or way in WAYS.values()):
-                    with table.guard(call=str(shape), way=way):
-                        if not profiling:
-                            rows[way, shape] = {"cpu": _cpu_milliseconds(way, sized, qkv)}
-                        elif (row := rows.get((way, shape))) is not None:
-                            row["by_kernel"] = _gpu_milliseconds(way, sized, qkv)
-                            table.add(call=str(shape), way=way, gpu=sum(row["by_kernel"].values()), **row)
-    return {key: row for key, row in rows.items() if "by_kernel" in row}
+    if args.count:
+        return _count(session, source)
+    rows = _time_launching(session, source, 1 if args.compile or not session.on_gpu else RUNS)
+    if not args.compile:
+        rows += _time_kernels(session, source, {(row["call"], row["way"]) for row in rows if "failure" not in row})
+        _project(session, rows + (_ratios(session) if session.on_gpu else []))
+
+
+def _calls(session: Session, source: Sequence[Tensor]) -> Iterator[tuple[str, str, Start]]:
+    """The name of each shape, with each way to run it."""
+    for shape in SHAPES:
+        sized = shape if session.on_gpu else shape.tiny()
+        qkv = tensors(source, sized)
+        for way in ways(shape):
+            if session.on_gpu or way in WAYS.values():
+                yield str(shape), way, lambda way=way, sized=sized, qkv=qkv: partial(start(way, sized), *qkv)  # type: ignore[misc]
+
+
+def _time_launching(session: Session, source: Sequence[Tensor], runs: int) -> list[Row]:
+    """This comes first: once the profiler has run, launches are slower."""
+    with session.table(CPU_TABLE, "The time until a call's last launch, in ms, in the median run.") as table:
+        for name, way, start_run in _calls(session, source):
+            with table.row(call=name, way=way) as row:
+                times: list[float] = []
+                while len(times) <= runs:  # The first run compiles.
+                    call, launching, began = start_run(), 0.0, now(session.device)
+                    for _ in range(_calls_in_a_run(way)):
+                        called = now(session.device)
+                        call()
+                        launching += time.perf_counter() - called
+                    times.append(1000 * launching / _calls_in_a_run(way))
+                    if len(times) > 1 and now(session.device) - began > LONG_RUN:
+                        break
+                row["cpu"] = statistics.median(times[1:])
+    return table.rows
+
+
+def _time_kernels(session: Session, source: Sequence[Tensor], working: set[tuple[str, str]]) -> list[Row]:
+    """Starting the profiler is slow, so one profile holds every call, between two marks."""
+    kind, mark, order = session.device.type.upper(), torch.zeros(1, device=session.device), []
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profile:
+        for name, way, start_run in _calls(session, source):
+            if (name, way) in working:
+                call = start_run()
+                mark.erfinv_()
+                for _ in range(_calls_in_a_run(way)):
+                    call()
+                mark.erfinv_()
+                order.append((name, way))
+        now(session.device)
+    parts: list[dict[str, float]] = [defaultdict(float)]
+    for event in sorted(profile.events() or (), key=lambda event: event.time_range.start):
+        if event.device_type.name == kind and MARK in event.name:
+            parts.append(defaultdict(float))
+        elif event.device_type.name == kind:
+            parts[-1][kernel_name(event.name)] += event.time_range.elapsed_us() / 1000
+    with session.table(GPU_TABLE, "The kernels' time on this GPU, in ms.") as table:
+        for (name, way), kernels in zip(order, parts[1::2], strict=True):
+            by_kernel = {kernel: ms / _calls_in_a_run(way) for kernel, ms in kernels.items()}
+            table.add(call=name, way=way, gpu=sum(by_kernel.values()), by_kernel=by_kernel)
+    return table.rows
 
 
 def _calls_in_a_run(way: str) -> int:
     return CALLS_PER_PLAN if way == SPARSE else 1
 
 
-def _cpu_milliseconds(way: str, shape: Shape, qkv: Sequence[Tensor]) -> float:
-    """The time until a call's last launch, in the median run."""
-    device, runs = qkv[0].device, []
-    for number in range(1 + RUNS if qkv[0].is_cuda else 2):  # The first run compiles.
-        attend, launching, began = start(way, shape), 0.0, now(device)
-        for _ in range(_calls_in_a_run(way)):
-            called = now(device)
-            attend(*qkv)
-            launching += time.perf_counter() - called
-        runs.append(1000 * launching / _calls_in_a_run(way))
-        if number and now(device) - began > LONG_CALL:
-            break
-    return statistics.median(runs[1:])
-
-
-def _gpu_milliseconds(way: str, shape: Shape, qkv: Sequence[Tensor]) -> dict[str, float]:
-    call, calls = partial(start(way, shape), *qkv), _calls_in_a_run(way)
-    kernels = kernel_times(lambda: [call() is None for _ in range(calls)], qkv[0].device)["kernels"]
-    return {name: milliseconds / calls for name, milliseconds in kernels.items()}
-
-
-def _count(session: Session) -> None:
-    source = [x.cpu() for x in activations(session, "long")[0]]  # Nsight Compute copies all VRAM for each kernel.
+def _count(session: Session, source: Sequence[Tensor]) -> None:
     with session.table("counted") as table:
         for number, (way, shape) in enumerate(COUNTED):
             with table.row(number=number):
-                qkv = [x.to(session.device) for x in tensors(source, shape)]
+                qkv = tensors(source, shape)
                 start(way, shape)(*qkv)  # The first call compiles.
                 attend = start(way, shape)
                 with counting(session.device):
                     attend(*qkv)
 
 
-def _ratios(session: Session) -> dict[tuple[str, Shape], Ratios]:
-    found = {}
-    with (
-        session.table("template calls counted", "Projected ms; proxy is this GPU's.") as table,
-        table.guard(),
-    ):
+def _ratios(session: Session) -> list[Row]:
+    """For each card, projected over measured time: of each kernel, and under "" of the whole call."""
+    with session.table(RATIO_TABLE, "Projected ms; proxy is this GPU's.") as table, table.guard():
         for row, calls in projection.counted(session, "templates", "--count"):
             way, shape = COUNTED[row["number"]]
             if not calls:
                 table.add(call=str(shape), way=way, failure=row["failure"])
                 continue
             (launches,) = calls
-            table.add(call=str(shape), way=way, **projection.project(launches))
             by_kernel = defaultdict(list, {"": launches})
             for launch in launches:
                 by_kernel[launch.name].append(launch)
             figures = {name: projection.project(own) for name, own in by_kernel.items()}
-            found[way, shape] = {card: {name: x[card] / x["proxy"] for name, x in figures.items()} for card in CARDS}
-    return found
+            ratios = {card: {name: x[card] / x["proxy"] for name, x in figures.items()} for card in CARDS}
+            table.add(call=str(shape), way=way, **figures[""], ratios=ratios)
+    return table.rows
+
+
+def _project(session: Session, rows: Sequence[Row]) -> None:
+    found = {
+        (row["table"], row["call"], row["way"]): row
+        for row in rows
+        if "way" in row and "call" in row and "failure" not in row
+    }
+    with session.table("template calls", "Projected GPU time and measured CPU time, in ms.") as table:
+        for shape, way in ((one, way) for one in SHAPES for way in ways(one)):
+            cpu, gpu = (found.get((name, str(shape), way)) for name in (CPU_TABLE, GPU_TABLE))
+            counted = found.get((RATIO_TABLE, str(_counted_as(way, shape)), way))
+            if cpu and gpu and (counted or gpu["device"] == "CPU"):  # On the CPU, the measured times stand in.
+                ratios = counted["ratios"] if counted else {card: {"": 1.0} for card in CARDS}
+                times = {card: _scaled(gpu["by_kernel"], ratios[card]) for card in CARDS}
+                table.add(call=str(shape), way=way, cpu=cpu["cpu"], **times)
+    _blocks(session, table.rows)
 
 
 def _counted_as(way: str, shape: Shape) -> Shape:

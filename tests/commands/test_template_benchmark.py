@@ -16,13 +16,18 @@ def test_each_kernel_is_scaled_by_its_own_ratio_and_a_block_takes_the_larger_of_
         counters = dict.fromkeys(projection.METRICS, 0) | {projection.NANOSECONDS: 1e6}
         return projection.Launch(name, counters | {projection.BYTES: megabytes * 1e6})
 
-    def measured(way):
-        return {"cpu": 50.0 if way == "sage" else 0.1, "by_kernel": {"loop": 1.0, "pack": 0.5, "uncounted": 0.1}}
+    def measured(table):
+        figures = {"table": table, "by_kernel": {"loop": 1.0, "pack": 0.5, "uncounted": 0.1}}
+        calls = [(str(shape), way) for shape in templates.SHAPES for way in ways(shape)]
+        return lambda *_: [
+            figures | {"call": call, "way": way, "cpu": 50.0 if way == "sage" else 0.1} for call, way in calls
+        ]
 
     counted = [({"number": n}, [[launch("loop", 2016), launch("pack", 4032)]]) for n in range(len(templates.COUNTED))]
     monkeypatch.setattr(projection, "counted", lambda *command: counted)
-    calls = {(way, shape): measured(way) for shape in templates.SHAPES for way in ways(shape)}
-    monkeypatch.setattr(templates, "_measure", lambda session: calls)
+    monkeypatch.setattr(templates, "activations", lambda *_: [None])
+    monkeypatch.setattr(templates, "_time_launching", measured(templates.CPU_TABLE))
+    monkeypatch.setattr(templates, "_time_kernels", measured(templates.GPU_TABLE))
     monkeypatch.setattr(Session, "on_gpu", True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
     monkeypatch.setenv("DISABLE_MMA_V3", "1")
