@@ -82,16 +82,17 @@ def test_the_audit_sees_queries_that_have_left_their_plan_in_every_second_column
     size=st.sampled_from([4, 30, 120]),
     seed=st.integers(0, 99),
 )
-def test_no_constant_added_to_v_changes_a_density(full_speed, precision, method, size, seed):
+def test_a_constant_added_to_v_changes_no_key_and_hardly_the_audit(full_speed, precision, method, size, seed):
     q, k, v = qkv(900, heads=4, dim=128, seed=seed)
     q, v = q * torch.tensor([0.2, 0.5, 0.7, 1], device=DEVICE).half()[:, None, None], (4 * v).round() / 4
     constant = (size * gaussian(128, seed=seed).clamp(-2, 2)).round()  # float16 holds each sum exactly
+    sparsity = Sparsity(method, 0.3, 0)
+    plan = natural_plan(sparsity, q, k) if sparsity.needs_plan else sparsity
     plain, shifted = (
-        attention(q, k, x, precision=precision, sparsity=Sparsity(method, 0.3, 0.35), return_stats=True)[1]
-        for x in (v, v + constant)
+        attention(q, k, x, precision=precision, sparsity=plan, return_stats=True)[1] for x in (v, v + constant)
     )
-    torch.testing.assert_close(shifted.density, plain.density, rtol=0.05, atol=0)  # it follows the error smoothly
-    assert plain.density.max() > 0.4
+    assert torch.equal(plain.density, shifted.density) and plain.error.max() > 0.35
+    torch.testing.assert_close(shifted.error, plain.error, rtol=0.25, atol=0)  # the output's rounding hides a little
 
 
 def test_the_audit_reads_what_the_main_loop_wrote(monkeypatch):

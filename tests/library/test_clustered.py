@@ -52,20 +52,20 @@ def on_both(request, *inputs, **options):
 
 
 def assert_alike(found, due, precision):
-    """A key whose score is near the threshold may fall either way, so most rows are held closer than all."""
-    # The interpreter does not round to FP8, and the reference does.
-    unrounded = precision.startswith("fp8") and not GPU
+    """A key whose score is near the threshold may fall either way, so most rows are held closer than all.
+
+    More do so in a GPU's longer calls, which may differ by a tenth of the method's own error.
+    """
+    unrounded = precision.startswith("fp8") and not GPU  # the interpreter does not round to FP8, and the reference does
     gaps = (found.out.float() - due.out.float()).norm(dim=3) / due.out.float().norm(dim=3)
-    assert (
-        gaps.median() < TOLERANCE[precision] * (1 + unrounded)
-        and error(found.out, due.out) < 0.1 + TOLERANCE[precision]
-    )
+    assert gaps.median() < TOLERANCE[precision] + 0.1 * due.stats.error.max() * GPU
+    assert error(found.out, due.out) < TOLERANCE[precision] + 0.2 * due.stats.error.max()
     torch.testing.assert_close(found.stats.density, due.stats.density, rtol=0.05, atol=0)
     torch.testing.assert_close(
         found.stats.error, due.stats.error, rtol=0.1, atol=TOLERANCE[precision] if unrounded else 0.002
     )
     if due.lse is not None:
-        assert (found.lse - due.lse).abs().median() < TOLERANCE[precision] * (1 + unrounded)
+        assert (found.lse - due.lse).abs().median() < TOLERANCE[precision]
 
 
 MASKS = {

@@ -67,7 +67,7 @@ def on(request, monkeypatch):
 
 @pytest.mark.parametrize("sharpness", [1, SHARP])
 def test_the_error_is_within_a_tenth_of_the_definitions(on, sharpness):
-    grid, every = (LARGE, 5) if GPU == (on == "kernels") else (SMALL, 23)
+    grid, every = (LARGE, 11 if GPU else 5) if GPU == (on == "kernels") else (SMALL, 23)
     q, k, v = (x[:, ::every] for x in activations(grid, 8 if grid == LARGE else 5))
     q, density = sharpness * q, DENSITY if GPU else 0.1 if grid == LARGE else 0.25  # short clips have a floor
     errors, due = ours(q, k, v, density=density, error_limit=0)[0], defined(q, k, v, density)

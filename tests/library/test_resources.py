@@ -11,7 +11,7 @@ from numerics import GPU, MODES, TOLERANCE, error, exact, qkv
 
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels.device import ladder, support
-from winnow_attention.kernels.pipeline import attend, backend, chunking, retry, steps
+from winnow_attention.kernels.pipeline import attend, backend, chunking, retry
 from winnow_attention.kernels.spec.call import Call, Execution
 from winnow_attention.kernels.spec.sparsity import METHODS
 
@@ -71,18 +71,18 @@ def test_chunks_cover_each_head_once_and_stay_within_the_budget(batch, kv_heads,
 
 def test_out_of_memory_runs_fewer_heads_at_a_time_with_the_same_bits(full_speed, monkeypatch):
     inputs, options = qkv(700, heads=4, dim=128), {"precision": "int8", "sparsity": Sparsity(), "strict": True}
-    expected, run_chunk, heads = attention(*inputs, **options), steps.run_chunk, []
+    expected, heads = attention(*inputs, **options), []
 
-    def one_head_fits(backend, options, inputs, *rest):
-        heads.append(inputs.k.shape[1])  # a plan's trials have several heads to each of these
+    def one_head_fits(q):
+        heads.append(q.shape[1])
         if heads[-1] > 1:
             raise torch.OutOfMemoryError
-        return run_chunk(backend, options, inputs, *rest)
+        return q
 
-    monkeypatch.setattr(steps, "run_chunk", one_head_fits)
-    monkeypatch.setattr("winnow_attention.kernels.jit.replay.recordings", {})
+    # Each chunk starts here, in planning and in attending, and whether or not its launches are replayed.
+    monkeypatch.setattr("winnow_attention.kernels.pipeline.inputs.with_aligned_rows", one_head_fits)
     assert torch.equal(attention(*inputs, **options), expected)
-    assert heads[0] == 4 and heads[-4:] == [1, 1, 1, 1]
+    assert heads[0] == 4 and heads[-8:] == [1] * 8
 
 
 @pytest.mark.parametrize("failures", [2, 3])
@@ -161,6 +161,7 @@ def test_limits_and_launches_follow_the_tensors_device(monkeypatch):
 def test_every_operation_runs_with_the_tensors_device_current(monkeypatch):
     from winnow_attention.kernels.pipeline import planner
 
+    monkeypatch.setattr("winnow_attention.kernels.jit.replay.recordings", {})
     entered, asked_from = [], []
 
     @contextlib.contextmanager

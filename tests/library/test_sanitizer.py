@@ -25,6 +25,16 @@ CALLS = {
     "quantized": lambda q, k, v: attention(quantize_fp8(q, "head"), quantize_fp8(k), v, strict=True),
     "sink": lambda q, k, v: sink_attention(q, k, v, prefix=(v[:, :, 1:], k[:, :, 1:]), bias=1, window_length=99)[0],
     "sla": lambda q, k, v: attention(q, k, v, sparsity=Sparsity("sla", 0.3, block_size=(32, 32)), strict=True),
+    "guarded sla": lambda q, k, v: attention(
+        q, k, v, sparsity=Sparsity("sla", 0.3, 0.2, protected=[(1, 9)]), strict=True
+    ),
+    "clustered fp8": lambda q, k, v: attention(
+        *(x[..., :40] for x in (q, k, v)),
+        precision="fp8",
+        sparsity=Sparsity(density=0.99, error_limit=0),
+        return_lse=True,
+        strict=True,
+    )[0],
     "int8-full": lambda q, k, v: attention(q, k, v, precision="int8-full", strict=True),
     "clustered int8-full": lambda q, k, v: attention(
         q, k, v, precision="int8-full", sparsity=Sparsity(protected=[(1, 9)], grid=(10, 7, 31)), strict=True
