@@ -12,7 +12,7 @@ from .spans import Spans, checked_spans, clipped, total
 
 METHODS = ("clustered", "sla", "window")
 BLOCK_SIZES = ((128, 64), (128, 128), (64, 128), (64, 64), (32, 32))  # queries, keys
-PRESETS = {"balanced": (0.045, 0.2), "draft": (0.022, 0.3), "high": (0.1, 0.08)}  # clustered's density, error_limit
+PRESETS = {"balanced": (0.046, 0.15), "draft": (0.03, 0.3), "high": (0.1, 0.08)}  # clustered's density, error_limit
 BLOCK_DENSITIES = {"balanced": 0.1, "draft": 0.06, "high": 0.2}  # of the methods that keep whole blocks
 BY_METHOD: Any = None
 
