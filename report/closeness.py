@@ -16,7 +16,7 @@ class Grade(NamedTuple):
 
 GRADES = (
     Grade("Nearly identical", "Hard to tell apart, even side by side.", "good", 40, 0.035),
-    Grade("Very close", "The same picture, with slight changes in fine texture.", "good", 33, 0.08),
+    Grade("Very close", "The same picture, with slight changes in fine texture.", "good", 33, 0.07),
     Grade("Close", "The same scene, with changes in small details.", "plain", 26, 0.15),
     Grade("Visibly different", "Details, and perhaps shapes or motion, change.", "warning", -math.inf, math.inf),
 )
