@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy
 
-from ..kernels.spec.sparsity import PRESETS
+from ..kernels.spec.sparsity import PRESETS, preset
 from ..sampling.record import CallRecord, Route, RunRecord, SavedVram, Vram
 from ..sampling.settings import NodeInputs, ignored_inputs
 from .advice import Advice, advise
@@ -68,7 +68,8 @@ class PassReport:
     def error_limit(self) -> float:
         """Where the heat map changes colour. With the guard off, the default's limit stands in."""
         inputs = self.usage.inputs or NodeInputs()
-        return PRESETS[inputs.quality][1] if inputs.quality in PRESETS else inputs.error_limit or NodeInputs.error_limit
+        limit = preset(inputs.quality, inputs.method)[1] if inputs.quality in PRESETS else inputs.error_limit
+        return limit or NodeInputs.error_limit
 
     @property
     def grade(self) -> Grade | None:

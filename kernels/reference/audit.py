@@ -30,6 +30,7 @@ def sample_rows(q: Queries, moments: QueryMoments, tables: Tables, history: Tens
         risk = risk.scatter(2, riskiest, top.where(~is_exact, 0))
 
     level, _, step = (risk.new_zeros(*risk.shape[:2], 3) if history is None else history).unbind(2)
+    risk = (risk / risk.amax(2, keepdim=True).clamp_min(TINY)) ** 3
     chance = 1 + risk / risk.mean(2, keepdim=True).clamp_min(TINY)
     strata = torch.arange(AUDIT_ROWS, device=device)
     draws = (strata + (strata * GOLDEN + step[..., None] * SILVER + 0.5) % 1) / AUDIT_ROWS * chance.sum(2, keepdim=True)

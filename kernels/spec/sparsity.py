@@ -12,15 +12,16 @@ from .spans import Spans, checked_spans, clipped, total
 
 METHODS = ("clustered", "sla", "window")
 BLOCK_SIZES = ((128, 64), (128, 128), (64, 128), (64, 64), (32, 32))  # queries, keys
-PRESETS = {"balanced": (0.046, 0.15), "draft": (0.03, 0.3), "high": (0.1, 0.08)}  # clustered's density, error_limit
-BLOCK_DENSITIES = {"balanced": 0.1, "draft": 0.06, "high": 0.2}  # of the methods that keep whole blocks
+# Each is a density and an error limit: for the clustered method, and for those that keep whole blocks.
+PRESETS = {"balanced": (0.046, 0.15), "draft": (0.03, 0.3), "high": (0.1, 0.08)}
+BLOCK_PRESETS = {"balanced": (0.1, 0.2), "draft": (0.06, 0.3), "high": (0.2, 0.08)}
 BY_METHOD: Any = None
 
 
 def preset(quality: str, method: str) -> tuple[float, float]:
     """The density and the error limit. SLA-distilled LoRAs are trained at one fixed density, so sla has no limit."""
-    density, limit = PRESETS[quality]
-    return density if method == "clustered" else BLOCK_DENSITIES[quality], 0.0 if method == "sla" else limit
+    density, limit = (PRESETS if method == "clustered" else BLOCK_PRESETS)[quality]
+    return density, 0.0 if method == "sla" else limit
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def test_a_bad_value_is_refused_by_name_before_sampling(toy, inputs):
         ({}, ("clustered", *PRESETS["balanced"])),
         ({"quality": "draft", "density": 0.5}, ("clustered", *PRESETS["draft"])),
         ({"quality": "high"}, ("clustered", *PRESETS["high"])),
-        ({"method": "window"}, ("window", 0.1, PRESETS["balanced"][1])),
+        ({"method": "window"}, ("window", 0.1, 0.2)),
         ({"quality": "custom"}, ("clustered", 0.1, 0.2)),  # what an API prompt that leaves them out has always had
     ],
 )

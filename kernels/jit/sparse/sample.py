@@ -72,11 +72,17 @@ def _sample_rows(
         tl.store(Risk + riskiest, 0.0, is_exact)
     tl.debug_barrier()
 
-    # Stratified sampling by inverse transform, with half of the chance even and half in proportion to the risk.
-    so_far = 0.0
+    # Stratified sampling by inverse transform. Half of the chance is even, and half follows the cube of the risk, as
+    # a sharp head's error lies in a few rows.
+    highest = tl.full([TILE], SMALLEST, tl.float32)
     for first in range(0, rows, TILE):
         index = first + tl.arange(0, TILE)
-        risk = tl.load(Risk + index, index < rows, other=0.0)
+        highest = tl.maximum(highest, tl.load(Risk + index, index < rows, other=0.0))
+    so_far, largest = 0.0, tl.max(highest, 0)
+    for first in range(0, rows, TILE):
+        index = first + tl.arange(0, TILE)
+        risk = tl.load(Risk + index, index < rows, other=0.0) / largest
+        risk *= risk * risk
         tl.store(Risk + index, so_far + tl.cumsum(risk, 0), index < rows)
         so_far += tl.sum(risk, 0)
     tl.debug_barrier()
