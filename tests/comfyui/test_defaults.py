@@ -6,6 +6,7 @@ import re
 import pytest
 
 from winnow_attention.cli.find_comfyui import PACK
+from winnow_attention.kernels.spec.sparsity import PRESETS, preset
 from winnow_attention.sampling.settings import NodeInputs
 
 TEMPLATES = sorted(PACK.glob("example_workflows/*.json"))
@@ -27,3 +28,9 @@ def test_no_page_or_template_tells_the_user_to_change_min_tokens():
     advice = re.compile(r"\b(set|lower|raise|change)\W+min_tokens|for video,? use", re.IGNORECASE)
     assert [file.name for file in [*PAGES, *TEMPLATES] if advice.search(file.read_text(encoding="utf-8"))] == []
     assert f"| `min_tokens` | {NodeInputs.min_tokens} |" in (PACK / "docs" / "nodes.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("quality", PRESETS)
+def test_the_manual_gives_each_presets_values(quality):
+    row = "| `{}` | {} | {} | {}, {} |".format(quality, *preset(quality, "clustered"), *preset(quality, "window"))
+    assert row in (PACK / "docs" / "nodes.md").read_text(encoding="utf-8")
