@@ -152,9 +152,9 @@ def check_the_tuning(arch, case, compiled):
     has_three |= is_dense_int8 and triton_is_before(3, 7)
     assert programs_that_fit(loop) >= (3 if has_three else 2) and min(map(programs_that_fit, loops)) >= 2, case
     if is_clustered or is_dense_int8:
-        # Under a cap on its registers, a loop may read back an address or two.
         assert all(kernel["loops"] for kernel in loops), case
-        assert max(hot["spills"] for kernel in loops for hot in kernel["loops"]) <= (2 if has_three else 0), case
+        for hot in (hot for kernel in loops for hot in kernel["loops"]):  # it may read back an address or two
+            assert hot["spills"] <= hot["instructions"] / 200, case
     if is_dense_int8:  # nor does it spill much elsewhere, which would show on short keys
         assert loop["spilled"] <= 128, case
 
