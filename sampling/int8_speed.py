@@ -18,7 +18,7 @@ class CallSize(NamedTuple):
 # The least call that gains, by head dim: from `winnow bench` on Hopper, and `benchmarks/run templates` for GeForce.
 GAINS_FROM = {
     HOPPER: dict.fromkeys((80, 96, 128), CallSize(16384, 16384, 8.5e10)),
-    GEFORCE: {40: CallSize(8192, 8192, 8.5e10), **dict.fromkeys((64, 96, 128), CallSize(1024, 256, 8e9))},
+    GEFORCE: dict.fromkeys((40, 64, 96, 128), CallSize(1024, 256, 1e10)),
 }
 
 

@@ -17,7 +17,7 @@ from .tokens import TokenLayout
 
 # What a key that every query keeps costs a sparse call, over its cost in a dense call in 8 bits. The keys of long
 # references cannot be skipped, so this many times their number is taken off before a call is held against min_tokens.
-KEPT_KEY_COST = 1.5
+KEPT_KEY_COST = 1.25
 
 NOTHING_PROTECTED = (
     "Winnow does not know the order of this model's tokens, so nothing could be protected: check that the prompt "

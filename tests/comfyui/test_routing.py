@@ -112,8 +112,8 @@ def test_references_over_a_twentieth_of_the_tokens_are_protected_as_keys_alone(p
     [
         ({}, 5000, True, Route.DENSE),
         ({}, 30000, True, Route.SPARSE),
-        ({}, 12000, True, Route.DENSE),
-        ({}, 12000, False, Route.SPARSE),  # the dense call would be in 16 bits, as beside LTX's weak guides
+        ({}, 9000, True, Route.DENSE),
+        ({}, 9000, False, Route.SPARSE),  # the dense call would be in 16 bits, as beside LTX's weak guides
         ({"protect": "text and audio"}, 5000, True, Route.SPARSE),
         ({"min_tokens": 0}, 1000, True, Route.SPARSE),
     ],

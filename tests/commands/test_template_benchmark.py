@@ -1,4 +1,4 @@
-"""The benchmark of the templates' sizes: its arithmetic, which needs no GPU."""
+"""The benchmark of the templates' sizes: its arithmetic, and today's routing held against its saved run."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from winnow_attention.benchmarks.session import Session, read_rows
 from winnow_attention.benchmarks.speed import projection, templates
 from winnow_attention.benchmarks.speed.template_calls import ways
 from winnow_attention.benchmarks.speed.template_sizes import BLOCKS
+from winnow_attention.cli.find_comfyui import PACK
 
 
 def test_each_kernel_is_scaled_by_its_own_ratio_and_a_block_takes_the_larger_of_gpu_and_cpu_time(tmp_path, monkeypatch):
@@ -40,3 +41,10 @@ def test_each_kernel_is_scaled_by_its_own_ratio_and_a_block_takes_the_larger_of_
     wan, one_call = blocks["Wan 14B 832x480"], 1.0 * 2 + 0.5 * 4 + 0.1 * 3
     assert (wan["winnow"], wan["kitchen-int8"], wan["sage"]) == pytest.approx((2 * one_call, 2 * one_call, 100))
     assert "kitchen-top20" in blocks["H3 1280x736, reference of 15%"]
+
+
+def test_by_the_saved_run_the_defaults_are_no_slower_than_either_rival_at_any_templates_size(tmp_path):
+    assert main([f"--cache={tmp_path}", "templates", "--from", str(PACK / "benchmarks" / "templates_h200.jsonl")]) == 0
+    rows = [row for row in read_rows(tmp_path / "results.jsonl") if row["table"] == "templates"]
+    assert len(rows) == len(templates.CARDS) * len(BLOCKS)
+    assert [row for row in rows if row["winnow"] > min(row["sage"], row["kitchen-int8"])] == []
