@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numerics import DEVICE, GPU, MODES, TOLERANCE, error, exact, gaussian, qkv
+from numerics import DEVICE, GPU, MODES, PRECISIONS, TOLERANCE, error, exact, gaussian, qkv
 
 from winnow_attention import Sparsity, attention
 from winnow_attention.kernels import reference
@@ -141,7 +141,14 @@ def test_the_output_is_not_finite_exactly_where_pytorchs_is_not(full_speed, prec
 
 
 @pytest.mark.skipif(GPU, reason="the test above runs the kernels")
-@pytest.mark.parametrize(("precision", "method"), [*((mode, None) for mode in MODES), ("int8-full", "clustered")])
+@pytest.mark.parametrize(
+    ("precision", "method"),
+    [
+        *((mode, None) for mode in MODES),
+        ("int8-full", "clustered"),
+        *(pytest.param(mode, "clustered", marks=pytest.mark.exhaustive) for mode in PRECISIONS),
+    ],
+)
 def test_the_kernels_too_are_not_finite_exactly_where_pytorch_is_not(kernels, precision, method):
     check_faults(precision, method, ["inf in v", "NaN in q", "inf in k"] if method else list(FAULTS))
 

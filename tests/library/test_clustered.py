@@ -262,6 +262,17 @@ def test_inputs_without_structure_give_a_finite_result_and_audit(full_speed, kin
         assert (result.stats.density > 0.8).all() == (kind == "gaussian")
 
 
+@pytest.mark.exhaustive
+@pytest.mark.skipif(GPU, reason="the test above runs the kernels")
+@pytest.mark.parametrize("kind", ["all equal", "all zero"])
+@pytest.mark.parametrize("precision", ["16-bit", "int8", "int8-full"])
+def test_the_kernels_leave_keys_whose_scores_all_tie_to_the_tail(kernels, kind, precision):
+    q, k, v = qkv(64, 700, heads=1, dim=32)
+    q, k = map(WITHOUT_STRUCTURE[kind], (q, k))
+    result = run(q, k, v, Sparsity(), precision=precision)
+    assert error(result.out, exact(q, k, v)) < TOLERANCE[precision] and result.stats.density < 0.5
+
+
 @pytest.mark.parametrize("method", ["clustered", "sla"])
 def test_protected_queries_are_dense_and_protected_keys_are_kept(full_speed, method):
     q, k, v = qkv(2000, dim=128)
