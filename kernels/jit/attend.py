@@ -153,7 +153,8 @@ def _attend(
             share = tl.where(state.row_sum > 0, tl.exp2(tail_lse - lse), 0.0)
             out = tail_correction(out, share, q, q_scale, tail, at.index, job.index, extra_len, form)
     else:
-        prefix_at = at if extra is None else kv_head(extra, extra_len, batch_head, heads, kv_heads)
+        # Triton 3.6 cannot compare a tuple that holds None with None.
+        prefix_at = None if extra_len is None else kv_head(extra, extra_len, batch_head, heads, kv_heads)
         if choice.Lookup is None:
             state = _attend_blocks(q, q_scale, kv, at, None, None, extra, prefix_at, job, form)
         else:
@@ -272,7 +273,7 @@ def _attend_blocks(q, q_scale, kv, at, Table, count, prefix, prefix_at, job, for
         if form.PV != "running maximum" and not form.ZERO_SHIFT:
             state = with_first_shift(state, q, q_scale, kv, at, Table, first, form)
         state = whole_tiles(state, q, q_scale, kv, at, Table, first, whole, form, form.PV)
-    if prefix is not None:
+    if prefix_at is not None:
         prefix_whole = prefix_at.length // form.TILE_K
         if prefix_whole > 0:
             if form.PV != "running maximum":
@@ -285,7 +286,7 @@ def _attend_blocks(q, q_scale, kv, at, Table, count, prefix, prefix_at, job, for
     # On overflow, empty the state and redo every tile with a running maximum.
     ok = no_overflow(state)
     state = kept_if(ok, state)
-    if prefix is not None:
+    if prefix_at is not None:
         start, stop = tl.where(ok, prefix_whole, 0), tl.cdiv(prefix_at.length, form.TILE_K)
         state = any_tiles(state, q, q_scale, prefix, prefix_at, None, start, stop, form)
     rows = tile * form.TILE_Q + tl.arange(0, form.TILE_Q)

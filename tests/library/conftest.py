@@ -1,5 +1,7 @@
 """Runs the library on the Triton kernels: compiled on a GPU, else in the interpreter."""
 
+from unittest import mock
+
 import pytest
 import torch
 from numerics import GPU
@@ -33,8 +35,13 @@ def kernels(monkeypatch, poisoned):
     from winnow_attention.kernels import jit, reference
     from winnow_attention.kernels.jit import replay
     from winnow_attention.kernels.library import eager
+    from winnow_attention.kernels.pipeline import first_use
 
-    launched = []
+    launched, by_reference, tail_mismatch = [], reference.attend, first_use._tail_mismatch
+
+    def first_use_may_ask_the_reference(*args):
+        with mock.patch.object(reference, "attend", by_reference):
+            return tail_mismatch(*args)
 
     def noted(*args):
         result = replay.replayed(*args)
@@ -48,6 +55,7 @@ def kernels(monkeypatch, poisoned):
     monkeypatch.setattr(jit, "replayed", noted)
     monkeypatch.setattr(eager, "run_in_pytorch", lambda call: pytest.fail("the call ran in PyTorch"))
     monkeypatch.setattr(reference, "attend", lambda *args: pytest.fail("the call ran on the reference"))
+    monkeypatch.setattr(first_use, "_tail_mismatch", first_use_may_ask_the_reference)
     yield launched
     assert launched, "the main loop never ran"
 

@@ -15,6 +15,7 @@ from winnow_attention.kernels import reference
 from winnow_attention.kernels.pipeline import attend, planner
 from winnow_attention.kernels.pipeline.orders import natural_plan
 from winnow_attention.kernels.spec.call import Call, make_call
+from winnow_attention.kernels.spec.constants import LEAST_RISE
 from winnow_attention.kernels.spec.sparsity import PRESETS
 
 each_int8 = pytest.mark.parametrize("precision", ["int8", "int8-full"] if GPU else ["int8-full"])
@@ -153,14 +154,16 @@ def test_the_kernels_too_are_not_finite_exactly_where_pytorch_is_not(kernels, pr
     check_faults(precision, method, ["inf in v", "NaN in q", "inf in k"] if method else list(FAULTS))
 
 
-def test_one_query_that_is_not_finite_hardly_changes_a_density(full_speed):
+def test_queries_that_are_not_finite_hardly_change_the_audit_or_the_guard(full_speed):
     q, k, v = qkv(1500, dim=128)
     q[:, 0] /= 4
-    clean = attention(q, k, v, sparsity=Sparsity(error_limit=0.3), return_stats=True)[1]
+    limits = (0, 0.3)
+    clean = [attention(q, k, v, sparsity=Sparsity(error_limit=x), return_stats=True)[1] for x in limits]
     q[:, :, ::7, 5] = math.nan
-    stats = attention(q, k, v, sparsity=Sparsity(error_limit=0.3), return_stats=True)[1]
-    torch.testing.assert_close(stats.density, clean.density, rtol=0.1, atol=0)
-    assert stats.error.isfinite().all() and stats.density[0, 0] < 0.3
+    fixed, guarded = (attention(q, k, v, sparsity=Sparsity(error_limit=x), return_stats=True)[1] for x in limits)
+    torch.testing.assert_close(fixed.error, clean[0].error, rtol=0.1, atol=0)
+    torch.testing.assert_close(guarded.density, clean[1].density, rtol=LEAST_RISE - 1, atol=0)  # one try more or less
+    assert guarded.error.isfinite().all() and guarded.density[0, 0] < 0.3
 
 
 @pytest.mark.parametrize("sparsity", [None, Sparsity("sla", 0.5), Sparsity(density=0.5, error_limit=0)], ids=str)

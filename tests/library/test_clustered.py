@@ -125,6 +125,7 @@ def test_a_list_may_be_longer_than_its_window(request, precision):
     """On a GPU, so are the tail's pools and each part of a dense block."""
     q, k, v = qkv(*((200, 132 * LIST_WINDOW) if GPU else (15, LIST_WINDOW + 700)), heads=1, dim=128)
     sparsity = Sparsity(density=0.03 if GPU else 0.85, error_limit=0)
+    v = v + k  # or the output would be the mean of so many random values, which is nearly zero
     found, due = on_both(request, q / 2 + q[:, :, :1], k, v, sparsity=natural_plan(sparsity, q, k), precision=precision)
     assert LIST_WINDOW < found.stats.density * k.shape[2] < 0.95 * k.shape[2]
     assert_alike(found, due, precision)
