@@ -78,6 +78,7 @@ def test_an_amd_gpu_gets_nothing_of_the_nvidia_gpu_with_its_numbers(monkeypatch,
 def test_every_mode_compiles_for_geforce_on_an_old_triton(arch):
     cases = [{"precision": precision, "dim": 128} for precision in PRECISIONS]
     cases += [{"precision": precision, "dim": 128, "sparsity": {}} for precision in ("auto", "fp8", "16-bit")]
+    cases += [{"precision": "16-bit", "dim": 64, "window": 128}]
     for kernels in compile_offline(arch, cases):
         assert "_attend" in [kernel["name"] for kernel in kernels]
         assert max(kernel["shared"] for kernel in kernels) <= ladder.GEFORCE_SHARED
