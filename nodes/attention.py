@@ -120,7 +120,8 @@ def _widgets() -> list[io.Input]:
             io.Boolean,
             "save_vram",
             "Runs MiniMax-H3, Wan and LTX a few tokens or heads at a time, so that a clip about twice as long fits. "
-            "The clip is the same, within rounding. It does nothing with sparsity off and precision 16-bit.",
+            "The clip is the same, within rounding, and a step is about an eighth slower. It does nothing with "
+            "sparsity off and precision 16-bit.",
         ),
     ]
 

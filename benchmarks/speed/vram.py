@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 LAYERS = 2
 FRAME = 30, 52  # the tokens of one latent frame: 832x480 for Wan
 FRAMES = 22, 48  # about 35,000 and 75,000 tokens
-WARM_UP_FRAMES = 9
 CAP = 6 * 2**30
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}  # ComfyUI's default
 CASES = ("h3", "wan14b", "ltx2", "h3-int8", "wan14b-cap", "h3-cap", "ltx2-cap", "h3-lowvram")
@@ -99,7 +98,8 @@ def _times_and_peaks(model: "RandomModel", on_gpu: bool) -> tuple[float, float, 
         _require_served(last_record(patched), in_pieces=save_vram and on_gpu)
         return row
 
-    sample(WARM_UP_FRAMES, True)  # This loads the kernels, those of a later step's plan included.
+    for save_vram in (False, True):  # This loads the kernels, those of a later step's plan included.
+        sample(FRAMES[0], save_vram)
     whole, pieces = zip(*((sample(frames, False), sample(frames, True)) for frames in FRAMES), strict=True)
     short, long = (ours["seconds"] / due["seconds"] for ours, due in zip(pieces, whole, strict=True))
     return short, long, (Line.through(whole), Line.through(pieces)) if on_gpu else None
