@@ -1,4 +1,4 @@
-"""Compiles all of a call's kernels at once. One after another, a clustered call's twenty take over half a minute."""
+"""Compiles all of a call's kernels at once. One after another, a clustered call's two dozen take half a minute."""
 
 import contextvars
 import logging
@@ -21,15 +21,16 @@ _precompiled: set[Hashable] = set()
 
 def precompile_once(work: Work, call: Call, execution: Execution, kind: Hashable) -> None:
     """Only a sparse call has enough kernels to gain. A failure here is ignored, as the real call will report it."""
+    key = work, kind, call.k.shape[2].bit_length()  # planning a longer call takes one more kernel
     # Before 3.6, Triton cannot compile in a pool and ignore failures, so kernels compile as they are launched.
-    if call.sparsity is not None and call.q.is_cuda and (work, kind) not in _precompiled and not triton_is_before(3, 6):
+    if call.sparsity is not None and call.q.is_cuda and key not in _precompiled and not triton_is_before(3, 6):
         try:
             # In a context of its own: after Ctrl-C, Triton 3.6 would send every later compile to the closed pool.
             contextvars.copy_context().run(precompile, work, call, execution)
         except Exception as error:
             logging.getLogger("winnow").debug("Winnow could not precompile:\n%s", traceback.format_exc())
             release_frames(error)
-        _precompiled.add((work, kind))
+        _precompiled.add(key)
 
 
 def precompile(work: Work, call: Call, execution: Execution) -> None:

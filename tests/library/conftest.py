@@ -16,7 +16,7 @@ def poisoned(monkeypatch):
     def poisoning(allocate):
         def allocate_and_poison(*args, **kwargs):
             x = allocate(*args, **kwargs)
-            if type(x) is not torch.Tensor:  # torch.compile's fake tensors have no memory
+            if type(x) is not torch.Tensor or x.is_meta:  # fake and meta tensors have no memory
                 return x
             with torch._C._DisableTorchDispatch():  # or replay would take this for a write that it must not drop
                 x.fill_(float("nan") if x.is_floating_point() else torch.iinfo(x.dtype).max // 2)
