@@ -10,7 +10,7 @@ from winnow_attention.cli.bench.measure import Row
 from winnow_attention.sampling.settings import NodeInputs, Settings
 
 USUAL = {"sdpa": (100, 0.002), "auto": (50, 0.02), "int8": (70, 0.01), "fp8": (50, 0.04)}
-USUAL |= {"draft": (10, 0.12), "balanced": (15, 0.08), "high": (25, 0.04)}  # milliseconds, detail error
+USUAL |= {"draft": (10, 0.12), "balanced": (15, 0.06), "high": (25, 0.04)}  # milliseconds, detail error
 
 
 def table(tokens=32760, model="Wan", may_quantize=True, **changes):
@@ -47,7 +47,7 @@ def test_a_short_clip_gets_no_min_tokens_of_its_own_which_a_shorter_prompt_would
 
 
 def test_times_on_the_cpu_are_neither_used_nor_quoted():
-    advice = recommend([table(balanced=(900, 0.08), fp8=(1, 0.02))], timed_on_gpu=False)
+    advice = recommend([table(balanced=(900, 0.06), fp8=(1, 0.02))], timed_on_gpu=False)
     assert advice.inputs == {"quality": "balanced", "precision": "auto"}
     assert "as fast" not in advice.text
 
