@@ -5,6 +5,8 @@ import gc
 import importlib
 import importlib.util
 import os
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,6 +15,8 @@ from hypothesis import HealthCheck, settings
 
 gc.set_threshold(50_000)  # the default scans PyTorch's and ComfyUI's many objects far too often
 
+# `python -m pytest` puts the root on the path, where our `kernels` would hide the package that diffusers looks for.
+sys.path[:] = [path for path in sys.path if Path(path).resolve() != Path(__file__).resolve().parents[1]]
 importlib.import_module("package")
 
 if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
