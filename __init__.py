@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from .sampling.record import CallRecord, Route, RunRecord
     from .serving.sampling_run import SamplingRun
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CallRecord",
     "DiffusersPatch",
