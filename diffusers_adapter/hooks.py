@@ -23,8 +23,9 @@ from torch.overrides import TorchFunctionMode
 from ..kernels.library.autocast import autocast_inputs
 from ..kernels.library.ops import empty_out
 from ..kernels.spec.call import wants_gradients
+from ..kernels.spec.layout import token_major
 from ..sampling.call import AttentionCall
-from ..serving.tracing import marker_for, owner_of, stateful_op, token_major
+from ..serving.tracing import marker_for, owner_of, stateful_op
 from .families import Family
 from .layout import parallel_degrees
 

@@ -17,7 +17,7 @@ from ..sampling.record import RunRecord
 from ..sampling.settings import Settings
 from .call import SLOT
 from .own_attention import named_attentions
-from .patch_names import function_of, name_of, names_used
+from .patch_names import function_of, module_of, name_of, names_used
 
 COMFYUI_SPARSE_KEY = "block_sparse_attention"
 _SELF_ATTENTION = re.compile(r"(self_|img_)?(attn1?|attention)")  # the names of that module in a block
@@ -135,7 +135,5 @@ def _attention_functions(modules: Sequence[nn.Module]) -> Iterator[Any]:
 
 
 def _is_stock(patch: Any) -> bool:
-    """Whether the function is no other pack's. Its globals tell, since `functools.wraps` overwrites `__module__`."""
-    return patch is None or getattr(function_of(patch), "__globals__", {}).get("__name__", "torch.").startswith(
-        _STOCK_MODULES
-    )
+    """Whether the function is no other pack's."""
+    return patch is None or module_of(function_of(patch), "torch.").startswith(_STOCK_MODULES)

@@ -21,6 +21,11 @@ def function_of(patch: Any) -> Any:
     return patch
 
 
+def module_of(function: Any, default: str = "") -> str:
+    """The name of the module that defines it. Its globals tell, since `functools.wraps` overwrites `__module__`."""
+    return getattr(function, "__globals__", {}).get("__name__", default)
+
+
 def names_used(function: Any) -> set[str]:
     """The globals and attributes that a function and its inner functions mention."""
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..kernels.spec.sparsity import PRESETS, preset
+from ..kernels.spec.sparsity import PRESETS
 from ..sampling.causes import Cause
 from ..sampling.record import Route
 from ..sampling.settings import NodeInputs
@@ -145,12 +145,11 @@ def _closer(usage: Usage, inputs: NodeInputs) -> Advice:
         return Advice("set method to clustered", {"method": "clustered"})
     if quality := _next_quality(usage, inputs, 1):
         return Advice(f"set quality to {quality}", {"quality": quality})
-    is_preset = inputs.quality in PRESETS
-    least, limit = preset(inputs.quality, inputs.method) if is_preset else (inputs.density, inputs.error_limit)
+    least, limit = inputs.density_and_limit
     density = round(2 * max(least, usage.density or 0, 0.005), 2)
     if density > DENSEST:
         return Advice("turn sparsity off", {"sparsity": False})
-    if not is_preset:
+    if inputs.quality not in PRESETS:
         return Advice(f"raise density to {density:g}", {"density": density})
     changes = {"quality": "custom", "density": density, "error_limit": limit}
     return Advice(f"set quality to custom, with density {density:g} and error_limit {limit:g}", changes)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy
 
-from ..kernels.spec.sparsity import PRESETS, preset
 from ..sampling.record import CallRecord, Route, RunRecord, SavedVram, Vram
 from ..sampling.settings import NodeInputs, ignored_inputs
 from .advice import Advice, advise
@@ -67,9 +66,7 @@ class PassReport:
     @property
     def error_limit(self) -> float:
         """Where the heat map changes colour. With the guard off, the default's limit stands in."""
-        inputs = self.usage.inputs or NodeInputs()
-        limit = preset(inputs.quality, inputs.method)[1] if inputs.quality in PRESETS else inputs.error_limit
-        return limit or NodeInputs.error_limit
+        return (self.usage.inputs or NodeInputs()).density_and_limit[1] or NodeInputs.error_limit
 
     @property
     def grade(self) -> Grade | None:

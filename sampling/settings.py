@@ -35,6 +35,11 @@ class NodeInputs:
     protect: str = "all"
     save_vram: bool = True
 
+    @property
+    def density_and_limit(self) -> tuple[float, float]:
+        """The preset's, or with quality custom the widgets' own."""
+        return preset(self.quality, self.method) if self.quality in PRESETS else (self.density, self.error_limit)
+
 
 _ALWAYS_USED = ("sparsity", "precision", "save_vram")
 _DENSE: dict[str, list[bool | str]] = {"sparsity": [False]}
@@ -125,10 +130,7 @@ class Settings:
 
 
 def _sparsity(inputs: NodeInputs) -> SparsityConfig:
-    if inputs.quality == "custom":
-        density, error_limit = inputs.density, inputs.error_limit
-    else:
-        density, error_limit = preset(inputs.quality, inputs.method)
+    density, error_limit = inputs.density_and_limit
     if inputs.method == "sla":
         error_limit = 0.0  # SLA-distilled LoRAs are trained at one fixed density
     block_size = BLOCK_SIZE_NAMES[inputs.block_size]

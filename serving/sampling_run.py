@@ -13,6 +13,7 @@ from ..kernels.library.autocast import autocast_inputs
 from ..kernels.library.fallback import warn_once
 from ..kernels.library.ops import empty_out
 from ..kernels.spec.call import wants_gradients
+from ..kernels.spec.layout import token_major
 from ..kernels.spec.spans import total
 from ..kernels.spec.sparsity import SparsityConfig
 from ..sampling.call import AttentionCall, CallSite, Forward
@@ -21,7 +22,7 @@ from ..sampling.routing import NOTHING_PROTECTED
 from ..sampling.tokens import Grid, Span, TokenLayout
 from .inputs import settings_from
 from .run import GRADIENTS, PythonRun
-from .tracing import marker_for, owner_of, stateful_op, token_major
+from .tracing import marker_for, owner_of, stateful_op
 
 NO_CALLS = "No attention call reached this SamplingRun. Have the model call its attention method."
 WRONG_GRID = "Winnow ignores grid, since it has neither all the tokens nor those that are not protected."

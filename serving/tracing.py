@@ -35,8 +35,3 @@ def stateful_op(name: str) -> Callable[[Callable[..., Any]], Any]:
     kept out of CUDA graphs, which would replay one step's route.
     """
     return torch.library.custom_op(f"{NAMESPACE}::{name}", mutates_args=("marker",), tags=(torch.Tag.cudagraph_unsafe,))
-
-
-def token_major(out: Tensor) -> Tensor:
-    """In the layout that `empty_out` promises the compiler. The kernels' own output already has it."""
-    return out.transpose(1, 2).contiguous().transpose(1, 2)

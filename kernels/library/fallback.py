@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention  # bound now, since a user may put Winnow's in its place
 
 from ..spec.call import Call, Result
+from ..spec.layout import token_major
 
 CHUNK_SCORES = 2**25  # logits held at once
 
@@ -38,7 +39,7 @@ def run_in_pytorch(call: Call) -> Result:
     fits_sdpa = mask is None or (not call.causal and mask.dtype in (torch.bool, q.dtype))
     if fits_sdpa and call.pattern is None and not call.return_lse and call.softmax_scale > 0 and k.numel():
         out = scaled_dot_product_attention(q, k, v, mask, is_causal=call.causal, scale=call.softmax_scale)
-        return Result(out.transpose(1, 2).contiguous().transpose(1, 2))
+        return Result(token_major(out))
     with torch.autocast(q.device.type, enabled=False):
         return _in_chunks(call, q, k, v, mask)
 

@@ -24,3 +24,8 @@ def spread_rows(count: int, length: int, device: torch.device) -> Tensor:
     """One row from each of `count` equal stretches, at a place that varies, so that no period of a grid is favoured."""
     index = torch.arange(count, device=device)
     return (index * 64 + index * 37 % 64) * length // (count * 64)
+
+
+def token_major(out: Tensor) -> Tensor:
+    """(batch, heads, tokens, head_dim) with each token's heads together, as the kernels write and the ops promise."""
+    return out.transpose(1, 2).contiguous().transpose(1, 2)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...kernels.spec.operands import cdiv
 from .calls import Piece
 from .split import Arguments, Job, Split, as_rows, even_slices, joined, joined_in_place, pieces_of, sliced
 from .weights import is_linear, stand_in, with_ready_weights, with_rows
@@ -48,7 +49,7 @@ class ByHeads(Split):
     group_tokens: int  # the most in a group, over all its heads
 
     def groups(self, module: nn.Module, tokens: int) -> int | None:
-        count = -(-getattr(module, self.heads) // max(1, self.group_tokens // tokens))
+        count = cdiv(getattr(module, self.heads), max(1, self.group_tokens // tokens))
         return count if count > 1 else None
 
     def sample(self, arguments: Arguments, tokens: int) -> Arguments:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ...kernels.spec.operands import cdiv
 from .calls import PIECE_KEY, Piece
 from .weights import PlainLinear, is_linear
 
@@ -78,12 +79,12 @@ def sliced(arguments: Arguments, axes: Mapping[str, int], part: slice) -> Argume
 
 def even_slices(total: int, count: int) -> list[slice]:
     """At most `count` slices. All but the last have one size, so that kernels see at most two."""
-    size = -(-total // count)
+    size = cdiv(total, count)
     return [slice(start, min(total, start + size)) for start in range(0, total, size)]
 
 
 def pieces_of(tokens: int, piece_tokens: int) -> list[slice]:
-    return even_slices(tokens, -(-tokens // piece_tokens))
+    return even_slices(tokens, cdiv(tokens, piece_tokens))
 
 
 def joined(compute: Callable[[slice], Tensor], tokens: int, piece_tokens: int, out: Tensor | None = None) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..patch_names import function_of
+from ..patch_names import function_of, module_of
 
 PROBE_ROWS = 2
 
@@ -30,7 +30,7 @@ def replacement_of(module: nn.Module, method: str = "forward") -> Callable[..., 
     function = function_of(found)
     if function is not getattr(type(module), method, None):
         return found
-    is_stock = getattr(function, "__globals__", {}).get("__name__", "").startswith(("comfy.", "torch."))
+    is_stock = module_of(function).startswith(("comfy.", "torch."))
     return found if type(module).__module__.startswith("comfy.ldm.") and not is_stock else None
 
 
