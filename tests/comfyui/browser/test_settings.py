@@ -58,7 +58,9 @@ def test_the_settings_panel_offers_the_nodes_choices_and_reports_bad_aliases_as_
     assert "<b>Nothing</b>" in ui.toast("Winnow ignores your aliases").inner_text()
     ui.command(CONVERT)
     ui.toast("Winnow found nothing to convert").wait_for()
-    assert ui.page.locator(TOASTS).filter(has_text="Winnow ignores your aliases").count() == 1
+    warnings = ui.page.locator(TOASTS).filter(has_text="Winnow ignores your aliases")
+    warnings.nth(1).wait_for(state="detached", timeout=2000)  # converting shows it anew, and the old one fades out
+    assert warnings.count() == 1
     field.fill(f"Fork = {MISSING}")
     ui.toast("Winnow ignores your aliases").wait_for(state="detached")
     ui.page.keyboard.press("Escape")
