@@ -66,7 +66,7 @@ def scratch_bytes(q_bytes: int) -> int:
 
 def for_attending(call: Call, options: Options, execution: Execution) -> int:
     """How many k/v heads the budget holds at once."""
-    return _budget(call, execution) // _attending_bytes(call, options, call.q.shape[2], call.k.shape[2])
+    return _budget(call, execution) // attending_bytes(call, options, call.q.shape[2], call.k.shape[2])
 
 
 def for_planning(call: Call, options: Options, execution: Execution, trial_lengths: tuple[int, int]) -> int:
@@ -74,7 +74,7 @@ def for_planning(call: Call, options: Options, execution: Execution, trial_lengt
     (_, heads, q_len, head_dim), (_, kv_heads, kv_len, _) = call.q.shape, call.k.shape
     gqa_group = heads // kv_heads
     held, ordering = 52 * gqa_group * q_len, 64 * kv_len + 16 * gqa_group * PLAN_ROWS * head_dim
-    trials = _attending_bytes(call, options, *trial_lengths, kinds=3) + 3 * 4 * gqa_group * trial_lengths[0] * head_dim
+    trials = attending_bytes(call, options, *trial_lengths, kinds=3) + 3 * 4 * gqa_group * trial_lengths[0] * head_dim
     return _budget(call, execution) // (held + _dequantized(call) + max(ordering, trials))
 
 
@@ -83,10 +83,11 @@ def _budget(call: Call, execution: Execution) -> int:
     orders = (
         8 * (call.q.shape[:3].numel() + call.k.shape[:3].numel()) * bool(call.sparsity and call.sparsity.needs_plan)
     )
-    return int(execution.workspace_fraction * (scratch_bytes(call.q.numel() * call.v.element_size()) - orders))
+    workspace = call.workspace or scratch_bytes(call.q.numel() * call.v.element_size())
+    return int(execution.workspace_fraction * (workspace - orders))
 
 
-def _attending_bytes(call: Call, options: Options, q_len: int, kv_len: int, kinds: int = 1) -> int:
+def attending_bytes(call: Call, options: Options, q_len: int, kv_len: int, kinds: int = 1) -> int:
     """An upper estimate for one k/v head, if each of its heads runs in so many `kinds` of order."""
     gqa_group, width, spec = call.q.shape[1] // call.k.shape[1], padded_width(call.q.shape[3]), options.spec
     copies = [dtype.itemsize for dtype in (spec.k_dtype, spec.v_dtype) if dtype]

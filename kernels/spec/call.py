@@ -89,6 +89,7 @@ class Call:
     # The audit's rows are attended in the call's own precision, which cannot show its rounding. So they are attended in
     # 16 bits as well, unless this says to take the rounding error from `history`.
     reuse_rounding: bool = False
+    workspace: int | None = None  # the bytes that it may take beyond its inputs and output, if not the usual budget
 
     def __post_init__(self) -> None:
         check_inputs(self.q, self.k, self.v, self.scales)
