@@ -21,6 +21,7 @@ from ...cli.bench.measure import now, require_finite
 from ...nodes import WinnowAttention
 from ...patches.families import layers_of
 from ...patches.install import last_record
+from ...sampling.stopwatch import Stopwatch
 from ..clips.jobs import Grid
 from ..session import Row
 from .model_sizes import FIXED_DENSITY, STEPS, ModelSize, served
@@ -89,10 +90,8 @@ class RandomModel:
     def sample(self, patcher: ModelPatcher, grid: Grid | None = None, steps: int = STEPS) -> Row:
         size, device = self._size._replace(grid=grid or self._size.grid), self._device
         on_gpu = device.type == "cuda"
-        step_ends, block_times = list[float](), list[float]()  # the latter holds each step's start and end
-
-        def read_clock(*_: Any) -> None:
-            block_times.append(now(device))
+        # The blocks that are left out would be like the later ones: only the first waits for the CPU to get ahead.
+        timed, step_ends, watches = self._blocks[1:] or self._blocks, list[float](), list[Stopwatch]()
 
         empty: Any = torch.zeros(size.latent)
         if size.audio:
@@ -102,19 +101,23 @@ class RandomModel:
         gc.collect()
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
-        with self._blocks[0].register_forward_pre_hook(read_clock), self._blocks[-1].register_forward_hook(read_clock):
+        with (
+            timed[0].register_forward_pre_hook(lambda *_: watches.append(Stopwatch(device))),
+            timed[-1].register_forward_hook(lambda *_: watches[-1].stop()),
+        ):
             noise = comfy.sample.prepare_noise(empty, 0)
             out = comfy.sample.sample(patcher, noise, steps, 1.0, "euler", "simple", text, text, empty, **options)
         require_finite(out.unbind()[0])
 
-        left_out = size.layers / self._layers - 1
+        left_out = size.layers - self._layers
         measured = (step_ends[-1] - step_ends[0]) / (steps - 1)
-        in_blocks = (sum(block_times[3::2]) - sum(block_times[2::2])) / (steps - 1)
+        in_a_block = sum(watch.seconds() for watch in watches[1:]) / (steps - 1) / len(timed)
         row = {"tokens": size.tokens, "layers": f"{self._layers} of {size.layers}", "measured": measured}
-        row["seconds"] = measured + left_out * in_blocks
+        row["seconds"] = measured + left_out * in_a_block
         if on_gpu:
             peak, weights = torch.cuda.max_memory_allocated(), _bytes_of(patcher.model)
-            row |= {"vram": (peak + left_out * _bytes_of(self._blocks)) / 1e9, "beyond_weights": (peak - weights) / 1e9}
+            row["vram"] = (peak + left_out * _bytes_of(self._blocks[-1])) / 1e9
+            row["beyond_weights"] = (peak - weights) / 1e9
         return row
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 LAYERS = 2
 FRAME = 30, 52  # the tokens of one latent frame: 832x480 for Wan
 FRAMES = 22, 48  # about 35,000 and 75,000 tokens
+TURNS = 3
 CAP = 6 * 2**30
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}  # ComfyUI's default
 CASES = ("h3", "wan14b", "ltx2", "h3-int8", "wan14b-cap", "h3-cap", "ltx2-cap", "h3-lowvram")
@@ -28,7 +29,8 @@ WEIGHTS = {"int8": "int8", "lowvram": "offloaded"}
 NOTE = (
     "Two layers, CFG 1, under ComfyUI's default allocator. kib is the peak's slope in KiB for each further token, and "
     "fixed_gb where that line starts. time is a step's with save_vram over that without, scaled to the model's depth, "
-    "at 35,000 and 75,000 tokens. fits is the most tokens that sample in 6 GiB beyond the weights."
+    "at 35,000 and 75,000 tokens, each the best of three runs. fits is the most tokens that sample in 6 GiB beyond "
+    "the weights."
 )
 
 
@@ -98,9 +100,12 @@ def _times_and_peaks(model: "RandomModel", on_gpu: bool) -> tuple[float, float, 
         _require_served(last_record(patched), in_pieces=save_vram and on_gpu)
         return row
 
-    for save_vram in (False, True):  # This loads the kernels, those of a later step's plan included.
-        sample(FRAMES[0], save_vram)
-    whole, pieces = zip(*((sample(frames, False), sample(frames, True)) for frames in FRAMES), strict=True)
+    def best(frames: int) -> list[Row]:
+        """Whole, and in pieces. The two take turns, and the first turn loads the kernels for this length."""
+        turns = [[sample(frames, save_vram) for save_vram in (False, True)] for _ in range(TURNS)]
+        return [rows[-1] | {"seconds": min(row["seconds"] for row in rows)} for rows in zip(*turns, strict=True)]
+
+    whole, pieces = zip(*map(best, FRAMES), strict=True)
     short, long = (ours["seconds"] / due["seconds"] for ours, due in zip(pieces, whole, strict=True))
     return short, long, (Line.through(whole), Line.through(pieces)) if on_gpu else None
 
@@ -120,14 +125,13 @@ def _most_tokens(model: "RandomModel", size: ModelSize, patcher: Any, line: Line
         return (record := last_record(patcher)) is None or len(record.on(Route.SPARSE)) == 2 * LAYERS
 
     frames = int((CAP - line.start) / line.slope)
-    step = max(1, frames // 40)
     gc.collect()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_allocated() + CAP) / torch.cuda.mem_get_info()[1])
     try:
         if fits(frames):
-            frames = next(more for more in range(frames, 2 * frames, step) if not fits(more + step))
+            frames = next(more for more in range(frames, 2 * frames) if not fits(more + 1))
         else:
-            frames = next(filter(fits, range(frames - step, 0, -step)))
+            frames = next(filter(fits, range(frames - 1, 0, -1)))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     return size._replace(grid=(frames, *FRAME)).tokens
