@@ -177,6 +177,7 @@ class ComfyRun:
 
         decision = self._run.route(piece.whole(call) if piece else call, site)
         watch = None if decision.path is Route.PASSED_THROUGH else start_stopwatch(call)
+        call.workspace = piece and piece.workspace
         out, entry = self._run.attend(call, site, decision)
         if piece:
             piece.entries.append(entry)

@@ -20,6 +20,7 @@ class AttentionCall:
     may_quantize = True
     needs_float32 = False
     unknown_keyword: str | None = None  # a keyword that may change what attention means, such as a causal flag
+    workspace: int | None = None  # as in the kernels' `Call`
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None) -> None:
         self.q, self.k, self.v, self.mask, self.scale = q, k, v, mask, scale
@@ -33,7 +34,8 @@ class AttentionCall:
         return q.shape, k.shape, v.shape, self.heads, q.dtype, k.dtype, v.dtype, q.device, q.requires_grad, mask_kind
 
     def to_kernel_call(self, precision: str, sparsity: SparsityConfig | None) -> Call:
-        return Call(*self._heads_first(), scale=self.scale, precision=precision, sparsity=sparsity, audit=True)
+        inputs, scale = self._heads_first(), self.scale
+        return Call(*inputs, scale=scale, precision=precision, sparsity=sparsity, audit=True, workspace=self.workspace)
 
     def from_kernel_output(self, out: Tensor) -> Tensor:
         return out

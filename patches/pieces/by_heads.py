@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...kernels.spec.operands import cdiv
 from .calls import Piece
-from .split import Arguments, Job, Split, as_rows, even_slices, joined, joined_in_place, pieces_of, sliced
-from .weights import is_linear, stand_in, with_ready_weights, with_rows
+from .groups import Group, Shape, groups_of
+from .split import Arguments, Job, Split, as_rows, joined, joined_in_place, sliced
+from .weights import linear_layers, stand_in, with_ready_weights, with_rows
 
-Group = Callable[[slice], Callable[[Tensor], Tensor]]  # from a group of heads to the layer that serves it
+Layer = Callable[[Tensor], Tensor]
 
 
 class Normed(NamedTuple):
@@ -25,17 +25,17 @@ class Normed(NamedTuple):
     norm: str
     argument: str = "x"
 
-    def for_groups(self, module: nn.Module, job: Job, heads: int, groups: list[slice]) -> list[Tensor]:
-        """The normalised output, as a tensor for each group of heads."""
+    def for_groups(self, module: nn.Module, job: Job, heads: int, groups: list[slice]) -> Layer:
+        """Takes the layer's place. It hands each group its normalised output in turn, and keeps none of it."""
         layer, norm, x = getattr(module, self.layer), getattr(module, self.norm), job.arguments[self.argument]
         rows, head_dim = as_rows(x), layer.out_features // heads
         outs = [rows.new_empty(*rows.shape[:-1], (group.stop - group.start) * head_dim) for group in groups]
-        for piece in pieces_of(rows.shape[-2], job.piece_tokens):
+        for piece in job.slices(rows.shape[-2], 2 * layer.out_features):
             result = norm(layer(rows[..., piece, :]))
             for out, group in zip(outs, groups, strict=True):
                 _copy(out[..., piece, :], _of_heads(result, heads, group))
             del result
-        return [out.view(*x.shape[:-1], -1) for out in outs]
+        return lambda x: outs.pop(0).view(*x.shape[:-1], -1)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -46,11 +46,15 @@ class ByHeads(Split):
     projections: Mapping[str, int]
     normed: tuple[Normed, ...] = ()  # the queries' and the keys' layers, if they cannot go by heads
     head_axes: Mapping[str, int] = field(default_factory=dict)  # of each argument that has a value for each head
-    group_tokens: int  # the most in a group, over all its heads
+    protected_tokens: int = 0  # about how many of its tokens are text and audio, which need more workspace
 
-    def groups(self, module: nn.Module, tokens: int) -> int | None:
-        count = cdiv(getattr(module, self.heads), max(1, self.group_tokens // tokens))
-        return count if count > 1 else None
+    def groups(self, job: Job) -> tuple[Group, ...]:
+        heads, width = getattr(job.module, self.heads), linear_layers(getattr(job.module, self.output))[0].in_features
+        shape = Shape(heads, job.tokens, width // heads, bool(self.normed), self.protected_tokens)
+        return groups_of(shape, job.room, job.fewest_pieces)
+
+    def fits_whole(self, job: Job) -> bool:
+        return len(self.groups(job)) == 1
 
     def sample(self, arguments: Arguments, tokens: int) -> Arguments:
         """A mask is made for the whole sequence. Each group is given it as it is."""
@@ -59,56 +63,51 @@ class ByHeads(Split):
     def run(self, job: Job) -> Tensor:
         attended = self._attend(job)
         output = with_ready_weights(nn.Sequential(getattr(job.module, self.output)), attended)
-        rows, width = as_rows(attended), next(filter(is_linear, output.modules())).out_features
+        rows, width = as_rows(attended), linear_layers(output)[0].out_features
+        pieces = job.slices(rows.shape[-2], 2 * width)
 
         def project(piece: slice) -> Tensor:
             return output(rows[..., piece, :])
 
-        if width < rows.shape[-1]:  # There is no room for both, and each piece lands on rows that have been read.
-            start_of_rows = rows.flatten()[: rows.shape[-2] * width].view(*rows.shape[:-1], width)
-            out = joined(project, rows.shape[-2], job.piece_tokens, start_of_rows)
+        if width < rows.shape[-1] and len(pieces) > 1:
+            # There is no room for both, and each piece lands on rows that have been read.
+            out = joined(project, pieces, rows.flatten()[: rows.shape[-2] * width].view(*rows.shape[:-1], width))
         else:
-            out = joined_in_place(output, project, rows, job.piece_tokens)
+            out = joined_in_place(output, project, rows, pieces)
         return out.view(*attended.shape[:-1], width)
 
     def _attend(self, job: Job) -> Tensor:
         """The input of the output layer."""
-        heads = getattr(job.module, self.heads)
-        groups = even_slices(heads, job.groups)
-        module = with_ready_weights(job.module, self.main_input(job.arguments), skip=[self.output])
-        layers: dict[str, Group] = {
+        heads, groups, x = getattr(job.module, self.heads), self.groups(job), self.main_input(job.arguments)
+        module, slices = with_ready_weights(job.module, x, skip=[self.output]), [group.heads for group in groups]
+        projections = {
             name: _projection(layer, heads, stacked)
             for name, stacked in self.projections.items()
             if (layer := getattr(module, name)) is not None
         }
-        out = None
-        if self.normed:
-            q, k = self.normed
-            # A group's output takes the place of its queries, once attention has returned and needs them no more.
-            (out,) = queries = q.for_groups(module, job, heads, [slice(0, heads)])
-            keys = k.for_groups(module, job, heads, groups)  # Each group's are freed once they have been rotated.
-            layers[q.layer] = lambda group: lambda x: _of_heads(queries[0], heads, group)
-            layers[k.layer] = lambda group: lambda x: keys.pop(0)
-        done = dict.fromkeys([self.output, *(one.norm for one in self.normed)], _unchanged)
+        ready = {one.layer: one.for_groups(module, job, heads, slices) for one in self.normed}
+        ready |= dict.fromkeys([self.output, *(one.norm for one in self.normed)], _unchanged)
+
+        def attend(group: Group) -> Tensor:
+            part = stand_in(module, **{name: layer(group.heads) for name, layer in projections.items()}, **ready)
+            setattr(part, self.heads, group.heads.stop - group.heads.start)
+            options = job.options_for(Piece(heads=heads, workspace=group.workspace * x.shape[:-2].numel()))
+            return part.forward(**sliced(job.arguments, self.head_axes, group.heads) | options)
+
+        # The joined output is made as late as `groups_of` counts on: once q and k are gone, or after the first group.
+        results = [attend(group) for group in (groups if self.normed else groups[:1])]
+        out = results[0].new_empty(*results[0].shape[:-1], results[0].shape[-1] // slices[0].stop * heads)
         for group in groups:
-            count = group.stop - group.start
-            part = stand_in(module, **{name: layer(group) for name, layer in layers.items()}, **done)
-            setattr(part, self.heads, count)
-            result = part.forward(**sliced(job.arguments, self.head_axes, group) | job.options_for(Piece(heads=heads)))
-            if out is None:
-                out = result.new_empty(*result.shape[:-1], result.shape[-1] // count * heads)
-            _copy(_of_heads(out, heads, group), result)
-            del part, result
-        assert out is not None
+            _copy(_of_heads(out, heads, group.heads), results.pop(0) if results else attend(group))
         return out
 
 
-def _projection(layer: Any, heads: int, stacked: int) -> Group:
+def _projection(layer: Any, heads: int, stacked: int) -> Callable[[slice], Layer]:
     """Multiplies by a group's rows of the weight. A layer whose weight cannot be split runs whole, once."""
     width, whole = layer.out_features // stacked, list[Tensor]()
     head_dim = width // heads
 
-    def for_group(group: slice) -> Callable[[Tensor], Tensor]:
+    def for_group(group: slice) -> Layer:
         starts = range(0, layer.out_features, width)
         rows = [slice(start + group.start * head_dim, start + group.stop * head_dim) for start in starts]
 

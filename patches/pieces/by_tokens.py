@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .calls import Piece
 from .split import Job, Split, as_rows, joined_in_place, once, sliced
-from .weights import stand_in, with_ready_weights
+from .weights import linear_layers, stand_in, with_ready_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +14,10 @@ class ByTokens(Split):
     """An MLP, or attention to a context that is short."""
 
     context_layers: tuple[str, ...] = ()  # those that see only the context, and so run once
+    held: float = 2  # the most that it holds at once, in outputs of its widest layer
+
+    def fits_whole(self, job: Job) -> bool:
+        return len(self._pieces(job, self.main_input(job.arguments))) == 1
 
     def run(self, job: Job) -> Tensor:
         x, arguments = self.main_input(job.arguments), job.arguments
@@ -28,4 +32,8 @@ class ByTokens(Split):
         def compute(piece: slice) -> Tensor:
             return module.forward(**sliced(arguments, self.token_axes, piece) | job.options_for(Piece(q_len=tokens)))
 
-        return joined_in_place(module, compute, rows, job.piece_tokens).view(*x.shape[:-1], -1)
+        return joined_in_place(module, compute, rows, self._pieces(job, rows)).view(*x.shape[:-1], -1)
+
+    def _pieces(self, job: Job, x: Tensor) -> list[slice]:
+        width = self.held * max(layer.out_features for layer in linear_layers(job.module))
+        return job.slices(x.shape[-2], int(width * x.shape[:-2].numel()))

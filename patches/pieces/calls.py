@@ -18,6 +18,7 @@ class Piece:
 
     heads: int | None = None  # of the whole module, if it is split by heads
     q_len: int | None = None  # of the whole module, if it is split by queries
+    workspace: int | None = None  # the bytes that are left for the kernels
     entries: list[CallRecord] = field(default_factory=list)  # one for each attention call that the piece has made
 
     def whole(self, call: ComfyCall) -> ComfyCall:

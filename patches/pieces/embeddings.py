@@ -25,7 +25,8 @@ class DeferredLinear(Split):
         def compute(index: tuple[slice, ...], dtype: torch.dtype) -> Tensor:
             rows = x[index[0]]
             out = rows.new_empty(len(rows), layer.out_features, dtype=dtype)
-            return joined(lambda piece: layer(rows[piece]), len(rows), job.piece_tokens, out)[:, index[1]]
+            pieces = job.slices(len(rows), 2 * layer.out_features)  # The layer's output is in float32.
+            return joined(lambda piece: layer(rows[piece]), pieces, out)[:, index[1]]
 
         return Deferred((len(x), layer.out_features), x.dtype, x.device, compute)
 
@@ -123,7 +124,8 @@ class FinalLayer(Split):
             video, *audio[:] = module.forward(**job.arguments | {"video_seg": segment})
             return video
 
-        return joined(compute, stop - start, job.piece_tokens), audio[0]
+        width = 6 * self.main_input(job.arguments).shape[-1]  # It holds up to three tensors in float32.
+        return joined(compute, job.slices(stop - start, width)), audio[0]
 
 
 def _tokens_in_frames(timestep: Any) -> int:

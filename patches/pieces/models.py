@@ -1,8 +1,4 @@
-"""Which modules of each model run in pieces, and how.
-
-A group of heads costs up to four times its queries in memory, and the kernels' workspace. Smaller groups would fill
-the GPU less well, and a quantised layer quantises its input again for each one.
-"""
+"""Which modules of each model run in pieces, and how."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -15,15 +11,13 @@ from .by_tokens import ByTokens
 from .embeddings import ChannelsLast, DeferredLinear, FinalLayer, OncePerFrame, OncePerValue, OutputByFrames
 from .split import Split
 
-GROUP_TOKENS = 352 * 1024  # 92 MB of queries, in heads of 128
-
 _H3_ATTENTION = ByHeads(
     "self-attention",
     {"x": 0, "rope_freqs": 1},
     heads="heads",
     output="out_proj",
     projections={"qkv_proj": 3},
-    group_tokens=2 * GROUP_TOKENS,  # H3 never holds all its queries and keys, which leaves room.
+    protected_tokens=1024,
 )
 _WAN_ATTENTION = ByHeads(
     "self-attention",
@@ -33,7 +27,6 @@ _WAN_ATTENTION = ByHeads(
     output="o",
     projections={"v": 1},
     normed=(Normed("q", "norm_q"), Normed("k", "norm_k")),
-    group_tokens=GROUP_TOKENS,
 )
 _LTX_ATTENTION = ByHeads(
     "self-attention",
@@ -44,7 +37,6 @@ _LTX_ATTENTION = ByHeads(
     projections={"to_v": 1, "to_gate_logits": 1},
     normed=(Normed("to_q", "q_norm"), Normed("to_k", "k_norm")),
     head_axes={"pe": 2, "k_pe": 2},
-    group_tokens=GROUP_TOKENS,
 )
 _LTX_VIDEO_TO_AUDIO = replace(
     _LTX_ATTENTION,
@@ -52,10 +44,9 @@ _LTX_VIDEO_TO_AUDIO = replace(
     token_axes={"context": 1, "k_pe": 1},
     shared=("x", "pe"),
     normed=(Normed("to_q", "q_norm"), Normed("to_k", "k_norm", "context")),
-    group_tokens=2 * GROUP_TOKENS,  # Its heads are half as wide.
 )
 _LTX_CROSS_ATTENTION = ByTokens(
-    "cross-attention", {"x": 1, "pe": 1}, ("context", "mask", "k_pe"), context_layers=("to_k", "to_v", "k_norm")
+    "cross-attention", {"x": 1, "pe": 1}, ("context", "mask", "k_pe"), context_layers=("to_k", "to_v", "k_norm"), held=4
 )
 _LTX_BLOCK = {"attn1": _LTX_ATTENTION, "attn2": _LTX_CROSS_ATTENTION, "ff": ByTokens("MLP", {"x": 1})}
 _LTX_TIMESTEPS = OncePerValue("timestep embedding", {"timestep": 0}, result_axis=0)
@@ -66,7 +57,7 @@ SPLITS: Mapping[str, Mapping[str, Split]] = {
         "video_patch_proj": DeferredLinear("embedding", {"input": 0}),
         "final_layer": FinalLayer("last layer", {"x": 0}, ("t_emb",)),
     },
-    "minimax.model.DiTBlock": {"attn": _H3_ATTENTION, "mlp": ByTokens("MLP", {"x": 0})},
+    "minimax.model.DiTBlock": {"attn": _H3_ATTENTION, "mlp": ByTokens("MLP", {"x": 0}, held=1.5)},
     "wan.model.WanModel": {"patch_embedding": ChannelsLast("embedding", {"input": 2})},
     "wan.model.WanAttentionBlock": {
         "self_attn": _WAN_ATTENTION,
@@ -75,6 +66,7 @@ SPLITS: Mapping[str, Mapping[str, Split]] = {
             {"x": 1},
             ("context",),
             context_layers=("k", "v", "norm_k", "k_img", "v_img", "norm_k_img"),
+            held=4,
         ),
         "ffn": ByTokens("MLP", {"input": 1}),
     },
@@ -95,30 +87,34 @@ SPLITS: Mapping[str, Mapping[str, Split]] = {
 
 
 class Footprint(NamedTuple):
-    """The values that a forward holds for each token at its peak."""
+    """The values that a forward holds for each token at its peak.
+
+    `room` is what the pieces hold besides, at any length. More room is faster, and leaves less for the clip. Each model
+    has about the most that lets 6 GiB hold a clip 1.8 times as long as without Winnow, or for H3 2.5 times.
+    """
 
     whole: int
     in_pieces: int
-    fixed: int = 4 * GROUP_TOKENS * 128  # those that pieces hold at any length
+    room: int
     masked: int = 0  # those that a noise mask may add, by giving each token a timestep of its own
 
     def saved(self, tokens: int) -> int:
-        return max(0, (self.whole - self.in_pieces) * tokens - self.fixed)
+        return max(0, (self.whole - self.in_pieces) * tokens - self.room)
 
 
 def _h3_footprint(model: Any) -> Footprint:
     attention, mlp = model.blocks[0].attn.out_proj, model.blocks[0].mlp.fc2
     width = model.hidden_size
-    return Footprint(4 * width + 3 * mlp.in_features, 2 * width + attention.in_features, 8 * GROUP_TOKENS * 128)
+    return Footprint(4 * width + 3 * mlp.in_features, 2 * width + attention.in_features, room=650 * 10**6)
 
 
 def _ltx_footprint(model: Any) -> Footprint:
-    return Footprint(13 * model.inner_dim, 6 * model.inner_dim, masked=13 * model.inner_dim)
+    return Footprint(13 * model.inner_dim, 6 * model.inner_dim, room=340 * 10**6, masked=13 * model.inner_dim)
 
 
 FOOTPRINTS: Mapping[str, Callable[[Any], Footprint]] = {
     "minimax.model.MiniMaxH3Model": _h3_footprint,
-    "wan.model.WanModel": lambda model: Footprint(3 * model.dim + 2 * model.ffn_dim, 4 * model.dim),
+    "wan.model.WanModel": lambda model: Footprint(3 * model.dim + 2 * model.ffn_dim, 4 * model.dim, room=320 * 10**6),
     "lightricks.model.LTXVModel": _ltx_footprint,
 }
 

@@ -6,6 +6,7 @@ import inspect
 import logging
 import traceback
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import comfy.ldm.modules.attention
@@ -21,13 +22,13 @@ from ..call import SLOT, AttentionFn, Override
 from ..compat import pause_malloc_graph
 from ..patch_names import function_of, name_of
 from ..probe import is_plain_backend
+from .by_tokens import ByTokens
 from .calls import Piece, joined_entries
 from .models import Footprint, Target, footprint_of, targets_in
 from .split import OPTIONS, Arguments, Job
 from .weights import MustRunWhole, replacement_of
 
 MIN_TOKENS = 12288  # A shorter call needs little more memory than its pieces and their workspace would.
-PIECE_TOKENS = 8192
 CHECKED_TOKENS, CHECKED_PIECES = 96, 3
 # Of the relative error. It allows for 16-bit rounding, but not for an 8-bit input whose scale changes with the piece.
 TOLERANCE = 0.02
@@ -46,7 +47,7 @@ class VramSaver:
             self._footprint = footprint_of(model) if is_on else None
         self._is_compiled = False
         self._name_of = functools.cache(name_of)
-        self._most_tokens = self._value_bytes = 0  # of the largest input that was attended in pieces, batch included
+        self._most_tokens = self._value_bytes = 0  # of the largest input that was split by tokens, batch included
         self._targets: dict[nn.Module, list[Target]] = {}  # Each GPU has a copy of the model.
         self._checked: dict[Hashable, str | None] = {}  # for each kind of call, why it runs whole
         self._whole: dict[str, dict[str, None]] = {}  # for each reason, the names of the modules that it kept whole
@@ -125,8 +126,9 @@ class VramSaver:
             return None
         if usual not in self._lengths:
             self._lengths.append(usual)
-        groups = target.split.groups(target.module, usual)
-        return None if groups is None else Job(target.module, own, arguments, PIECE_TOKENS, groups)
+        assert self._footprint is not None
+        job = Job(target.module, own, arguments, usual, self._footprint.room)
+        return None if target.split.fits_whole(job) else job
 
     def _require_free(self, target: Target, arguments: Arguments, override: Override | None) -> None:
         """Raises MustRunWhole if anything else may depend on seeing the call whole."""
@@ -151,6 +153,7 @@ class VramSaver:
         result = target.split.run(job)
         if job.pieces:
             self._splits.append(job.pieces)
+        if isinstance(target.split, ByTokens):
             x = target.split.main_input(job.arguments)
             self._most_tokens, self._value_bytes = max(self._most_tokens, x.shape[:-1].numel()), x.element_size()
         return result
@@ -163,7 +166,7 @@ def _gives_own_result(target: Target, job: Job) -> bool:
     """Compares a few tokens in pieces with the module's own method. PyTorch attends both, off the record."""
     options = {OPTIONS: job.arguments[OPTIONS] | {SLOT: _attend_in_pytorch}} if OPTIONS in job.arguments else {}
     ours, its_own = (target.split.sample(job.arguments, CHECKED_TOKENS) | options for _ in range(2))
-    small = Job(job.module, job.own, ours, CHECKED_TOKENS // CHECKED_PIECES, CHECKED_PIECES)
+    small = replace(job, arguments=ours, tokens=CHECKED_TOKENS, fewest_pieces=CHECKED_PIECES, pieces=[])
     results, due = tree_leaves(target.split.run(small)), tree_leaves(job.own(**its_own))
     return len(results) == len(due) and all(map(_is_close, results, due))
 

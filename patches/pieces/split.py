@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from ...kernels.spec.operands import cdiv
 from .calls import PIECE_KEY, Piece
-from .weights import PlainLinear, is_linear
+from .weights import PlainLinear, linear_layers
 
 OPTIONS = "transformer_options"
 
@@ -24,9 +24,15 @@ class Job:
     module: Any
     own: Callable[..., Any]  # the method as ComfyUI has it, which takes the arguments by name
     arguments: Arguments
-    piece_tokens: int  # the most tokens in a piece
-    groups: int  # of heads
+    tokens: int  # the same for all conditions, though their prompts differ in length
+    room: int  # the values that a piece may hold
+    fewest_pieces: int = 1
     pieces: list[Piece] = field(default_factory=list)  # those that have been given to attention so far
+
+    def slices(self, tokens: int, width: int) -> list[slice]:
+        """The fewest even pieces of these tokens that fit in the room, if each token needs `width` values."""
+        size = cdiv(tokens, max(self.fewest_pieces, cdiv(tokens * width, self.room)))
+        return [slice(start, min(tokens, start + size)) for start in range(0, tokens, size)]
 
     def options_for(self, piece: Piece) -> Arguments:
         """The argument that marks a piece's attention calls, if the module takes options."""
@@ -51,9 +57,9 @@ class Split:
     def tokens(self, arguments: Arguments) -> int:
         return self.main_input(arguments).shape[next(iter(self.token_axes.values()))]
 
-    def groups(self, module: nn.Module, tokens: int) -> int | None:
-        """How many groups of heads a call of this length takes. None if splitting it would save nothing."""
-        return 1
+    def fits_whole(self, job: Job) -> bool:
+        """Whether the module's own method needs no more than the room."""
+        return False
 
     def sample(self, arguments: Arguments, tokens: int) -> Arguments:
         """The arguments for a check, with about this many tokens from all over the sequence.
@@ -77,31 +83,21 @@ def sliced(arguments: Arguments, axes: Mapping[str, int], part: slice) -> Argume
     return {name: take(value, axes[name]) if name in axes else value for name, value in arguments.items()}
 
 
-def even_slices(total: int, count: int) -> list[slice]:
-    """At most `count` slices. All but the last have one size, so that kernels see at most two."""
-    size = cdiv(total, count)
-    return [slice(start, min(total, start + size)) for start in range(0, total, size)]
-
-
-def pieces_of(tokens: int, piece_tokens: int) -> list[slice]:
-    return even_slices(tokens, cdiv(tokens, piece_tokens))
-
-
-def joined(compute: Callable[[slice], Tensor], tokens: int, piece_tokens: int, out: Tensor | None = None) -> Tensor:
+def joined(compute: Callable[[slice], Tensor], pieces: list[slice], out: Tensor | None = None) -> Tensor:
     """The results for each piece of the tokens, joined along the last axis but one."""
-    for piece in pieces_of(tokens, piece_tokens):
+    for piece in pieces:
         result = compute(piece)
         if out is None:
-            out = result.new_empty(*result.shape[:-2], tokens, result.shape[-1])
+            out = result.new_empty(*result.shape[:-2], pieces[-1].stop, result.shape[-1])
         out[..., piece, :].copy_(result)  # PyTorch skips this if the result is already there.
         del result
     assert out is not None
     return out
 
 
-def joined_in_place(module: nn.Module, compute: Callable[[slice], Tensor], x: Tensor, piece_tokens: int) -> Tensor:
+def joined_in_place(module: nn.Module, compute: Callable[[slice], Tensor], x: Tensor, pieces: list[slice]) -> Tensor:
     """Like `joined`, for a stand-in that ends in a linear layer. That layer writes into the result, if it can."""
-    last: Any = [layer for layer in module.modules() if is_linear(layer)][-1]
+    last = linear_layers(module)[-1]
     out = x.new_empty(*x.shape[:-1], last.out_features)
 
     def compute_in_place(piece: slice) -> Tensor:
@@ -109,7 +105,7 @@ def joined_in_place(module: nn.Module, compute: Callable[[slice], Tensor], x: Te
             last.forward.next_out = out[..., piece, :]
         return compute(piece)
 
-    return joined(compute_in_place, x.shape[-2], piece_tokens, out)
+    return joined(compute_in_place, pieces, out)
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -107,6 +107,10 @@ def is_linear(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Linear") and hasattr(module, "in_features")
 
 
+def linear_layers(module: nn.Module) -> list[Any]:
+    return list(filter(is_linear, module.modules()))
+
+
 class PlainLinear:
     """The `forward` of a layer that only multiplies and adds. It can write its next result in place, saving a copy."""
 

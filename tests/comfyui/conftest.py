@@ -1,5 +1,7 @@
 """A real ComfyUI in this process, on the GPU if there is one. Its modules import only once `comfyui` has run."""
 
+import functools
+
 import pytest
 import torch
 from live_server import install_packs, running_server
@@ -108,7 +110,7 @@ def pass_details(comfyui):
 @pytest.fixture
 def small_pieces(comfyui, monkeypatch):
     """`save_vram` splits even a tiny model. Gives the names of the modules that it has split."""
-    from winnow_attention.patches.pieces import by_heads, saver
+    from winnow_attention.patches.pieces import saver
 
     names, run_checked = set(), saver.VramSaver._run_checked
 
@@ -118,7 +120,6 @@ def small_pieces(comfyui, monkeypatch):
         return result
 
     monkeypatch.setattr(saver, "MIN_TOKENS", 64)
-    monkeypatch.setattr(saver, "PIECE_TOKENS", 50)
+    monkeypatch.setattr(saver, "Job", functools.partial(saver.Job, fewest_pieces=2))
     monkeypatch.setattr(saver.VramSaver, "_run_checked", listing)
-    monkeypatch.setattr(by_heads.ByHeads, "groups", lambda self, module, tokens: 2)
     return names

@@ -48,6 +48,15 @@ def test_a_short_clip_is_left_alone(wan):
     assert (error, record.saved_vram) == (0, None)
 
 
+def test_a_module_that_fits_in_the_room_runs_its_own_forward(wan, monkeypatch):
+    from winnow_attention.patches.pieces import by_heads, by_tokens, saver
+
+    monkeypatch.setattr(saver, "MIN_TOKENS", 64)
+    monkeypatch.setattr(by_heads.ByHeads, "run", None)
+    monkeypatch.setattr(by_tokens.ByTokens, "run", None)
+    assert both_ways(wan)[1].saved_vram == (0, ())
+
+
 def test_with_sparsity_off_and_16_bits_the_clip_is_that_of_no_node(wan, small_pieces):
     assert torch.equal(wan.sample(wan.patch(sparsity=False, precision="16-bit")), wan.sample(wan.model))
     assert not small_pieces

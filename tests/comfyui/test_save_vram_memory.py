@@ -7,11 +7,17 @@ import pytest
 import split_models
 import tiny_models
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from made_up_passes import a_pass, answers, sparse
 from split_models import DENSE, both_ways, clip_of, loaded
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from winnow_attention.kernels.pipeline import attend, chunking
+from winnow_attention.kernels.pipeline.options import options_of
+from winnow_attention.kernels.spec.call import USUAL, Call
+from winnow_attention.kernels.spec.sparsity import SparsityConfig
 from winnow_attention.sampling.record import SavedVram
 
 # The real models' proportions. Their rotary tables and latents are no narrower here, so they weigh more.
@@ -43,22 +49,58 @@ class Peak(TorchDispatchMode):
 
 @pytest.mark.parametrize("family", WIDE)
 def test_each_further_token_takes_what_the_footprint_says(family, comfyui, tensor_options, monkeypatch):
-    from winnow_attention.patches.pieces import by_heads, models, saver
+    from winnow_attention.patches.pieces import by_heads, groups, models, saver
 
     monkeypatch.setattr(saver, "MIN_TOKENS", 64)
-    monkeypatch.setattr(saver, "PIECE_TOKENS", 32)
+    monkeypatch.setattr(saver, "footprint_of", lambda model: models.footprint_of(model)._replace(room=2**19))
+    # Dense calls on the CPU need no workspace.
+    monkeypatch.setattr(groups, "_workspace", lambda shape: 0)
+    monkeypatch.setattr(by_heads, "groups_of", groups.groups_of.__wrapped__)
     monkeypatch.setattr(saver, "CHECKED_TOKENS", 12)
-    monkeypatch.setattr(by_heads.ByHeads, "groups", lambda self, module, tokens: tokens // 64)
     monkeypatch.setitem(split_models.MODELS, family, (split_models.MODELS[family][0], WIDE[family] | {"num_layers": 1}))
     tiny, peaks = loaded(family, tensor_options["dtype"], None), []
-    for frames in (4, 8):
+    for frames in (4, 12):
         tiny.workflow = tiny.workflow._replace(inputs=clip_of(family, frames, *FRAME))
         with Peak() as peak:
             tiny.sample(tiny.patch(**DENSE))
         peaks.append(peak.bytes)
-    values = (peaks[1] - peaks[0]) / (4 * 64) / tensor_options["dtype"].itemsize
+    values = (peaks[1] - peaks[0]) / (8 * 64) / tensor_options["dtype"].itemsize
     latents = 1500  # The sampler's copies, and the rotary table of H3 or Wan.
     assert values < models.footprint_of(tiny.model.model.diffusion_model).in_pieces + latents
+
+
+@given(
+    heads=st.integers(8, 56),
+    tokens=st.integers(12288, 150_000),
+    holds_q_and_k=st.booleans(),
+    room=st.integers(200 * 10**6, 700 * 10**6),
+)
+def test_each_group_fits_in_the_room_and_runs_its_heads_at_once(comfyui, heads, tokens, holds_q_and_k, room):
+    from winnow_attention.patches.pieces.groups import Shape, groups_of
+
+    groups, head = groups_of(Shape(heads, tokens, 128, holds_q_and_k, 0), room, 1), 2 * tokens * 128
+    assert [number for group in groups for number in range(heads)[group.heads]] == list(range(heads))
+    for group in groups:
+        done, count = group.heads.start, group.heads.stop - group.heads.start
+        if holds_q_and_k:  # The q and k that are left, the results so far, and this group's v and result.
+            held = 2 * (heads - done) + done + 2 * count - 2 * heads
+        else:  # The joined output, and this group's q, k, v and result.
+            held = heads * (done > 0) + 4 * count - heads
+        assert held * head + group.workspace <= 2 * room
+        q = torch.empty(1, count, tokens, 128, dtype=torch.bfloat16, device="meta")
+        call = Call(q, q, q, precision="int8", sparsity=SparsityConfig(), audit=True, workspace=group.workspace)
+        assert len(groups) == 1 or chunking.for_attending(call, options_of(call), USUAL) >= count
+
+
+def test_the_kernels_are_given_each_groups_workspace(tensor_options, small_pieces, replace_work):
+    from winnow_attention.patches.pieces.models import footprint_of
+
+    workspaces, run = [], attend.run
+    replace_work(attend, "run", lambda call: workspaces.append(call.workspace) or run(call))
+    tiny = loaded("Wan", tensor_options["dtype"], clip_of("Wan", 3, 6, 7, batch=2))
+    tiny.sample(tiny.patch(density=0.3))
+    room_bytes = 2 * footprint_of(tiny.model.model.diffusion_model).room
+    assert workspaces[-2:] == pytest.approx([2 * room_bytes] * 2, rel=0.01)
 
 
 @pytest.mark.parametrize("family", ["H3", "Wan", "LTX-2"])
@@ -68,7 +110,7 @@ def test_comfyuis_estimate_falls_but_still_holds_whole_modules(family, tensor_op
     from winnow_attention.patches.pieces.models import Footprint
 
     tiny, amounts = loaded(family, tensor_options["dtype"], clip_of(family, 3, 6, 7)), []
-    load, footprint = comfy.model_management.load_models_gpu, Footprint(1000, 250, masked=500)
+    load, footprint = comfy.model_management.load_models_gpu, Footprint(1000, 250, 10**6, masked=500)
     monkeypatch.setattr("winnow_attention.patches.pieces.saver.footprint_of", lambda model: footprint)
 
     def watched(models, memory_required=0, **options):
@@ -107,6 +149,6 @@ def test_the_report_says_what_was_saved_and_once_what_ran_whole():
 def test_the_record_has_the_saving_for_the_whole_batch(tensor_options, small_pieces, monkeypatch):
     from winnow_attention.patches.pieces.models import Footprint
 
-    monkeypatch.setattr("winnow_attention.patches.pieces.saver.footprint_of", lambda model: Footprint(9, 4, fixed=60))
+    monkeypatch.setattr("winnow_attention.patches.pieces.saver.footprint_of", lambda model: Footprint(9, 4, room=60))
     _, record, _ = both_ways(loaded("Wan", tensor_options["dtype"], clip_of("Wan", 3, 6, 7, batch=2)))
     assert record.saved_vram == ((5 * 2 * 126 - 60) * tensor_options["dtype"].itemsize, ())
