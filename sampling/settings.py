@@ -37,8 +37,13 @@ class NodeInputs:
 
     @property
     def density_and_limit(self) -> tuple[float, float]:
-        """The preset's, or with quality custom the widgets' own."""
-        return preset(self.quality, self.method) if self.quality in PRESETS else (self.density, self.error_limit)
+        """The widgets' own, or the preset's in place of any that is ignored."""
+        density, limit = preset(self.quality if self.quality in PRESETS else NodeInputs.quality, self.method)
+        ignored = ignored_inputs({"quality": self.quality, "method": self.method})
+        return (
+            density if "density" in ignored else self.density,
+            limit if "error_limit" in ignored else self.error_limit,
+        )
 
 
 _ALWAYS_USED = ("sparsity", "precision", "save_vram")
@@ -131,8 +136,6 @@ class Settings:
 
 def _sparsity(inputs: NodeInputs) -> SparsityConfig:
     density, error_limit = inputs.density_and_limit
-    if inputs.method == "sla":
-        error_limit = 0.0  # SLA-distilled LoRAs are trained at one fixed density
     block_size = BLOCK_SIZE_NAMES[inputs.block_size]
     return SparsityConfig(method=inputs.method, density=density, error_limit=error_limit, block_size=block_size)
 
