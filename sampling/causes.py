@@ -14,6 +14,7 @@ class Cause(_Message):
     SPARSITY_OFF = "sparsity is off"
     UNDER_MIN_TOKENS = "under min_tokens"
     MOSTLY_REFERENCES = "too little to skip beside the references"
+    TOO_LITTLE_WORK = "too quick already to gain by skipping"
     BEFORE_START = "before start_percent"
     AFTER_END = "after end_percent"
     IN_DENSE_STEPS = "in dense_steps"

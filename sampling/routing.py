@@ -10,14 +10,17 @@ from ..kernels.spec.spans import merged, total
 from ..kernels.spec.sparsity import SparsityConfig
 from .call import AttentionCall, CallSite
 from .causes import Cause, Reason
-from .int8_speed import CPU, int8_is_faster
+from .int8_speed import CPU, GEFORCE, HOPPER, UNMEASURED, int8_is_faster
 from .record import Route
-from .settings import Settings
+from .settings import NodeInputs, Settings
 from .tokens import TokenLayout
 
 # What a key that every query keeps costs a sparse call, over its cost in a dense call in 8 bits. The keys of long
 # references cannot be skipped, so this many times their number is taken off before a call is held against min_tokens.
 KEPT_KEY_COST = 1.25
+# However few its heads, a sparse call takes the CPU about 1.8 ms to launch, and Hopper about 2.5 ms to run. A dense
+# call of less work than this (batch * heads * queries * keys * head_dim) is over by then. GeForce's is an RTX 4090's.
+SPARSE_GAINS_FROM = {GEFORCE: 2e11, UNMEASURED: 2e11, HOPPER: 3.5e11, CPU: 0}
 
 NOTHING_PROTECTED = (
     "Winnow does not know the order of this model's tokens, so nothing could be protected: check that the prompt "
@@ -37,7 +40,7 @@ class Decision(NamedTuple):
 
 def route(settings: Settings, layers: int, call: AttentionCall, site: CallSite, gpu: str) -> Decision:
     """`layers` is the model's number of layers, and `gpu` is one of the architectures in `int8_speed`."""
-    cause = _why_dense(settings, layers, call, site)
+    cause = _why_dense(settings, layers, call, site, gpu)
     if call.unknown_keyword:
         return Decision(Route.PASSED_THROUGH, cause, Reason.UNKNOWN_KEYWORD)
     if call.needs_float32:
@@ -59,7 +62,7 @@ def route(settings: Settings, layers: int, call: AttentionCall, site: CallSite, 
     return Decision(Route.PASSED_THROUGH, cause, chosen)
 
 
-def _why_dense(settings: Settings, layers: int, call: AttentionCall, site: CallSite) -> Cause | None:
+def _why_dense(settings: Settings, layers: int, call: AttentionCall, site: CallSite, gpu: str) -> Cause | None:
     if settings.sparsity is None:
         return Cause.SPARSITY_OFF
     if not isinstance(site.tokens, TokenLayout):
@@ -70,6 +73,10 @@ def _why_dense(settings: Settings, layers: int, call: AttentionCall, site: CallS
         cost = KEPT_KEY_COST if call.may_quantize else 1
         if max(0, call.kv_len - cost * references) < settings.min_tokens:
             return Cause.MOSTLY_REFERENCES
+    work = len(call.q) * call.heads * call.q_len * call.kv_len * call.head_dim
+    # Whoever lowers min_tokens asks for sparse calls where they may not pay.
+    if work < SPARSE_GAINS_FROM[gpu] and settings.min_tokens >= NodeInputs.min_tokens:
+        return Cause.TOO_LITTLE_WORK
     if site.forward.why_dense is not None:
         return site.forward.why_dense
     if site.layer is None:

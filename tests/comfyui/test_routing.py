@@ -123,6 +123,28 @@ def test_a_call_that_is_mostly_kept_references_stays_dense_in_8_bits(inputs, pic
     assert (decision.path, decision.why_dense) == (path, None if path is Route.SPARSE else Cause.MOSTLY_REFERENCES)
 
 
+@pytest.mark.parametrize(
+    ("batch", "heads", "tokens", "gpu", "inputs", "is_sparse"),
+    [
+        (1, 12, 8192, GEFORCE, {}, False),  # Wan 1.3B
+        (1, 12, 12000, GEFORCE, {}, True),
+        (2, 12, 8192, GEFORCE, {}, True),
+        (1, 24, 8612, GEFORCE, {}, True),  # Flux at 1440x1440
+        (1, 24, 8612, HOPPER, {}, False),
+        (1, 32, 11440, HOPPER, {}, True),
+        (1, 12, 8192, UNMEASURED, {}, False),
+        (1, 12, 8192, CPU, {}, True),
+        (1, 12, 8192, GEFORCE, {"min_tokens": 8191}, True),
+        (1, 2, 100, GEFORCE, {"min_tokens": 0}, True),
+        (1, 12, 10000, GEFORCE, {"min_tokens": 10000}, False),
+    ],
+)
+def test_a_call_of_few_heads_stays_dense_unless_min_tokens_is_lowered(batch, heads, tokens, gpu, inputs, is_sparse):
+    q = torch.empty(batch, heads, tokens, 128, device="meta")
+    decision = route(node(**inputs), 1, AttentionCall(q, q, q), CallSite(Forward(0, None, None), 0, TokenLayout()), gpu)
+    assert decision.why_dense is (None if is_sparse else Cause.TOO_LITTLE_WORK)
+
+
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(0, 1000), min_size=2, max_size=30, unique=True), st.booleans(), st.floats(0, 0.9))
 def test_a_sigma_within_a_step_belongs_to_it_in_either_direction(levels, descending, part):
