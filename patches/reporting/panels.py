@@ -25,6 +25,9 @@ NOT_AGAIN = "That was in an earlier run: ComfyUI reused its result. Change the s
 
 Panel = dict[str, Any]
 
+# The history's items at the last request, by their ids, each with its outcome if it had to do with Winnow.
+_known: dict[int, tuple[dict[str, Any], Outcome | None]] = {}
+
 
 def figures_of(queue: Any, prompt_id: str) -> dict[str, Any] | None:
     """None for a prompt that is not in the history. `queue` is ComfyUI's."""
@@ -51,9 +54,21 @@ def _outcomes(queue: Any) -> list[Outcome]:
     follower = latest_follower()
     running = {item[1] for item in queue.get_current_queue_volatile()[0]}
     found = [Outcome.so_far(follower)] if follower.run.workflow and follower.run.prompt_id in running else []
-    history, runs = queue.get_history(max_items=SEARCHED_PROMPTS), _runs_by_id()
-    finished = (_finished(item, runs) for item in reversed(history.values()))
-    return found + [one for one in finished if one.workflow.bypassed or any(map(one.graph.of_type, OUR_NODES))]
+    return found + _finished_outcomes(queue)
+
+
+def _finished_outcomes(queue: Any) -> list[Outcome]:
+    """The browser asks at every change to the queue, so each prompt is worked out only once."""
+    global _known
+    runs = _runs_by_id()
+
+    def if_ours(item: dict[str, Any]) -> Outcome | None:
+        one = _finished(item, runs)
+        return one if one.workflow.bypassed or any(map(one.graph.of_type, OUR_NODES)) else None
+
+    items = reversed(queue.get_history(max_items=SEARCHED_PROMPTS).values())
+    _known = known = {id(item): _known.get(id(item)) or (item, if_ours(item)) for item in items}
+    return [one for _, one in known.values() if one is not None]
 
 
 def _runs_by_id() -> dict[str | None, Run]:

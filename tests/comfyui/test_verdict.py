@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from copy import deepcopy
+from types import SimpleNamespace
 from urllib.error import HTTPError
 
 import pytest
@@ -155,3 +156,20 @@ def test_a_cached_pass_is_found_after_many_others(comfyui):
         runs._runs.append(runs.Run(made={graph(seed).signature("1"): made}))
     (found,) = Outcome(graph(0), runs.Run(), ["1"]).report.passes
     assert found.cached and found.speed.seconds == 100
+
+
+def test_a_finished_prompt_is_worked_out_once_and_forgotten_with_the_history(comfyui, monkeypatch):
+    import execution
+
+    from winnow_attention.patches.reporting import panels
+
+    def run(prompt_id):
+        queue.put((0, prompt_id, {"1": {"class_type": "WinnowAttention", "inputs": {}}}, {}, []))
+        queue.task_done(queue.get()[1], {}, None)
+        return panels.latest_panels(queue, None)["prompt_id"]
+
+    queue, read, finished = execution.PromptQueue(SimpleNamespace(queue_updated=lambda: None)), [], panels._finished
+    monkeypatch.setattr(panels, "_finished", lambda item, runs: read.append(item["prompt"][1]) or finished(item, runs))
+    assert [run("a"), run("b"), run("c")] == read == ["a", "b", "c"]
+    queue.delete_history_item("c")
+    assert panels.latest_panels(queue, None)["prompt_id"] == "b"
