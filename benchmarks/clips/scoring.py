@@ -49,7 +49,9 @@ def sample_with(candidate: Candidate, sampler: Sampler, options: CallOptions) ->
     """The clips, and what the audit found if the candidate has one."""
     if candidate.inputs is None:
         attend = candidate.start(options)
-        return sampler.clips(lambda step, x: _in_bfloat16(lambda q, k, v, layer: attend(q, k, v))), {}
+        rival = _in_bfloat16(lambda q, k, v, layer: attend(q, k, v))
+        steps, dense_start = sampler.job.steps, candidate.dense_start
+        return sampler.clips(lambda step, x: dense(step, x) if step / steps < dense_start else rival), {}
     winnow = SparseRun(candidate.inputs, options, sampler.job.steps, LAYERS)
 
     def attention_for(step: int, x: Tensor) -> Attention:

@@ -30,6 +30,7 @@ class Candidate:
     ours: bool = False
     overwrites_k: bool = False
     inputs: dict[str, Any] | None = None  # the node's, if this is one of its sparse methods
+    dense_start: float = 0.0  # the share of a clip's steps that a rival's node runs dense before it uses this
 
 
 class SparseRun:
@@ -63,8 +64,8 @@ def _dense(precision: str, options: CallOptions) -> Attend:
     return heads_first(attention, mask=options.mask, scale=options.scale, precision=precision, strict=True)
 
 
-def _kitchen(name: str, title: str, **settings: Any) -> Candidate:
-    return Candidate(name, title, partial(baselines.kitchen_sparse, **settings))
+def _kitchen(name: str, title: str, dense_start: float = 0.0, **settings: Any) -> Candidate:
+    return Candidate(name, title, partial(baselines.kitchen_sparse, **settings), dense_start=dense_start)
 
 
 CANDIDATES = {
@@ -77,7 +78,7 @@ CANDIDATES = {
         *(sparse_candidate(name, name, CALLS_PER_PLAN, quality=name) for name in QUALITIES),
         sparse_candidate("balanced-replan", "balanced, planning every call", 1),
         _kitchen("spark-20", "ComfyUI's sparse node, Spark 20%", topk_ratio=0.2, reorder=True),
-        _kitchen("core", "ComfyUI's sparse node, Sol", tau=1.3, token_aug=256),
+        _kitchen("core", "ComfyUI's sparse node, Sol", dense_start=0.2, tau=1.3, token_aug=256),
         _kitchen("kitchen-top20", "comfy-kitchen top 20%", topk_ratio=0.2),
         _kitchen("kitchen-top10", "comfy-kitchen top 10%", topk_ratio=0.1, tail=False),
         Candidate("kitchen-int8", "comfy-kitchen INT8", baselines.kitchen_int8),

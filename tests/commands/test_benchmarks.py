@@ -68,6 +68,15 @@ def test_a_clip_is_sampled_through_the_nodes_core_where_conditions_share_a_plan(
     assert {(call.density, call.protected) for call in records[0].entries} == {(1, ((0, 77),))}
 
 
+@pytest.mark.parametrize(("name", "steps", "sparse_steps"), [("core", 4, 3), ("core", 10, 8), ("spark-20", 4, 4)])
+def test_only_sol_samples_the_first_fifth_of_a_clip_dense(session, name, steps, sparse_steps):
+    calls = []
+    rival = replace(candidate_named(name), start=lambda options: lambda q, k, v: calls.append(1) or v)
+    job = Job("toy", steps, grid=(2, 3, 4))
+    scoring.sample_with(rival, Sampler(session, job, [0]), job.options)
+    assert len(calls) == sparse_steps * toy.LAYERS
+
+
 def test_counters_are_projected_at_each_instructions_rate_and_split_at_the_marks(session, monkeypatch):
     def line(*cells):
         return ",".join(f'"{cell}"' for cell in cells)
