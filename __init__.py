@@ -4,7 +4,6 @@ The library's names load on first use, so that ComfyUI starts sooner and `winnow
 """
 
 import contextlib
-import importlib
 import importlib.util
 import sys
 from pathlib import Path
@@ -59,37 +58,39 @@ __all__ = [
     "sink_attention",
     "unsupported_reason",
 ]
-_HOMES = {
-    ".diffusers_adapter.families": ("Family",),
-    ".diffusers_adapter.layout": ("Tokens",),
-    ".diffusers_adapter.patch": ("DiffusersPatch", "patch_diffusers"),
-    ".kernels.library.api": (
-        "Sparsity",
-        "attention",
-        "block_sparse_attention",
-        "merge_attention",
-        "quantize_fp8",
-        "sink_attention",
-        "unsupported_reason",
-    ),
-    ".kernels.library.module": ("FusedSelfAttention",),
-    ".kernels.library.sdpa": ("scaled_dot_product_attention",),
-    ".kernels.library.stats": ("Stats",),
-    ".kernels.spec.precision": ("Quantized",),
-    ".kernels.spec.sparsity": ("Plan",),
-    ".migration": ("Migration", "migrate_workflow"),
-    ".sampling.record": ("CallRecord", "Route", "RunRecord"),
-    ".serving.sampling_run": ("SamplingRun",),
-}
-
 WEB_DIRECTORY = "web"
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return globals().setdefault(name, getattr(importlib.import_module(home, __name__), name))
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home: Any
+    match name:
+        case "Family":
+            from .diffusers_adapter import families as home
+        case "Tokens":
+            from .diffusers_adapter import layout as home
+        case "DiffusersPatch" | "patch_diffusers":
+            from .diffusers_adapter import patch as home
+        case "FusedSelfAttention":
+            from .kernels.library import module as home
+        case "scaled_dot_product_attention":
+            from .kernels.library import sdpa as home
+        case "Stats":
+            from .kernels.library import stats as home
+        case "Quantized":
+            from .kernels.spec import precision as home
+        case "Plan":
+            from .kernels.spec import sparsity as home
+        case "Migration" | "migrate_workflow":
+            from . import migration as home
+        case "CallRecord" | "Route" | "RunRecord":
+            from .sampling import record as home
+        case "SamplingRun":
+            from .serving import sampling_run as home
+        case _ if name in __all__:
+            from .kernels.library import api as home
+        case _:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, getattr(home, name))
 
 
 def __dir__() -> list[str]:
@@ -107,7 +108,7 @@ def comfy_entrypoint() -> "WinnowExtension":
     return WinnowExtension()
 
 
-if hasattr(sys.modules.get("nodes"), "load_custom_node"):  # ComfyUI is loading the pack
+if __name__ != "winnow_attention" and importlib.util.find_spec("comfy"):  # ComfyUI names a pack after its folder
     from .patches.environment import warn_if_entrypoint_is_unknown
 
     warn_if_entrypoint_is_unknown()

@@ -1,9 +1,9 @@
 """Reads the command line, runs a command, and turns the user's mistakes into one line and exit status 2."""
 
 import argparse
-import importlib
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 COMMANDS = {  # each is a module here, with `add_arguments` and `run`
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parsers = {name: commands.add_parser(name, help=purpose, description=purpose) for name, purpose in COMMANDS.items()}
     name = parser.parse_known_args(words[:1])[0].command
     try:
-        command = importlib.import_module(f".{name}", __package__)
+        command = _load(name)
     except (ImportError, OSError) as error:  # a damaged PyTorch raises either
         fix = "Use ComfyUI's own Python, or run this in Winnow's clone: pip install \".[torch]\""
         return _refuse(name, f"This Python cannot load what it needs ({error}). {fix}")
@@ -37,6 +37,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         return _refuse(name, str(error))
     return 0
+
+
+def _load(name: str) -> ModuleType:
+    """Only this command's module is imported, so that `migrate` needs no PyTorch."""
+    command: ModuleType
+    match name:
+        case "demo":
+            from . import demo as command
+        case "bench":
+            from . import bench as command
+        case "doctor":
+            from . import doctor as command
+        case "migrate":
+            from . import migrate as command
+    return command
 
 
 def _refuse(name: str, reason: str) -> int:

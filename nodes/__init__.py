@@ -3,8 +3,6 @@
 A node imports `patches.install` only when it runs: that brings the kernels, which would slow every start of ComfyUI.
 """
 
-import sys
-
 from comfy_api.latest import ComfyExtension, io
 
 from .attention import WinnowAttention
@@ -17,10 +15,15 @@ from .report import WinnowReport
 
 class WinnowExtension(ComfyExtension):
     async def on_load(self) -> None:
-        if "server" in sys.modules:  # a program may load the nodes with no web server
-            from .server.routes import serve
+        try:
+            from server import PromptServer  # type: ignore[import-not-found]
 
-            serve(sys.modules["server"].PromptServer.instance)
+            server = PromptServer.instance
+        except (ImportError, AttributeError):  # a program may load the nodes with no web server
+            return
+        from .server.routes import serve
+
+        serve(server)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [

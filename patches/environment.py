@@ -39,7 +39,9 @@ def why_too_old() -> str | None:
 
 def warn_if_entrypoint_is_unknown() -> None:
     """A loader from before `comfy_entrypoint` never calls it, and blames the pack for having no nodes."""
-    if not hasattr(sys.modules.get("comfy_api.latest"), "ComfyExtension"):
+    try:
+        from comfy_api.latest import ComfyExtension  # noqa: F401
+    except ImportError:
         logging.getLogger("winnow").error(why_too_old() or _needs("this one is older"))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
@@ -53,8 +52,13 @@ def name_of(patch: Any) -> str:
 
 def _node_title(function: Any, file: Path) -> str | None:
     """The title of the node whose class defines or mentions the function, or else of the only node in its file."""
-    graph = sys.modules["comfy_execution.progress"].global_progress_registry.dynprompt
-    registry = sys.modules["nodes"]
+    from comfy_execution.progress import global_progress_registry  # type: ignore[import-not-found]
+
+    if global_progress_registry is None:  # No prompt has run, and ComfyUI's nodes may not be loaded.
+        return None
+    import nodes as registry  # type: ignore[import-not-found]  # ComfyUI's
+
+    graph = global_progress_registry.dynprompt
     # A top-level function or class, or the method of ComfyUI's ModelPatcher that made the patch for the node.
     maker = function.__qualname__.removeprefix("ModelPatcher.").partition(".")[0]
     mentioning, same_file = [], []

@@ -1,8 +1,8 @@
 """PyTorch's attention and the rival kernels. One that cannot take the whole call is left out, with the reason."""
 
-import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch.nn.functional as F
@@ -28,8 +28,8 @@ def sdpa(options: CallOptions) -> Attend:
 
 def kitchen_sparse(options: CallOptions, *, reorder: bool = False, **settings: Any) -> Attend:
     """The kernel of ComfyUI's own sparse node. It can protect one run of blocks: here, a span at the front."""
-    sol_attn = _load("comfy_kitchen", "sol_attn", KITCHEN_HINT)
-    has_kernel = _load("comfy_kitchen", "sol_attn_is_available", KITCHEN_HINT)
+    with _needs(KITCHEN_HINT):
+        from comfy_kitchen import sol_attn, sol_attn_is_available
     if options.mask is not None:  # Its key_bias does not reach the blocks that it pools.
         raise Unavailable("it cannot apply this call's mask")
     blocks = math.ceil(dict(options.protected).get(0, 0) / KITCHEN_BLOCK)
@@ -42,7 +42,7 @@ def kitchen_sparse(options: CallOptions, *, reorder: bool = False, **settings: A
             raise Unavailable("it needs as many k/v heads as query heads")
         if k.shape[1] < q.shape[1] or (reorder and k.shape[1] != q.shape[1]):
             raise Unavailable("it needs as many keys as queries")
-        if not has_kernel(q.device, q.shape[-1]):  # sol_attn would silently run its slow PyTorch reference.
+        if not sol_attn_is_available(q.device, q.shape[-1]):  # sol_attn would silently run its slow PyTorch reference.
             raise Unavailable("it has no kernel for this device and head size")
         return sol_attn(q, k, v, **settings)
 
@@ -50,24 +50,28 @@ def kitchen_sparse(options: CallOptions, *, reorder: bool = False, **settings: A
 
 
 def kitchen_int8(options: CallOptions) -> Attend:
-    int8_attention = _load("comfy_kitchen", "int8_attention", KITCHEN_HINT)
+    with _needs(KITCHEN_HINT):
+        from comfy_kitchen import int8_attention
     return _gpu_only(heads_first(int8_attention, scale=options.scale, attn_mask=options.mask))
 
 
 def sage(options: CallOptions) -> Attend:
-    sageattn = _load("sageattention", "sageattn", "pip install sageattention==1.0.6")
+    with _needs("pip install sageattention==1.0.6"):
+        from sageattention import sageattn
     if options.mask is not None:  # It accepts any keyword, and would ignore a mask.
         raise Unavailable("it cannot apply this call's mask")
     return _gpu_only(heads_first(sageattn, sm_scale=options.scale))
 
 
-def _load(module: str, function: str, hint: str) -> Callable[..., Any]:
+@contextmanager
+def _needs(hint: str) -> Iterator[None]:
+    """Goes around the import of a rival, which may be missing, too old, or built for another PyTorch."""
     try:
-        return getattr(importlib.import_module(module), function)
+        yield
     except ModuleNotFoundError as error:
         raise Unavailable(f"{error.name} is not installed; {hint}") from error
-    except AttributeError as error:
-        raise Unavailable(f"this {module} has no {function}; {hint}") from error
+    except ImportError as error:
+        raise Unavailable(f"{str(error).removesuffix(f' ({error.path})')}; {hint}") from error
 
 
 def _gpu_only(attend: Attend) -> Attend:

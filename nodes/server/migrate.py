@@ -1,7 +1,6 @@
 """Migration as this ComfyUI needs it: what is installed here decides which nodes are converted."""
 
 import functools
-import importlib
 import json
 import logging
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ import folder_paths  # type: ignore[import-not-found]
 import nodes  # type: ignore[import-not-found]  # ComfyUI's
 
 from ...migration import legacy_nodes, migrate_workflow, parse_aliases
+from .packages import can_import
 
 ALIASES_SETTING = "Winnow.Migration.Aliases"
 SCOPES = ("missing", "broken", "all")
@@ -35,7 +35,7 @@ def convert(workflow: Any, alias_text: str, scope: str, prefer_named: bool, prom
         {"type": kind, "package": package}
         for kind, packages in legacy_nodes(workflow, aliases, prefer_named).items()
         for package in packages
-        if kind in installed and not _can_import(package)
+        if kind in installed and not can_import(package)
     ]
     keep = {"missing": installed, "broken": installed - {entry["type"] for entry in broken}, "all": set()}[scope]
     done = migrate_workflow(
@@ -81,16 +81,6 @@ def _saved_aliases() -> str:
     except (OSError, ValueError):  # ComfyUI too reads these as no settings
         return ""
     return str(settings.get(ALIASES_SETTING) or "")
-
-
-@functools.cache
-def _can_import(package: str) -> bool:
-    """Finding it is not enough: the commonest fault is a wheel built for another PyTorch."""
-    try:
-        importlib.import_module(package)
-    except Exception:
-        return False
-    return True
 
 
 @functools.lru_cache(maxsize=1024)  # a script may send the same prompt all night

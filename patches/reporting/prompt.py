@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -103,7 +102,9 @@ class PromptGraph:
 
 @functools.cache
 def _lazy_inputs(class_type: str) -> set[str]:
-    schema = sys.modules["nodes"].NODE_CLASS_MAPPINGS[class_type].INPUT_TYPES()
+    from nodes import NODE_CLASS_MAPPINGS  # type: ignore[import-not-found]  # ComfyUI's, loaded by the time of a prompt
+
+    schema = NODE_CLASS_MAPPINGS[class_type].INPUT_TYPES()
     inputs = schema.get("required", {}) | schema.get("optional", {})
     return {name for name, spec in inputs.items() if isinstance(spec[-1], dict) and spec[-1].get("lazy")}
 

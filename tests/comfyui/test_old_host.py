@@ -59,6 +59,6 @@ def test_a_loader_that_never_calls_the_entrypoint_is_told_on_import(comfyui, mon
     assert winnow_log() == []
 
     monkeypatch.setattr("comfyui_version.__version__", "0.3.40")
-    monkeypatch.delitem(sys.modules, "comfy_api.latest")
+    monkeypatch.setitem(sys.modules, "comfy_api.latest", None)
     environment.warn_if_entrypoint_is_unknown()
     assert winnow_log() == ["Winnow needs ComfyUI 0.18 or newer, and this is 0.3.40. Update ComfyUI."]

@@ -1,6 +1,8 @@
 """Winnow's routes and its /prompt handler, in a real server."""
 
 import json
+import sys
+from unittest import mock
 from urllib.error import HTTPError
 
 import pytest
@@ -107,3 +109,17 @@ def test_the_route_converts_what_is_missing_or_also_broken_or_all(server, scope,
 )
 def test_a_bad_request_gets_one_line(server, route, body):
     assert len(refusal(server, f"/winnow/{route}", body)["error"].splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    "package", ["comfy_kitchen", "flash_attn", "sageattention", "sageattn3", "spas_sage_attn", "triton", "xformers"]
+)
+@pytest.mark.parametrize("source", ["", "raise OSError('undefined symbol')"], ids=["works", "built for another torch"])
+def test_an_old_nodes_package_counts_only_if_it_imports(comfyui, tmp_path, monkeypatch, package, source):
+    from winnow_attention.nodes.server.packages import can_import
+
+    (tmp_path / f"{package}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        sys.modules.pop(package, None)
+        assert can_import.__wrapped__(package) == (not source)

@@ -13,7 +13,7 @@ from winnow_attention.cli.find_comfyui import PACK
 
 COMFYUI = {"comfy", "comfy_api", "comfy_execution", "comfyui_version", "folder_paths", "nodes", "server"}
 COMFYUIS_PACKAGES = {"aiohttp", "av", "numpy", "PIL", "safetensors", "torch"}
-BASELINES = {"comfy_kitchen", "sageattention"}
+OTHER_KERNELS = {"comfy_kitchen", "flash_attn", "sageattention", "sageattn3", "spas_sage_attn", "triton", "xformers"}
 # Our own folders are written with a dot: ComfyUI has a `nodes` too, and transformers installs a `kernels`.
 MAY_IMPORT = {
     "kernels": {"torch", "triton"},
@@ -26,7 +26,8 @@ MAY_IMPORT = {
     "patches": {".report", ".sampling", ".kernels", *COMFYUI, *COMFYUIS_PACKAGES},
     "nodes": {".patches", ".report", ".sampling", ".kernels", ".demo", ".migration", *COMFYUI, *COMFYUIS_PACKAGES},
 }
-MAY_IMPORT["cli"] = {".nodes", ".serving", "triton", *MAY_IMPORT["nodes"], *BASELINES}
+MAY_IMPORT["nodes"] |= OTHER_KERNELS  # to learn whether they work
+MAY_IMPORT["cli"] = {".nodes", ".serving", *MAY_IMPORT["nodes"]}
 KERNEL_FOLDERS = ["library", "pipeline", "jit", "reference", "device", "spec"]  # each imports only later ones
 MOST_LOOSE_FILES = 18
 

@@ -9,18 +9,22 @@ from pathspec import GitIgnoreSpec
 
 from winnow_attention.cli.find_comfyui import PACK
 
-# The scanner matches text, in comments too. These are the matches that its public findings show.
+# The scanner matches text, in comments and docs too. These are the matches that its public findings show.
 SCANNER = {
-    "starts a process": r"\bsubprocess\b|\bos\.(system|popen|spawn|exec)|multiprocessing|child_process",
-    "asks for root": r"\bsudo\b",
+    "starts a process": r"\bsubprocess\b|\bos\.(system|popen|spawn|exec|startfile)|multiprocessing|child_process",
+    "asks for root": r"\bsu(do)?\b",
+    "deletes a tree": r"\brm -rf?\b",
     "runs pip": r"""["']pip3?["']|ensurepip|import pip\b""",
+    "installs from a URL": r"git\+https?:|https?://\S+\.whl",
     "uses the network": r"urllib\.request|urlopen|\brequests\.\w+\(|ClientSession|import socket|\.(connect|bind)\(",
+    "opens a database": r"sqlite3",
     "runs text as code": r"(?<![.\w`])(eval|exec|compile)\(|new Function|\brunpy\b|__import__|\bmarshal\b",
-    "hides or unpickles data": r"\bpickle\b|b64decode|\batob\(|torch\.load\(|^.{1000}",
+    "hides or unpickles data": r"\bpickle\b|b64decode|\batob\(|torch\.load\(",
+    "imports by name": r"import_module|exec_module|sys\.modules",
+    "imports by path": r"spec_from_file_location|meta_path",
     "reads the environment": r"\benviron\b|(get|put|unset)env\b",
-    "imports by name": r"import_module|exec_module",
 }
-ALLOWED = ("reads the environment", "imports by name")  # each file that does is under "Releasing", with its reason
+ALLOWED = ("imports by path", "reads the environment")  # each file that does is under "Releasing", with its reason
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +38,14 @@ def archive():
 
 
 @pytest.fixture(scope="module")
-def code(archive):
-    names = [name for name in archive if name.endswith((".py", ".js")) or name.startswith("scripts/")]
+def texts(archive):
+    names = [name for name in archive if not name.endswith((".jpg", ".png", ".safetensors"))]
     return {name: (PACK / name).read_text(encoding="utf-8") for name in names}
+
+
+@pytest.fixture(scope="module")
+def code(texts):
+    return {name: text for name, text in texts.items() if name.endswith((".py", ".js")) or name.startswith("scripts/")}
 
 
 def test_the_archive_has_the_pack_and_no_installer_benchmark_or_test(archive):
@@ -50,12 +59,16 @@ def test_the_archive_has_the_pack_and_no_installer_benchmark_or_test(archive):
 
 
 @pytest.mark.parametrize("finding", [finding for finding in SCANNER if finding not in ALLOWED])
-def test_no_file_in_the_archive(code, finding):
-    assert [name for name, text in code.items() if re.search(SCANNER[finding], text, re.MULTILINE)] == []
+def test_no_file_in_the_archive(texts, finding):
+    assert [name for name, text in texts.items() if re.search(SCANNER[finding], text)] == []
 
 
-def test_releasing_lists_exactly_the_files_that_the_scanner_may_flag(code):
-    flagged = {name for name, text in code.items() if any(re.search(SCANNER[finding], text) for finding in ALLOWED)}
+def test_no_code_looks_minified(code):
+    assert [name for name, text in code.items() if re.search(r"^.{1000}", text, re.MULTILINE)] == []
+
+
+def test_releasing_lists_exactly_the_files_that_the_scanner_may_flag(texts):
+    flagged = {name for name, text in texts.items() if any(re.search(SCANNER[finding], text) for finding in ALLOWED)}
     releasing = (PACK / "docs" / "contributing.md").read_text(encoding="utf-8").partition("## Releasing")[2]
     assert set(re.findall(r"`([^`]+)`", " ".join(re.findall(r"^\| `.*?\|", releasing, re.MULTILINE)))) == flagged
 
