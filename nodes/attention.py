@@ -25,7 +25,7 @@ SEARCH_ALIASES = (
 
 def _basic(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
     extra = {"ignored_when": IGNORED_WHEN.get(name)}  # the browser greys the widget out
-    return kind.Input(name, default=getattr(NodeInputs, name), tooltip=tooltip, extra_dict=extra, **options)
+    return kind.Input(name, tooltip=tooltip, extra_dict=extra, **{"default": getattr(NodeInputs, name)} | options)
 
 
 def _advanced(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
@@ -34,7 +34,7 @@ def _advanced(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
 
 def _widgets() -> list[io.Input]:
     fraction = {"min": 0.0, "max": 1.0, "step": 0.001}  # the frontend rounds to as many decimals as the step has
-    density, error_limit = PRESETS["balanced"]
+    density, error_limit = PRESETS["balanced"]  # so that custom starts from the clip that a new node gives
     return [
         _basic(
             io.Boolean,
@@ -68,6 +68,7 @@ def _widgets() -> list[io.Input]:
             "density",
             f"With quality custom: the share of keys that each query keeps. balanced is {density}, or "
             f"{preset('balanced', 'sla')[0]} with sla and window. 1 keeps them all.",
+            default=density,
             min=0.001,
             max=1.0,
             step=0.001,
@@ -77,6 +78,7 @@ def _widgets() -> list[io.Input]:
             "error_limit",
             "With quality custom: a head whose measured relative error is above this gets more keys until it is "
             f"under. balanced is {error_limit}, and 0 keeps the density fixed. sla ignores it.",
+            default=error_limit,
             **fraction,
         ),
         _advanced(

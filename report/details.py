@@ -83,10 +83,11 @@ def _emphasis(record: RunRecord) -> str | None:
 
 
 def _unused_inputs(inputs: NodeInputs | None) -> list[str]:
+    """Those that the user typed: a new node holds balanced's values, and a prompt that omits them gets NodeInputs'."""
     if inputs is None or inputs.quality == "custom":
         return []
     return [
         f"{name} {getattr(inputs, name)} was unused: it counts only when quality is custom."
-        for name in ("density", "error_limit")
-        if getattr(inputs, name) != getattr(NodeInputs, name)
+        for name, balanced in zip(("density", "error_limit"), NodeInputs().density_and_limit, strict=True)
+        if getattr(inputs, name) not in (balanced, getattr(NodeInputs, name))
     ]

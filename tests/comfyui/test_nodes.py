@@ -23,8 +23,8 @@ def test_saved_workflows_keep_their_order_and_defaults(pack):
     assert required == [("model", None), ("sparsity", True), ("precision", "auto"), ("quality", "balanced")]
     assert optional == [
         ("method", "clustered"),
-        ("density", 0.1),
-        ("error_limit", 0.2),
+        ("density", PRESETS["balanced"][0]),
+        ("error_limit", PRESETS["balanced"][1]),
         ("start_percent", NodeInputs.start_percent),
         ("end_percent", 1.0),
         ("dense_steps", ""),
