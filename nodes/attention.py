@@ -44,23 +44,23 @@ def _widgets() -> list[io.Input]:
         _basic(
             io.Combo,
             "precision",
-            "auto picks the fastest 8-bit mode for your GPU, where that gains. int8 can be a little more exact. "
+            "auto picks an 8-bit mode that suits your GPU, where that gains. int8 can be a little more exact. "
             "fp8 needs an RTX 40 or newer. 16-bit is the most exact, and the slowest.",
             options=list(PRECISIONS),
         ),
         _basic(
             io.Combo,
             "quality",
-            "draft is the fastest, and high the closest to the clip without Winnow. Each computes more of attention "
-            "where it measures too much error. custom reads density and error_limit.",
+            "draft is the fastest, and high the closest to the clip without Winnow. Except with sla, each computes "
+            "more of attention where it measures too much error. custom reads density and error_limit.",
             options=list(QUALITIES),
         ),
         _advanced(
             io.Combo,
             "method",
             "How keys are chosen. clustered keeps single keys and estimates what it skips: it is much closer to "
-            "dense. sla is for LoRAs that were distilled with it, and keeps a fixed density. window keeps what is "
-            "near in the clip.",
+            "dense. sla is for LoRAs that were distilled with it, and keeps a fixed density: with quality "
+            "custom, give the LoRA's. window keeps what is near in the clip.",
             options=list(METHODS),
         ),
         _advanced(
@@ -122,8 +122,8 @@ def _widgets() -> list[io.Input]:
             io.Boolean,
             "save_vram",
             "Runs MiniMax-H3, Wan and LTX a few tokens or heads at a time, so that a clip about twice as long fits. "
-            "The clip is the same, within rounding, and a step is about an eighth slower. It does nothing with "
-            "sparsity off and precision 16-bit.",
+            "The clip is the same, within rounding, but a step takes a little longer. It does nothing below 12,288 "
+            "tokens, or with sparsity off and precision 16-bit.",
         ),
     ]
 

@@ -52,7 +52,7 @@ const PAGE = [
     id: NEW_NODE.precision,
     category: ["Winnow", "New nodes", "Precision"],
     name: "Precision",
-    tooltip: "auto is the fastest 8-bit mode for your GPU. fp8 needs an RTX 40 or newer. 16-bit is the most exact.",
+    tooltip: "auto picks an 8-bit mode that suits your GPU. fp8 needs an RTX 40 or newer. 16-bit is the most exact.",
     type: "combo",
     options: ["auto", "fp8", "int8", "16-bit"],
     defaultValue: "auto",
