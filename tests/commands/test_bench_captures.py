@@ -121,7 +121,7 @@ def test_a_rival_gets_the_whole_call_or_is_left_out(bench, monkeypatch, fields, 
     assert all(row["error"] < 0.002 for name, row in table["rows"].items() if name not in left_out)
 
 
-@pytest.mark.parametrize("release", ["registry_release", "compare_release"])
+@pytest.mark.parametrize("release", ["registry_release", "compare_release", "save_vram_release"])
 def test_a_capture_that_a_release_saved_is_measured(bench, release):
     file = Path(__file__).parents[1] / "fixtures" / release / "capture.safetensors"
     (table,), text = bench(str(file), "--only=int8,balanced")

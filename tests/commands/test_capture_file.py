@@ -197,6 +197,7 @@ def test_a_damaged_header_gives_a_capture_or_one_line(written, damage):
     [
         ("registry_release", [22.984902, 404.312784, -251.235388]),
         ("compare_release", [22.984816, 404.312732, -251.233219]),
+        ("save_vram_release", [22.984902, 404.312784, -251.235388]),
     ],
 )
 def test_a_capture_that_a_release_saved_opens_whole(release, sums):
