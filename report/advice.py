@@ -89,6 +89,8 @@ def _too_short(usage: Usage, inputs: NodeInputs) -> list[Advice]:
         return []
     if Cause.MOSTLY_REFERENCES in usage.causes:
         return [Advice("The references are all kept, which leaves too few tokens to gain by skipping.")]
+    if Cause.TOO_LITTLE_WORK in usage.causes:
+        return [Advice("At this size, this model's attention is too quick to gain by skipping. A longer clip would.")]
     if not 0 < usage.tokens < inputs.min_tokens:
         return []
     windows = usage.facts.has_context_windows
