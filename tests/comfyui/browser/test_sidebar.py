@@ -148,7 +148,7 @@ def test_a_switch_sets_one_instances_promoted_widget_and_leaves_a_linked_one(ui,
     assert ui.page.evaluate("app.rootGraph.id") == opened_from_the_subgraph["id"]
 
 
-def test_check_my_gpu_leads_with_the_verdict_and_the_next_step_and_shows_no_mode_without_a_gpu(ui):
+def test_check_my_gpu_leads_with_the_verdict_and_the_next_step_and_shows_no_mode_without_a_gpu(ui, server):
     def check():
         with ui.page.expect_response("**/winnow/doctor") as response:
             ui.sidebar.get_by_role("button", name="Check my GPU").press("Enter")
@@ -163,7 +163,7 @@ def test_check_my_gpu_leads_with_the_verdict_and_the_next_step_and_shows_no_mode
     assert result.locator("pre").text_content() == answer["text"]
     if answer["status"] == "unavailable":
         assert ON_CPU in verdict and result.locator("td, [data-tone=good]").count() == 0
-    ui.page.context.grant_permissions(["clipboard-read"])
+    ui.page.context.grant_permissions(["clipboard-read"], origin=f"http://127.0.0.1:{server.port}")
     result.get_by_role("button", name="Copy the bug report").click()
     result.get_by_role("button", name="Copied").wait_for()
     assert ui.page.evaluate("navigator.clipboard.readText()") == answer["text"]
