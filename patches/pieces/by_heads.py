@@ -30,7 +30,7 @@ class Normed(NamedTuple):
         layer, norm, x = getattr(module, self.layer), getattr(module, self.norm), job.arguments[self.argument]
         rows, head_dim = as_rows(x), layer.out_features // heads
         outs = [rows.new_empty(*rows.shape[:-1], (group.stop - group.start) * head_dim) for group in groups]
-        for piece in job.slices(rows.shape[-2], 2 * layer.out_features):
+        for piece in job.slices(rows.shape[-2], 3 * layer.out_features):  # Two results, and any quantised input.
             result = norm(layer(rows[..., piece, :]))
             for out, group in zip(outs, groups, strict=True):
                 _copy(out[..., piece, :], _of_heads(result, heads, group))

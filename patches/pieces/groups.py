@@ -1,7 +1,7 @@
 """Divides a module's heads into the fewest groups that fit in the room.
 
-An attention call has kernels that take as long for one head as for forty. So each group is as large as it can be, and
-is given a workspace that holds all its heads at once.
+Planning and attending have kernels that take as long for one head as for forty. So each group is as large as it can
+be, and is given the rest of the room as its workspace.
 """
 
 import functools
@@ -41,10 +41,10 @@ def groups_of(shape: Shape, room: int, fewest: int) -> tuple[Group, ...]:
     while left := shape.heads - done:
         # A group's q and k make way for its output, which is half their size.
         free = room * VALUE_BYTES + head * (done if shape.holds_q_and_k else 0 if done else shape.heads)
-        if not done and fewest == 1 and left * tensors + chunking.scratch_bytes(left * head) <= free:
-            return (Group(slice(0, left), free - left * tensors),)
-        count = max(1, min(left, cdiv(shape.heads, fewest), free // (tensors + workspace)))
-        groups.append(Group(slice(done, done + count), max(count * workspace, free - count * tensors)))
+        # Planning for one more group would cost more than running the last heads in two chunks.
+        count = left if left * tensors + cdiv(left, 2) * workspace <= free else free // (tensors + workspace)
+        count = max(1, min(count, cdiv(shape.heads, fewest)))
+        groups.append(Group(slice(done, done + count), max(workspace, free - count * tensors)))
         done += count
     return tuple(groups)
 

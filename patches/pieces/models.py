@@ -105,7 +105,7 @@ class Footprint(NamedTuple):
 def _h3_footprint(model: Any) -> Footprint:
     attention, mlp = model.blocks[0].attn.out_proj, model.blocks[0].mlp.fc2
     width = model.hidden_size
-    return Footprint(4 * width + 3 * mlp.in_features, 2 * width + attention.in_features, room=650 * 10**6)
+    return Footprint(4 * width + 3 * mlp.in_features, 2 * width + attention.in_features, room=620 * 10**6)
 
 
 def _ltx_footprint(model: Any) -> Footprint:
@@ -114,7 +114,7 @@ def _ltx_footprint(model: Any) -> Footprint:
 
 FOOTPRINTS: Mapping[str, Callable[[Any], Footprint]] = {
     "minimax.model.MiniMaxH3Model": _h3_footprint,
-    "wan.model.WanModel": lambda model: Footprint(3 * model.dim + 2 * model.ffn_dim, 4 * model.dim, room=320 * 10**6),
+    "wan.model.WanModel": lambda model: Footprint(3 * model.dim + 2 * model.ffn_dim, 4 * model.dim, room=295 * 10**6),
     "lightricks.model.LTXVModel": _ltx_footprint,
 }
 

@@ -30,8 +30,8 @@ class Job:
     pieces: list[Piece] = field(default_factory=list)  # those that have been given to attention so far
 
     def slices(self, tokens: int, width: int) -> list[slice]:
-        """The fewest even pieces of these tokens that fit in the room, if each token needs `width` values."""
-        size = cdiv(tokens, max(self.fewest_pieces, cdiv(tokens * width, self.room)))
+        """Pieces of these tokens that each fill the room, if each token needs `width` values."""
+        size = max(1, min(cdiv(tokens, self.fewest_pieces), self.room // width))
         return [slice(start, min(tokens, start + size)) for start in range(0, tokens, size)]
 
     def options_for(self, piece: Piece) -> Arguments:

@@ -75,7 +75,7 @@ def test_each_further_token_takes_what_the_footprint_says(family, comfyui, tenso
     holds_q_and_k=st.booleans(),
     room=st.integers(200 * 10**6, 700 * 10**6),
 )
-def test_each_group_fits_in_the_room_and_runs_its_heads_at_once(comfyui, heads, tokens, holds_q_and_k, room):
+def test_each_group_fits_in_the_room_and_the_kernels_need_not_cut_it_up(comfyui, heads, tokens, holds_q_and_k, room):
     from winnow_attention.patches.pieces.groups import Shape, groups_of
 
     groups, head = groups_of(Shape(heads, tokens, 128, holds_q_and_k, 0), room, 1), 2 * tokens * 128
@@ -89,7 +89,8 @@ def test_each_group_fits_in_the_room_and_runs_its_heads_at_once(comfyui, heads, 
         assert held * head + group.workspace <= 2 * room
         q = torch.empty(1, count, tokens, 128, dtype=torch.bfloat16, device="meta")
         call = Call(q, q, q, precision="int8", sparsity=SparsityConfig(), audit=True, workspace=group.workspace)
-        assert len(groups) == 1 or chunking.for_attending(call, options_of(call), USUAL) >= count
+        chunks = 2 if group is groups[-1] else 1
+        assert chunks * chunking.for_attending(call, options_of(call), USUAL) >= count
 
 
 def test_the_kernels_are_given_each_groups_workspace(tensor_options, small_pieces, replace_work):
