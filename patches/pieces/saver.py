@@ -25,7 +25,7 @@ from ..probe import is_plain_backend
 from .by_tokens import ByTokens
 from .calls import Piece, joined_entries
 from .models import Footprint, Target, footprint_of, targets_in
-from .split import OPTIONS, Arguments, Job
+from .split import OPTIONS, Arguments, Job, Split
 from .weights import MustRunWhole, replacement_of
 
 MIN_TOKENS = 12288  # A shorter call needs little more memory than its pieces and their workspace would.
@@ -51,7 +51,7 @@ class VramSaver:
         self._targets: dict[nn.Module, list[Target]] = {}  # Each GPU has a copy of the model.
         self._checked: dict[Hashable, str | None] = {}  # for each kind of call, why it runs whole
         self._whole: dict[str, dict[str, None]] = {}  # for each reason, the names of the modules that it kept whole
-        self._lengths: list[int] = []
+        self._lengths: dict[Split, list[int]] = {}  # of the calls that were long enough
         self._splits: list[list[Piece]] = []
 
     def step_aside(self) -> None:
@@ -120,12 +120,12 @@ class VramSaver:
 
         Conditions differ by the length of their prompts. They must group their heads alike, to share their plans.
         """
-        tokens = target.split.tokens(arguments)
-        usual = next((seen for seen in self._lengths if abs(seen - tokens) < SAME_LENGTH * seen), tokens)
+        tokens, lengths = target.split.tokens(arguments), self._lengths.get(target.split, [])
+        usual = next((seen for seen in lengths if abs(seen - tokens) < SAME_LENGTH * seen), tokens)
         if usual < MIN_TOKENS:
             return None
-        if usual not in self._lengths:
-            self._lengths.append(usual)
+        if usual not in lengths:
+            self._lengths[target.split] = [*lengths, usual]
         assert self._footprint is not None
         job = Job(target.module, own, arguments, usual, self._footprint.room)
         return None if target.split.fits_whole(job) else job

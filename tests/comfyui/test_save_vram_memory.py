@@ -93,6 +93,17 @@ def test_each_group_fits_in_the_room_and_the_kernels_need_not_cut_it_up(comfyui,
         assert chunks * chunking.for_attending(call, options_of(call), USUAL) >= count
 
 
+def test_every_condition_is_grouped_by_the_first_ones_length(tensor_options, small_pieces, monkeypatch):
+    from winnow_attention.patches.pieces.by_heads import ByHeads
+
+    jobs, run = [], ByHeads.run
+    monkeypatch.setattr(ByHeads, "run", lambda self, job: jobs.append(job) or run(self, job))
+    tiny = loaded("H3", tensor_options["dtype"], clip_of("H3", 5, 8, 9))
+    tiny.sample(tiny.patch(**DENSE), negative=7)
+    first, second = ((len(job.arguments["x"]), job.tokens) for job in jobs[-2:])
+    assert second[0] != first[0] == first[1] == second[1]
+
+
 def test_the_kernels_are_given_each_groups_workspace(tensor_options, small_pieces, replace_work):
     from winnow_attention.patches.pieces.models import footprint_of
 
