@@ -50,7 +50,7 @@ class Timing:
             return
         with log_and_ignore("time a call"):
             watch.stop()
-            self._vram.after_call(call.q.device, entry.step, call.q.nbytes)
+            self._vram.after_call(call.q.device, entry.step, call.q.nbytes, call.workspace)
             signature = call.signature()
             self._served[signature].append((entry, watch))
             if (

@@ -15,12 +15,12 @@ class VramMeter:
         self._read_at: set[tuple[torch.device, int | None]] = set()  # the steps that have had a reading
         self._found: dict[torch.device, Vram] = {}
 
-    def after_call(self, device: torch.device, step: int | None, q_bytes: int) -> None:
-        """For a call that ran on the kernels, whose workspace has a budget that goes by the size of q."""
+    def after_call(self, device: torch.device, step: int | None, q_bytes: int, workspace: int | None) -> None:
+        """For a call that ran on the kernels. Unless it was given a workspace, its budget goes by the size of q."""
         if device.type != "cuda":
             return
         found = self._found.get(device, Vram(0, 0, 0))
-        self._found[device] = found._replace(winnow=max(found.winnow, scratch_bytes(q_bytes)))
+        self._found[device] = found._replace(winnow=max(found.winnow, workspace or scratch_bytes(q_bytes)))
         if (device, step) not in self._read_at:
             self._read_at.add((device, step))
             self._take_reading(device)

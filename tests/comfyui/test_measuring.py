@@ -171,13 +171,15 @@ def test_the_vram_meter_reads_the_driver_once_a_step_and_leaves_pytorchs_peak_al
     from winnow_attention.kernels.pipeline.chunking import scratch_bytes
     from winnow_attention.patches.reporting.vram import VramMeter
 
-    free = iter([20e9, 6e9, 15e9])  # of which PyTorch knows nothing, as under ComfyUI's memory compiler
+    free = iter([20e9, 6e9, 15e9, 15e9])  # of which PyTorch knows nothing, as under ComfyUI's memory compiler
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (next(free), 24e9))
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda *_: pytest.fail("other nodes read that peak"))
     meter = VramMeter()
     for step, q_bytes in (0, 10**6), (0, 10**9), (1, 10**6), (1, 10**6):
-        meter.after_call(torch.device("cuda", 0), step, q_bytes)
+        meter.after_call(torch.device("cuda", 0), step, q_bytes, None)
     assert meter.read(plan_bytes=5) == (18e9, scratch_bytes(10**9) + 5, 24e9)
+    meter.after_call(torch.device("cuda", 0), 1, 10**6, workspace=3 * 10**9)  # as a group of heads has one
+    assert meter.read(plan_bytes=0).winnow == 3 * 10**9
 
 
 @pytest.mark.gpu
