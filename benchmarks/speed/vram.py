@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 LAYERS = 2
 FRAME = 30, 52  # the tokens of one latent frame: 832x480 for Wan
 FRAMES = 22, 48  # about 35,000 and 75,000 tokens
-TURNS = 3
+TURNS = 3, 2  # at each of those lengths; short runs vary more
 CAP = 6 * 2**30
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}  # ComfyUI's default
 CASES = ("h3", "wan14b", "ltx2", "h3-int8", "wan14b-cap", "h3-cap", "ltx2-cap", "h3-lowvram")
@@ -29,7 +29,7 @@ WEIGHTS = {"int8": "int8", "lowvram": "offloaded"}
 NOTE = (
     "Two layers, CFG 1, under ComfyUI's default allocator. kib is the peak's slope in KiB for each further token, and "
     "fixed_gb where that line starts. time is a step's with save_vram over that without, scaled to the model's depth, "
-    "at 35,000 and 75,000 tokens, each the best of three runs. fits is the most tokens that sample in 6 GiB beyond "
+    "at 35,000 and 75,000 tokens, each the best of a few runs. fits is the most tokens that sample in 6 GiB beyond "
     "the weights."
 )
 
@@ -94,18 +94,21 @@ def _times_and_peaks(model: "RandomModel", on_gpu: bool) -> tuple[float, float, 
     """The ratio of the steps' times at each length, and on a GPU the peaks, whole and in pieces."""
     from ...patches.install import last_record
 
+    # Both live until the end: when any clone is collected, ComfyUI unpins the offloaded weights for good.
+    patchers = {save_vram: _patched(model, save_vram) for save_vram in (False, True)}
+
     def sample(frames: int, save_vram: bool) -> Row:
-        patched = _patched(model, save_vram)
+        patched = patchers[save_vram]
         row = model.sample(patched, (frames, *FRAME) if on_gpu else (frames // 8, 4, 4))
         _require_served(last_record(patched), in_pieces=save_vram and on_gpu)
         return row
 
-    def best(frames: int) -> list[Row]:
+    def best(frames: int, count: int) -> list[Row]:
         """Whole, and in pieces. The two take turns, and the first turn loads the kernels for this length."""
-        turns = [[sample(frames, save_vram) for save_vram in (False, True)] for _ in range(TURNS)]
+        turns = [[sample(frames, save_vram) for save_vram in patchers] for _ in range(count)]
         return [rows[-1] | {"seconds": min(row["seconds"] for row in rows)} for rows in zip(*turns, strict=True)]
 
-    whole, pieces = zip(*map(best, FRAMES), strict=True)
+    whole, pieces = zip(*map(best, FRAMES, TURNS), strict=True)
     short, long = (ours["seconds"] / due["seconds"] for ours, due in zip(pieces, whole, strict=True))
     return short, long, (Line.through(whole), Line.through(pieces)) if on_gpu else None
 
