@@ -16,7 +16,7 @@ from ...kernels.spec.operands import cdiv
 from ...kernels.spec.sparsity import SparsityConfig
 
 VALUE_BYTES = 2
-ORDER_BYTES = 16  # for each token of a head, which the kernels take off their workspace
+ORDER_BYTES = 16  # for each token of a head, which the workspace holds for all heads at once
 
 
 class Group(NamedTuple):
@@ -37,12 +37,13 @@ def groups_of(shape: Shape, room: int, fewest: int) -> tuple[Group, ...]:
     """`room` is in values, beyond what is held for all heads."""
     head, workspace = shape.tokens * shape.head_dim * VALUE_BYTES, _workspace(shape)
     tensors = head * (2 if shape.holds_q_and_k else 4)  # A group makes v and its output, and q and k if it must.
+    held = tensors + ORDER_BYTES * shape.tokens
     groups, done = list[Group](), 0
     while left := shape.heads - done:
         # A group's q and k make way for its output, which is half their size.
         free = room * VALUE_BYTES + head * (done if shape.holds_q_and_k else 0 if done else shape.heads)
         # Planning for one more group would cost more than running the last heads in two chunks.
-        count = left if left * tensors + cdiv(left, 2) * workspace <= free else free // (tensors + workspace)
+        count = left if left * held + cdiv(left, 2) * workspace <= free else free // (held + workspace)
         count = max(1, min(count, cdiv(shape.heads, fewest)))
         groups.append(Group(slice(done, done + count), max(workspace, free - count * tensors)))
         done += count
@@ -54,4 +55,4 @@ def _workspace(shape: Shape) -> int:
     q = torch.empty(1, 1, shape.tokens, shape.head_dim, dtype=torch.bfloat16, device="meta")
     sparsity = SparsityConfig(protected=((0, shape.protected_tokens),))
     call = Call(q, q, q, precision="int8", sparsity=sparsity, audit=True)
-    return chunking.attending_bytes(call, options_of(call), shape.tokens, shape.tokens) + ORDER_BYTES * shape.tokens
+    return chunking.attending_bytes(call, options_of(call), shape.tokens, shape.tokens)

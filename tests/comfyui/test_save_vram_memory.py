@@ -7,7 +7,7 @@ import pytest
 import split_models
 import tiny_models
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_passes import a_pass, answers, sparse
 from split_models import DENSE, both_ways, clip_of, loaded
@@ -53,8 +53,9 @@ def test_each_further_token_takes_what_the_footprint_says(family, comfyui, tenso
 
     monkeypatch.setattr(saver, "MIN_TOKENS", 64)
     monkeypatch.setattr(saver, "footprint_of", lambda model: models.footprint_of(model)._replace(room=2**19))
-    # Dense calls on the CPU need no workspace.
+    # Dense calls on the CPU need no workspace and no orders.
     monkeypatch.setattr(groups, "_workspace", lambda shape: 0)
+    monkeypatch.setattr(groups, "ORDER_BYTES", 0)
     monkeypatch.setattr(by_heads, "groups_of", groups.groups_of.__wrapped__)
     monkeypatch.setattr(saver, "CHECKED_TOKENS", 12)
     monkeypatch.setitem(split_models.MODELS, family, (split_models.MODELS[family][0], WIDE[family] | {"num_layers": 1}))
@@ -69,6 +70,7 @@ def test_each_further_token_takes_what_the_footprint_says(family, comfyui, tenso
     assert values < models.footprint_of(tiny.model.model.diffusion_model).in_pieces + latents
 
 
+@settings(max_examples=300)
 @given(
     heads=st.integers(8, 56),
     tokens=st.integers(12288, 150_000),
