@@ -6,6 +6,7 @@ from .pack import pack
 from .planning.bisect import bisect
 from .planning.outliers import leverage
 from .planning.pca import pca_basis, project
+from .planning.refine import refine
 from .quantize import quantize
 from .replay import replayed
 from .sparse.audit import judge
@@ -31,6 +32,7 @@ __all__ = [
     "project",
     "quantize",
     "query_moments",
+    "refine",
     "replayed",
     "restore_non_finite",
     "sample_rows",

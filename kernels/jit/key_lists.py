@@ -14,7 +14,7 @@ from ..spec.constants import LIST_WINDOW
 from ..spec.operands import cdiv
 from .kv import key_scales
 
-WINDOW, STEP = tl.constexpr(LIST_WINDOW), tl.constexpr(1024)
+WINDOW, STEP = tl.constexpr(LIST_WINDOW), tl.constexpr(512)
 
 
 class Listing(NamedTuple):
@@ -41,8 +41,8 @@ def start_listing(Marks, Workspace, job, keeps_all, candidates, length, form):
     Workspace += tl.program_id(0).to(tl.int64) // TILES * (tl.cdiv(candidates, 32 * 32) * 32 + WINDOW)
     Words = Marks + job.index * (candidates // 32)
     words, marked = tl.where(keeps_all, 0, candidates // 32), 0
-    for first in range(0, words, STEP):
-        index = first + tl.arange(0, STEP)
+    for first in range(0, words, 2 * STEP):
+        index = first + tl.arange(0, 2 * STEP)
         ones = _ones(tl.load(Words + index, index < words, other=0))
         tl.store(Workspace + WINDOW + index, marked + tl.cumsum(ones, 0) - ones, index < words)
         marked += tl.sum(ones, 0)

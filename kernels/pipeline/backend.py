@@ -35,6 +35,7 @@ class KernelSet(Protocol):
     pca_basis: Callable[..., tuple[Tensor, Tensor]]
     project: Callable[..., Tensor]
     bisect: Callable[..., Tensor]
+    refine: Callable[..., Tensor]
     quantize: Callable[..., Quantized]
     replayed: Callable[..., Any]
 

@@ -57,7 +57,8 @@ def make_plan(call: Call, execution: Execution = USUAL) -> Plan:
         for chunk, inputs, _ in chunks_of(call, chunking.for_planning(call, options, execution, trial_lengths)):
             q_features = _order_keys(backend, inputs, queries, keys, candidates, key_order := chunk.of_kv(k_order))
             natural, cubes = (tokens.expand(*inputs.q.shape[:2], -1) for tokens in (queries.natural, queries.cubes))
-            orders = [natural, backend.bisect(q_features, natural, QUERY_BLOCK), *[cubes][: len(queries.cubes)]]
+            clusters = backend.refine(q_features, backend.bisect(q_features, natural, QUERY_BLOCK))
+            orders = [natural, clusters, *[cubes][: len(queries.cubes)]]
             orders_by_kind = torch.stack(orders, 2)
             if known is None:
                 some_keys = torch.cat([key_order[:, :, :candidates:key_step], key_order[:, :, candidates:]], 2)

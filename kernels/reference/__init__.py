@@ -2,7 +2,7 @@
 
 from .attend import attend, join_dense, restore_non_finite
 from .audit import judge, sample_rows
-from .bisect import bisect
+from .bisect import bisect, refine
 from .mark import mark_keys
 from .outliers import leverage
 from .pack import pack
@@ -29,6 +29,7 @@ __all__ = [
     "project",
     "quantize",
     "query_moments",
+    "refine",
     "replayed",
     "restore_non_finite",
     "sample_rows",

@@ -1,10 +1,10 @@
-"""Sorts tokens into blocks of similar ones, by halving each group along its main direction."""
+"""Sorts tokens into blocks of similar ones, by halving each group along its main direction, and refining that."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.constants import POWER_ROUNDS, RECUTS
+from ..spec.constants import PAIRINGS, POWER_ROUNDS, QUERY_BLOCK, RECUTS, REFINING_PASSES
 from ..spec.layout import take_rows
 from ..spec.operands import cdiv
 
@@ -35,3 +35,28 @@ def _bisected(features: Tensor, tokens: Tensor, block: int) -> Tensor:
     if 2 * middle == tokens.shape[3]:
         return _bisected(features, tokens.unflatten(3, (2, -1)).flatten(2, 3), block).view_as(tokens)
     return torch.cat([_bisected(features, half, block) for half in (tokens[..., :middle], tokens[..., middle:])], 3)
+
+
+def refine(features: Tensor, order: Tensor) -> Tensor:
+    """Balanced k-means on the whole query blocks of `order`, which mends what the tree's early cuts have parted.
+
+    Each pass takes the blocks' means. Then pairs of blocks trade tokens, so that each has those nearer to its mean. Two
+    blocks can meet only in the round that is the XOR of their numbers, modulo PAIRINGS, and do if each is the other's
+    nearest in it. So no block is in two pairs at once.
+    """
+    order, count = order.clone(), order.shape[2] // QUERY_BLOCK
+    own = torch.arange(count, device=order.device)
+    rounds = (own[:, None] ^ own) % PAIRINGS
+    for y, tokens in zip(features.flatten(0, 1), order.flatten(0, 1), strict=True):
+        blocks = tokens[: count * QUERY_BLOCK].view(count, QUERY_BLOCK)
+        for _ in range(REFINING_PASSES * (count > 1)):
+            means = y[blocks].float().mean(1).round()
+            distances = means.square().sum(1) - 2 * means @ means.T
+            for this_round in range(1, PAIRINGS):
+                other = distances.where(rounds == this_round, torch.inf).argmin(1)
+                meet = (rounds[own, other] == this_round) & (other[other] == own) & (own < other)
+                pairs = torch.stack([own, other], 1)[meet]
+                both = blocks[pairs].flatten(1)
+                along = (y[both] * means[pairs].diff(dim=1)).sum(2)
+                blocks[pairs] = both.gather(1, along.argsort(dim=1, stable=True)).unflatten(1, (2, QUERY_BLOCK))
+    return order

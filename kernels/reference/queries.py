@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.constants import MAX_RISK, ODD
+from ..spec.constants import HALF_WEIGHT, MAX_RISK, ODD
 from ..spec.layout import for_heads, take_rows
 from ..spec.operands import ChannelStats, PackSpec, Queries, QueryMoments, Tables
 from ..spec.precision import QK_MAX
@@ -35,7 +35,7 @@ def query_moments(q: Queries, block: int, tables: Tables, stats: ChannelStats, s
     usual = counts & (risk <= ODD * mean_of(risk, counts))
     mean = mean_of(x, usual)
     apart = (x - mean).where(usual, 0)
-    half = mean_of(apart[:, :, :, : block // 2], usual[:, :, :, : block // 2])
+    half = HALF_WEIGHT * mean_of(apart[:, :, :, : block // 2], usual[:, :, :, : block // 2])
     variance = mean_of(apart.square().clamp_max(MAX_RISK), usual)[:, :, :, 0]
     probes = as_operand(torch.cat([mean, half], 3), q, spec.k_dtype)  # here they hold their scale
     return QueryMoments(None, risk_from(mean)[..., 0], probes, None, variance, variance.mean(3).sqrt() * q.logit_scale)

@@ -18,6 +18,7 @@ BASIS_ROUNDS, BASIS_FLOOR = 3, 1e-3  # rounds of subspace iteration; a column ca
 FEATURE_STEP = 1 / 32  # features are INT8, in steps of this share of the first component's standard deviation
 POWER_ROUNDS = 5  # of power iteration, for the direction along which a group of tokens is split
 RECUTS = 2  # times that a group is split again, between the means of its two halves
+REFINING_PASSES, PAIRINGS = 2, 16  # of k-means over the query blocks; a power of two that sets each pass's rounds
 RIDGE = 1e-3  # the share of the keys' mean variance that is added to each channel's before whitening
 CHANNEL_GROUP = 128  # channels that are whitened together
 OUTLIERS = 64  # the least number of unusual keys that every query keeps
@@ -28,6 +29,8 @@ POOL_GROUP = 32  # pools that one program scores
 LIST_WINDOW = 2048  # kept keys that the main loop lists, and sums in float16, at a time
 FEWEST_KEYS = 256  # or the outliers would crowd out a short call's other keys
 WIDEN = 3.0  # a key is ranked by its logit plus so many standard deviations of that logit over the block
+TOWARDS_POOL = 0.7  # for that, a key is measured from a point so far towards its pool's mean, which the tail has right
+HALF_WEIGHT = 0.6  # in that ranking, of what the better half of the block adds to the logit
 ODD = 8.0  # a query whose risk is so many times its block's mean risk is left out of the block's mean
 MAX_RISK = 1e32  # so that a sum of risks stays finite
 

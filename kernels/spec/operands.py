@@ -88,7 +88,7 @@ class QueryMoments(NamedTuple):
     mean: Tensor | None = None  # float32 (..., head_dim), for sla
     risk: Tensor | None = None  # (..., block): how far each query's logits lie from those of the block's mean
     # The rest is for the clustered method, and leaves out the block's odd queries.
-    probes: Tensor | None = None  # (..., 2, width) in the keys' type: the mean, and its first half's mean less that
+    probes: Tensor | None = None  # (..., 2, width) in the keys' type: the mean, and its first half's weighted offset
     probe_scale: Tensor | None = None  # (..., 2): turns their products into logits
     variance: Tensor | None = None  # (..., head_dim)
     deviation: Tensor | None = None  # the root of the mean variance, times the logits' scale

@@ -54,7 +54,7 @@ def _split(
     Source, Target, Bins = Source + head_start + start, Target + head_start + start, Bins + head_start + start
     slots = tl.arange(0, TILE)
 
-    y = _features_at(Features, Source, spread_rows(tl.arange(0, SAMPLE), SAMPLE, size))  # [SAMPLE, DIMS]
+    y = features_of(Features, tl.load(Source + spread_rows(tl.arange(0, SAMPLE), SAMPLE, size))).to(tl.float32)
     mean = tl.sum(y, 0) / SAMPLE
     y -= mean[None, :]
     along = tl.where(tl.arange(0, SAMPLE) < SAMPLE // 4, 1.0, 0.0)
@@ -65,36 +65,50 @@ def _split(
         along = tl.sum(y * direction[None, :], 1)
     spread = tl.maximum(tl.sum(tl.abs(along), 0) / SAMPLE, SMALLEST)
 
-    counts = tl.zeros([BINS], tl.int32)
+    counts, centre = tl.zeros([BINS], tl.int32), tl.sum(mean * direction, 0)
     for offset in range(0, size, TILE):
         in_bounds = offset + slots < size
-        centred = _features_at(Features, Source, tl.minimum(offset + slots, size - 1)) - mean[None, :]
-        distance = tl.sum(centred * direction[None, :], 1)
-        # Bins are finest near the mean, and reach any value.
-        place = (distance / (tl.abs(distance) + spread) + 1) * (BINS // 2)
-        bins = tl.where(in_bounds & (place >= 0) & (place < BINS), place, BINS - 1).to(tl.int32)
+        x = features_of(Features, tl.load(Source + tl.minimum(offset + slots, size - 1)))
+        bins = tl.where(in_bounds, bins_of(tl.sum(x * direction[None, :], 1) - centre, spread), BINS - 1)
         tl.store(Bins + offset + slots, bins.to(tl.uint8), in_bounds)
         counts += tl.histogram(bins, BINS)
-    wholly_left = tl.cumsum(counts, 0) < left
-    cut = tl.sum(wholly_left.to(tl.int32), 0)
-    ties_left = left - tl.sum(tl.where(wholly_left, counts, 0), 0)
+    cut, ties_left = median_bin(counts, left)
 
     tl.debug_barrier()
     lower_seen, ties_seen = 0, 0
     for offset in range(0, size, TILE):
         in_bounds = offset + slots < size
         bins = tl.load(Bins + offset + slots, in_bounds, other=BINS).to(tl.int32)
-        kinds = tl.where(bins < cut, 1, tl.where(bins == cut, 1 << 16, 0))  # two counts in one sum
-        before, all_of_them = tl.cumsum(kinds, 0) - kinds, tl.sum(kinds, 0)
-        ties_before = ties_seen + (before >> 16)
-        left_before = lower_seen + (before & 0xFFFF) + tl.minimum(ties_before, ties_left)
-        to_left = (bins < cut) | ((bins == cut) & (ties_before < ties_left))
-        places = tl.where(to_left, left_before, left + offset + slots - left_before)
+        places, lower_seen, ties_seen = partition(bins, offset, cut, left, ties_left, lower_seen, ties_seen)
         tl.store(Target + places, tl.load(Source + offset + slots, in_bounds), in_bounds)
-        lower_seen, ties_seen = lower_seen + (all_of_them & 0xFFFF), ties_seen + (all_of_them >> 16)
 
 
 @triton.jit
-def _features_at(Features, Source, slots):
-    tokens = tl.load(Source + slots)
-    return tl.load(Features + tokens[:, None] * DIMS + tl.arange(0, DIMS)[None, :]).to(tl.float32)
+def features_of(Features, tokens):
+    return tl.load(Features + tokens[:, None] * DIMS + tl.arange(0, DIMS)[None, :]).to(tl.int32)
+
+
+@triton.jit
+def bins_of(distance, spread):
+    """Bins are finest near the mean, and reach any value."""
+    place = (distance / (tl.abs(distance) + spread) + 1) * (BINS // 2)
+    return tl.where((place >= 0) & (place < BINS), place, BINS - 1).to(tl.int32)
+
+
+@triton.jit
+def median_bin(counts, left):
+    """The bin that the cut goes through, and how many of its tokens go left."""
+    wholly_left = tl.cumsum(counts, 0) < left
+    return tl.sum(wholly_left.to(tl.int32), 0), left - tl.sum(tl.where(wholly_left, counts, 0), 0)
+
+
+@triton.jit
+def partition(bins, first, cut, left, ties_left, lower_seen, ties_seen):
+    """The new places of the tokens from `first` on, and the counts of those below the cut's bin and in it, so far."""
+    kinds = tl.where(bins < cut, 1, tl.where(bins == cut, 1 << 16, 0))  # two counts in one sum
+    before, all_of_them = tl.cumsum(kinds, 0) - kinds, tl.sum(kinds, 0)
+    ties_before = ties_seen + (before >> 16)
+    left_before = lower_seen + (before & 0xFFFF) + tl.minimum(ties_before, ties_left)
+    to_left = (bins < cut) | ((bins == cut) & (ties_before < ties_left))
+    places = tl.where(to_left, left_before, left + first + tl.arange(0, bins.shape[0]) - left_before)
+    return places, lower_seen + (all_of_them & 0xFFFF), ties_seen + (all_of_them >> 16)

@@ -65,7 +65,7 @@ def _skips_round(guard, batch_head, candidates, this_round):
 
 @triton.jit
 def _load_probes(queries, index, form):
-    """Each block's mean and its scale, its first half's mean less that and its scale, and the block's deviation."""
+    """Each block's mean and its scale, its first half's offset from that and its scale, and the block's deviation."""
     Rows = queries.probes + 2 * index[:, None] * form.WIDTH + tl.arange(0, form.WIDTH)[None, :]
     Scales = queries.probe_scale + 2 * index
     return (

@@ -4,14 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ...spec.constants import MAX_RISK, ODD
+from ...spec.constants import HALF_WEIGHT, MAX_RISK, ODD
 from ...spec.operands import ChannelStats, PackSpec, Queries, QueryMoments, Tables, padded_width
 from ..addressing import is_finite, load_channels, scratch, store_channels
 from ..form import query_form
 from ..launch import launch
 from ..queries import as_operand, load_queries, q_source, tokens_at
 
-TIMES, HIGHEST = tl.constexpr(ODD), tl.constexpr(MAX_RISK)
+TIMES, HIGHEST, WEIGHT = tl.constexpr(ODD), tl.constexpr(MAX_RISK), tl.constexpr(HALF_WEIGHT)
 
 
 def query_moments(q: Queries, block: int, tables: Tables, stats: ChannelStats, spec: PackSpec) -> QueryMoments:
@@ -68,7 +68,7 @@ def _query_moments(queries, Order, slots, LaunchOrder, dense_blocks, blocks, KRa
             store_channels(moments.variance, index, variance, form.HEAD_DIM)
             tl.store(moments.deviation + index, tl.sqrt(tl.sum(variance, 0) / form.HEAD_DIM) * queries.logit_scale)
             both = 2 * index + tl.arange(0, 2)
-            probes, scale = as_operand(tl.join(mean, half).T, queries, kv_index, form)
+            probes, scale = as_operand(tl.join(mean, half * WEIGHT).T, queries, kv_index, form)
             tl.store(moments.probes + both[:, None] * form.WIDTH + tl.arange(0, form.WIDTH)[None, :], probes)
             tl.store(moments.probe_scale + both, scale)
         tl.store(moments.risk + index * form.BLOCK_Q + rows, risk)
