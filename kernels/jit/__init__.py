@@ -12,7 +12,7 @@ from .replay import replayed
 from .sparse.audit import judge
 from .sparse.mark import mark_keys
 from .sparse.query_moments import query_moments
-from .sparse.sample import sample_rows
+from .sparse.sample import draw_rows, start_heads
 from .sparse.select import block_products, select
 from .sparse.tail import make_tail
 from .stats import channel_stats
@@ -22,6 +22,7 @@ __all__ = [
     "bisect",
     "block_products",
     "channel_stats",
+    "draw_rows",
     "join_dense",
     "judge",
     "leverage",
@@ -35,6 +36,6 @@ __all__ = [
     "refine",
     "replayed",
     "restore_non_finite",
-    "sample_rows",
     "select",
+    "start_heads",
 ]

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ..device.ladder import hardware_of
+from ..device.support import triton_is_before
 from ..spec.kernel_config import KernelConfig
 from ..spec.operands import Operands, Outputs, cdiv
 from .addressing import head_start, is_finite, load_channels, scratch, strides_of
@@ -21,7 +22,7 @@ from .launch import Launch, launch_on_ladder
 from .products import held_in_registers
 from .queries import as_operand, load_queries, q_source, through_memory, tokens_at
 from .softmax import Softmax, empty_state, folded, kept_if, log_sum, no_overflow, normalized, sums_from_zero
-from .sparse.tail import tail_correction, tail_source
+from .sparse.tail import note_tail_share, tail_correction, tail_source
 
 LN_2 = tl.constexpr(0.6931471805599453)
 
@@ -71,6 +72,7 @@ def attend(operands: Operands, outputs: Outputs, this_round: int = 0) -> KernelC
     tables, lookup, marks, tail = operands.tables, operands.lookup, operands.marks, operands.tail
     slots, block_q = operands.q.slots if tables is None else tables.slots, operands.block_size[0]
     parts, dense_slots = (1, 0) if outputs.dense is None else outputs.dense.shape[2:4]
+    dense_blocks = dense_slots // block_q
     pv, warpgroups = pv_loop(operands, outputs), hardware_of(operands.q.values.device).warpgroups
     is_staged = warpgroups and operands.keys.k.values.itemsize == 1 and operands.q.scale is None and head_dim >= 16
     options = {
@@ -79,7 +81,7 @@ def attend(operands: Operands, outputs: Outputs, this_round: int = 0) -> KernelC
         "CAUSAL": operands.causal,
         # A shift of zero saves scoring the first tile twice. It slows a dense 16-bit P.V on Hopper's GeForce path.
         "ZERO_SHIFT": operands.k_mean is not None and (lookup is not None or pv == "int8"),
-        "PARTS": parts,
+        "SPLITS": outputs.dense is not None,
         "OUT_MAX": None if out is None else torch.finfo(out.dtype).max,
     }
     choice = Choice(
@@ -97,28 +99,30 @@ def attend(operands: Operands, outputs: Outputs, this_round: int = 0) -> KernelC
     def arguments(config: KernelConfig, tma: bool) -> Launch:
         # With no table to fetch, fewer stages fill the same buffers. With wide tiles a third is slower, or too big.
         stages = min(config.stages // 2 + 1, 2 if config.tile_k >= 64 else 3) if marks else config.stages
-        in_registers = pv == "int8" or (config.registers and not warpgroups and operands.keys.k.values.itemsize == 1)
+        is_capped = config.registers and not warpgroups and operands.keys.k.values.itemsize == 1
+        in_registers = is_capped or (pv == "int8" and not (lookup and triton_is_before(3, 7)))  # there it would spill
         held_in = "shared memory" if is_staged else "registers" if in_registers else None
         by_config = {"EXTRA_STAGES": stages, "Q_HELD_IN": held_in}
         return Launch.of(
-            batch * heads * cdiv(slots + (parts - 1) * dense_slots, config.tile_q), q_source(operands.q),
+            batch * heads * cdiv(slots + (parts - 1) * dense_blocks * block_q, config.tile_q), q_source(operands.q),
             *kv_arguments(operands.keys, config.tile_k, tma), *kv_arguments(extra, config.tile_k, tma),
             choice, tail and tail_source(tail, marks), destination, heads, operands.keys.k.values.shape[1],
-            q_len, slots, dense_slots // block_q, tables.candidates if tables else 0, this_round,
+            q_len, slots, dense_blocks, parts, tables.candidates if tables else 0, this_round,
             form_of(operands, TILE_Q=config.tile_q, TILE_K=config.tile_k, **options, **by_config),
         )  # fmt: skip
 
-    return launch_on_ladder(_attend, operands, arguments, "attend", variant=(outputs.row_sum is None, parts))
+    return launch_on_ladder(_attend, operands, arguments, "attend", variant=(outputs.row_sum is None, parts > 1))
 
 
 @triton.jit(
     do_not_specialize=[
-        "kv_len", "extra_len", "heads", "kv_heads", "q_len", "slots", "dense_blocks", "candidates", "this_round",
+        "kv_len", "extra_len", "heads", "kv_heads", "q_len", "slots", "dense_blocks", "parts", "candidates",
+        "this_round",
     ]
 )  # fmt: skip
 def _attend(
     queries, K, V, kv, kv_len, ExtraK, ExtraV, extra, extra_len, choice, tail, to,
-    heads, kv_heads, q_len, slots, dense_blocks, candidates, this_round, form,
+    heads, kv_heads, q_len, slots, dense_blocks, parts, candidates, this_round, form,
 ):  # fmt: skip
     """For each query, with s = q.k * scale + bias in log2 units, over its block's keys and the extra ones:
 
@@ -126,7 +130,7 @@ def _attend(
 
     The extra keys are a prefix, or the tail's pooled keys. `share` is the tail's part of sum(p), and is 0 without one.
     """
-    job = _job(choice.LaunchOrder, dense_blocks, slots, form)
+    job = _job(choice.LaunchOrder, dense_blocks, parts, slots, form)
     batch_head, keeps_all = job.batch_head, job.is_split
     if choice.NextRound is not None:
         if (this_round > 0) & (job.is_split | (tl.load(choice.NextRound + batch_head) != this_round)):
@@ -151,6 +155,7 @@ def _attend(
         if not keeps_all:
             tl.store(choice.Counts + job.index, listing.count)
             share = tl.where(state.row_sum > 0, tl.exp2(tail_lse - lse), 0.0)
+            note_tail_share(tail, share, job, form)
             out = tail_correction(out, share, q, q_scale, tail, at.index, job.index, extra_len, form)
     else:
         # Triton 3.6 cannot compare a tuple that holds None with None.
@@ -197,12 +202,12 @@ def _attend(
 
 
 @triton.jit
-def _job(LaunchOrder, dense_blocks, slots, form):
+def _job(LaunchOrder, dense_blocks, parts, slots, form):
     """The longest programs go first. Then a head's run together, so that its keys stay in L2."""
     TILES: tl.constexpr = form.BLOCK_Q // form.TILE_Q
     program, tiles = tl.program_id(0), tl.cdiv(slots, form.TILE_Q)
-    split_tiles = 0 if form.PARTS == 1 else dense_blocks * TILES
-    others, split_jobs = tiles - split_tiles, split_tiles * form.PARTS
+    split_tiles = dense_blocks * TILES if form.SPLITS else 0
+    others, split_jobs = tiles - split_tiles, split_tiles * parts
     all_split_jobs = tl.num_programs(0) // (others + split_jobs) * split_jobs
     is_split = program < all_split_jobs
     job, per_head = tl.where(is_split, program, program - all_split_jobs), tl.where(is_split, split_jobs, others)
@@ -216,7 +221,7 @@ def _job(LaunchOrder, dense_blocks, slots, form):
         tile = tl.load(LaunchOrder + tile // TILES) * TILES + tile % TILES
     elif form.CAUSAL:
         tile = tiles - 1 - tile
-    return Job(batch_head, tile, is_split, part, tl.where(is_split, form.PARTS, 1), index)
+    return Job(batch_head, tile, is_split, part, tl.where(is_split, parts, 1), index)
 
 
 @triton.jit
@@ -262,9 +267,9 @@ def _attend_blocks(q, q_scale, kv, at, Table, count, prefix, prefix_at, job, for
         total = tl.cdiv(tl.minimum(at.length, (tile + 1) * form.TILE_Q), form.TILE_K)
     else:
         whole, total = at.length // form.TILE_K, tl.cdiv(at.length, form.TILE_K)
-        if form.PARTS > 1:
-            first, whole = job.part * whole // form.PARTS, (job.part + 1) * whole // form.PARTS
-            total = tl.where(job.part == form.PARTS - 1, total, whole)
+        if form.SPLITS:
+            first, whole = job.part * whole // job.parts, (job.part + 1) * whole // job.parts
+            total = tl.where(job.part == job.parts - 1, total, whole)
 
     state = empty_state(form.TILE_Q, form.WIDTH, tl.float32)
     if form.ZERO_SHIFT:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import AUDIT_ROWS, LOG2_E, NO_TOKEN
+from ..spec.constants import LOG2_E, NO_TOKEN
 from ..spec.operands import Operands, Outputs, padded_width
 from .addressing import head_start, load_channels, strides_of
 from .launch import launch
@@ -16,7 +16,7 @@ TILE, NONE, LN_2 = tl.constexpr(32), tl.constexpr(NO_TOKEN), tl.constexpr(1 / LO
 
 def join_dense(operands: Operands, outputs: Outputs) -> None:
     (batch, heads, q_len, head_dim), (parts, rows, width) = outputs.out.shape, outputs.dense.shape[2:]
-    order, tiles = operands.q.order, (rows - AUDIT_ROWS * (operands.guard is not None)) // TILE.value
+    order, tiles = operands.q.order, rows // TILE.value
     launch(
         _join_dense, batch * heads * tiles, outputs.dense, outputs.dense_lse, operands.tables.launch_order, order,
         outputs.out, strides_of(outputs.out), outputs.lse, heads, q_len, operands.q.slots, rows, tiles,

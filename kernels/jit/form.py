@@ -40,7 +40,7 @@ class Form(NamedTuple):
     CAUSAL: Any = None
     ZERO_SHIFT: Any = None
     Q_HELD_IN: Any = None  # "registers" or "shared memory", where Triton's own choice is worse
-    PARTS: Any = None  # programs that share a tile's keys (split-K)
+    SPLITS: Any = None  # several programs share the keys of each dense tile (split-K)
     OUT_MAX: Any = None
     EXTRA_STAGES: Any = None  # of the loop over a prefix or the tail
 

@@ -1,1 +1,1 @@
-"""One call, from top to bottom: chunk the heads, quantise, rank, audit, select, attend."""
+"""Runs a call: plans it, cuts it into chunks of heads, and takes each through pack, choose, attend and audit."""

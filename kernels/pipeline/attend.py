@@ -26,7 +26,7 @@ def run(call: Call, execution: Execution = USUAL) -> Result:
     if sparsity is not None and sparsity.needs_plan and (call.plan is None or call.plan.q_order is None):
         call = replace(call, plan=make_plan(call, execution))
     result, options, backend = _empty_result(call), options_of(call), backend_for(call, execution)
-    tables = tables_for(sparsity, q.shape[2], call.k.shape[2], q.device, call.is_audited) if sparsity else None
+    tables = tables_for(sparsity, q.shape[2], call.k.shape[2], q.device) if sparsity else None
     with on_device(q.device):
         for chunk, inputs, lse_offset in chunks_of(
             call, chunking.for_attending(call, options, execution), orders_for(call)

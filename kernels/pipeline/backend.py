@@ -12,7 +12,7 @@ from .. import reference
 from ..device.support import uses_triton
 from ..spec.call import Call, Execution
 from ..spec.kernel_config import KernelConfig
-from ..spec.operands import ChannelStats, KeyMoments, Keys, Lookup, Marks, QueryMoments, Sample, Tail
+from ..spec.operands import ChannelStats, KeyMoments, Keys, Lookup, Marks, QueryMoments, Start, Tail
 from ..spec.precision import Quantized
 
 
@@ -21,7 +21,7 @@ class KernelSet(Protocol):
 
     channel_stats: Callable[..., ChannelStats]
     query_moments: Callable[..., QueryMoments]
-    sample_rows: Callable[..., Sample]
+    start_heads: Callable[..., Start]
     pack: Callable[..., tuple[Keys, KeyMoments]]
     make_tail: Callable[..., Tail]
     mark_keys: Callable[..., Marks]
@@ -29,6 +29,7 @@ class KernelSet(Protocol):
     select: Callable[..., Lookup]
     attend: Callable[..., KernelConfig | None]
     join_dense: Callable[..., None]
+    draw_rows: Callable[..., tuple[Tensor, Tensor]]
     judge: Callable[..., None]
     restore_non_finite: Callable[..., None]
     leverage: Callable[..., Tensor]

@@ -10,7 +10,16 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..spec.call import Call, Execution
-from ..spec.constants import AUDIT_PARTS, AUDIT_ROWS, DENSE_PARTS, EXACT_ROWS, LIST_WINDOW, PLAN_ROWS, POOL_GROUP
+from ..spec.constants import (
+    AUDIT_PARTS,
+    AUDIT_ROWS,
+    DENSE_PARTS,
+    EXACT_ROWS,
+    LIST_WINDOW,
+    PLAN_ROWS,
+    POOL_GROUP,
+    QUERY_BLOCK,
+)
 from ..spec.operands import cdiv, is_aligned, padded_width, pool_size
 from .options import Options
 
@@ -99,15 +108,11 @@ def attending_bytes(call: Call, options: Options, q_len: int, kv_len: int, kinds
     total += 4 * width * key_blocks * len(spec.moments)
     if options.sparsity is not None:
         spans = options.sparsity.query_spans(q_len)
-        dense = (
-            sum(stop - start + 2 * options.block_size[0] for start, stop in spans)
-            + AUDIT_ROWS
-            + EXACT_ROWS * (kinds == 1)
-        )
-        by_head += 12 * q_len + 4 * (width + 1) * (
-            DENSE_PARTS * dense + AUDIT_PARTS * AUDIT_ROWS * options.checks_rounding
-        )
-        q_blocks += DENSE_PARTS * dense // options.block_size[0] * spec.gathered
+        dense = sum(stop - start + 2 * options.block_size[0] for start, stop in spans) + EXACT_ROWS * (kinds == 1)
+        audited = AUDIT_ROWS * (options.is_audited + options.checks_rounding)
+        by_head += 12 * q_len + 4 * (width + 1) * (DENSE_PARTS * dense + AUDIT_PARTS * audited)
+        if spec.gathered:  # each program has a list
+            q_blocks = max(q_blocks + DENSE_PARTS * dense // QUERY_BLOCK, AUDIT_PARTS * AUDIT_ROWS // QUERY_BLOCK)
     if spec.gathered:  # for each query block: its moments, its marks and their counts, its list and its tail
         pools = kv_len // pool_size(options.sparsity.unprotected(0, kv_len)[1] if options.sparsity else kv_len) + 64
         by_head += q_blocks * (12 * width + kv_len // 4 + 4 * LIST_WINDOW + (4 + 2 * width // POOL_GROUP) * pools)

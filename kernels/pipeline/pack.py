@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..spec.operands import ChannelStats, KeyMoments, Keys, Operands, Queries, QueryMoments, Sample
+from ..spec.operands import ChannelStats, KeyMoments, Keys, Operands, Queries, QueryMoments
 from ..spec.precision import V_MAX
 from .backend import KernelSet
 from .inputs import ChunkInputs
@@ -14,7 +14,6 @@ class Packing(NamedTuple):
     stats: ChannelStats | None = None  # None where k and v are read as they are, and never scanned
     keys: KeyMoments = KeyMoments()
     queries: QueryMoments = QueryMoments()
-    sample: Sample | None = None
 
 
 def pack(backend: KernelSet, options: Options, inputs: ChunkInputs) -> Packing:
@@ -37,18 +36,18 @@ def pack(backend: KernelSet, options: Options, inputs: ChunkInputs) -> Packing:
         smooth_scale=stats.smooth_scale if options.smooths else None,
         k_range=stats.k_range if options.is_audited else None,
     )
-    q, queries, sample = q._replace(smooth_scale=stats.smooth_scale), QueryMoments(), None
+    q, queries, start = q._replace(smooth_scale=stats.smooth_scale), QueryMoments(), None
     if options.is_audited or "k_mean" in spec.moments:
         queries = backend.query_moments(q, options.block_size[0], tables, stats, spec)
     if options.is_audited:
-        sample = backend.sample_rows(q, queries, tables, inputs.history)
-    keys, moments = backend.pack(read_k, read_v, inputs.bias, stats, spec, inputs.k_order, sample and sample.variance)
+        start = backend.start_heads(q, queries, tables, inputs.history)
+    keys, moments = backend.pack(read_k, read_v, inputs.bias, stats, spec, inputs.k_order, start and start.variance)
 
     v_scale = stats.v_step if spec.half_sums else stats.v_scale if spec.v_dtype in V_MAX else None
     operands = Operands(
-        (inputs.given_q or q)._replace(order=sample.order if sample else None),
+        (inputs.given_q or q)._replace(order=start.order if start else None),
         keys._replace(k=keys.k or k, v=keys.v or v), options.block_size, stats.k_mean if options.smooths else None,
         None if not spec.centre_v else stats.v_coarse_mean if v_scale is None else stats.v_mean, v_scale, stats.v_amax,
-        options.fp8_sums, spec.half_sums, options.causal, tables=tables, guard=sample.guard if sample else None,
+        options.fp8_sums, spec.half_sums, options.causal, tables=tables, guard=start.guard if start else None,
     )  # fmt: skip
-    return Packing(operands, stats, moments, queries, sample)
+    return Packing(operands, stats, moments, queries)

@@ -118,7 +118,7 @@ def _try(backend: KernelSet, options: Options, inputs: ChunkInputs, features: Te
         some = spread_rows(min(blocks, TRIAL_BLOCKS), blocks, orders.device)
         orders = _in_halves(backend, features, orders.index_select(3, some).flatten(2))
     q = take_rows(inputs.q, orders.flatten(2)).view(batch, heads * kinds, -1, inputs.q.shape[3])
-    tables = tables_for(options.sparsity, q.shape[2], inputs.k_order.shape[2], q.device, True, exact_rows=False)
+    tables = tables_for(options.sparsity, q.shape[2], inputs.k_order.shape[2], q.device, exact_rows=False)
     order = torch.arange(q.shape[2], dtype=torch.int32, device=q.device).repeat(*q.shape[:2], 1)
     inputs, stats = inputs._replace(q=with_aligned_rows(q), q_order=order, tables=tables), empty_stats(q, True)
     backend.replayed(steps.run_chunk, backend, options, inputs, Outputs(torch.empty_like(q)), stats)

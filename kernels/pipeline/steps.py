@@ -21,12 +21,14 @@ def run_chunk(
 ) -> KernelConfig | None:
     """Writes `outputs` and `stats`, which are the caller's. Returns the main loop's config, where Triton ran it."""
     packing = pack(backend, options, inputs)
-    audit = start_audit(backend, options, inputs, packing)
-    if dense_slots := inputs.tables.dense_blocks * options.block_size[0] if inputs.tables else 0:
-        outputs = _with_dense(outputs, inputs, DENSE_PARTS, dense_slots)
+    audit, dense_slots = None, inputs.tables.dense_blocks * options.block_size[0] if inputs.tables else 0
+    if inputs.tables:  # even with no dense block, so that one compiled kernel serves all
+        outputs = _with_dense(outputs, inputs, DENSE_PARTS, max(1, dense_slots))
     limit = options.sparsity.limit if options.sparsity else 0.0
     for this_round, operands in enumerate(choose(backend, options, inputs, packing)):
         config = backend.attend(operands, outputs, this_round)
+        if options.is_audited and audit is None:
+            audit = start_audit(backend, options, inputs, packing._replace(operands=operands), outputs)
         if stats is not None:
             backend.judge(operands, outputs, audit, limit, stats, this_round)
     if dense_slots:
@@ -49,21 +51,25 @@ def choose(backend: KernelSet, options: Options, inputs: ChunkInputs, packing: P
         yield operands
 
 
-def start_audit(backend: KernelSet, options: Options, inputs: ChunkInputs, packing: Packing) -> Audit | None:
-    """Attends the audit's rows on the 16-bit inputs, if the call checks its rounding."""
-    sample, stats, keys, exact = packing.sample, packing.stats, packing.keys, Outputs(None)
-    if sample is None or stats is None:
-        return None
+def start_audit(backend: KernelSet, options: Options, inputs: ChunkInputs, packing: Packing, outputs: Outputs) -> Audit:
+    """Draws rows once the first round has told their risks, and attends them over all keys.
+
+    If the call checks its rounding, they are attended on the 16-bit inputs too.
+    """
+    operands, stats, keys, tables, exact = packing.operands, packing.stats, packing.keys, inputs.tables, Outputs(None)
+    assert stats is not None and tables is not None
+    tokens, weights = backend.draw_rows(operands.q, packing.queries, tables, inputs.history)
+    blocks, dense = AUDIT_ROWS // options.block_size[0], _with_dense(outputs, inputs, AUDIT_PARTS, AUDIT_ROWS)
+    tables = tables._replace(launch_order=tables.all_keys, slots=AUDIT_ROWS, dense_blocks=blocks, sparse_blocks=0)
+    backend.attend(operands._replace(q=operands.q._replace(order=tokens), tables=tables), dense)
     if options.checks_rounding:
         assert inputs.unpacked_k is not None and inputs.unpacked_v is not None
-        q, exact = (
-            Queries(inputs.q, options.logit_scale, sample.tokens),
-            _with_dense(exact, inputs, AUDIT_PARTS, AUDIT_ROWS),
-        )
+        q, exact = Queries(inputs.q, options.logit_scale, tokens), _with_dense(exact, inputs, AUDIT_PARTS, AUDIT_ROWS)
         backend.attend(Operands(q, Keys(inputs.unpacked_k, inputs.unpacked_v, inputs.bias), (128, 128)), exact)
+    assert dense.dense is not None and dense.dense_lse is not None
     return Audit(
-        sample.tokens, sample.weights, exact.dense, exact.dense_lse, inputs.history, keys.v_mean, keys.log_weight,
-        stats.v_scale,
+        tokens, weights, dense.dense, dense.dense_lse, exact.dense, exact.dense_lse, inputs.history, keys.v_mean,
+        keys.log_weight, stats.v_scale,
     )  # fmt: skip
 
 

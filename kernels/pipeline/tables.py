@@ -18,15 +18,15 @@ from .orders import in_spans, staged
 
 
 def tables_for(
-    sparsity: SparsityConfig, q_len: int, kv_len: int, device: torch.device, audited: bool, exact_rows: bool = True
+    sparsity: SparsityConfig, q_len: int, kv_len: int, device: torch.device, exact_rows: bool = True
 ) -> Tables:
-    joined, sizes, numbers = _on_host(sparsity, q_len, kv_len, audited, exact_rows, pinned=device.type == "cuda")
+    joined, sizes, numbers = _on_host(sparsity, q_len, kv_len, exact_rows, pinned=device.type == "cuda")
     return Tables._make([*joined.to(device, non_blocking=True).split_with_sizes(sizes), *numbers])
 
 
 @functools.lru_cache(maxsize=32)
 def _on_host(
-    sparsity: SparsityConfig, q_len: int, kv_len: int, audited: bool, exact_rows: bool, pinned: bool
+    sparsity: SparsityConfig, q_len: int, kv_len: int, exact_rows: bool, pinned: bool
 ) -> tuple[Tensor, list[int], list[int]]:
     (block_q, block_k), count = sparsity.unit, METHODS[sparsity.method].count(sparsity, kv_len)
     protected: Spans
@@ -44,12 +44,12 @@ def _on_host(
         candidates, count = key_blocks, count + total(kept)
     if total(protected) == q_blocks:  # the audit needs rows, so these blocks count as sparse ones that keep every key
         protected, count = (), candidates
-    blocks = q_blocks + (EXACT_ROWS * bool(exact) + AUDIT_ROWS * audited) // block_q
+    blocks = q_blocks + EXACT_ROWS * bool(exact) // block_q
     is_dense = in_spans((*protected, (q_blocks, blocks)), blocks)
     tables = [
         is_dense.int().argsort(descending=True, stable=True),
         in_spans(kept, key_blocks),
-        torch.arange(key_blocks, device="cpu"),
+        torch.arange(max(key_blocks, AUDIT_ROWS // block_q), device="cpu"),  # also the order of the audit's blocks
     ]
     tables = [F.pad(table.int(), (0, -len(table) % 4)) for table in tables]  # so that each starts aligned
     sparse_blocks = q_blocks - total(protected)

@@ -1,7 +1,7 @@
 """Each operation of `jit` in plain PyTorch: the tests' specification, and the path on the CPU."""
 
 from .attend import attend, join_dense, restore_non_finite
-from .audit import judge, sample_rows
+from .audit import draw_rows, judge, start_heads
 from .bisect import bisect, refine
 from .mark import mark_keys
 from .outliers import leverage
@@ -19,6 +19,7 @@ __all__ = [
     "bisect",
     "block_products",
     "channel_stats",
+    "draw_rows",
     "join_dense",
     "judge",
     "leverage",
@@ -32,6 +33,6 @@ __all__ = [
     "refine",
     "replayed",
     "restore_non_finite",
-    "sample_rows",
     "select",
+    "start_heads",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..spec.constants import AUDIT_ROWS, LOG2_E, NO_TOKEN
+from ..spec.constants import LEAST_SHARE, LOG2_E, NO_TOKEN
 from ..spec.layout import for_heads
 from ..spec.operands import Operands, Outputs, cdiv
 from .quantize import finite
@@ -83,6 +83,7 @@ def _attend_blocks(
     if sparse is not None and (tail := operands.tail) is not None and (marks := operands.marks) is not None:
         pooled = FloatKV(tail.pooled, head)
         part, share = joined(part, pooled.attended(q @ pooled.k.T + head.of(marks.tail_bias)[sparse, None]))
+        head.of(tail.risk)[sparse] *= share[..., 0].nan_to_num().clamp_min(LEAST_SHARE) ** (1 / 3)
         offset = joined_parts(head.of(marks.offset)[sparse], head.of(marks.offset_lse)[sparse], 1)
         within = q @ head.unpacked(tail.slope).T - head.of(tail.intercept)[sparse, None]
         part = part._replace(out=part.out + finite(share * (offset[:, None] + within)))
@@ -117,13 +118,12 @@ def _store(outputs: Outputs, head: Head, tokens: Tensor, rows: Tensor, lse: Tens
 
 
 def join_dense(operands: Operands, outputs: Outputs) -> None:
-    """Writes the dense blocks' rows into the output, but for the audit's."""
+    """Writes the dense blocks' rows into the output."""
     dense, lse, tables, (block_q, _) = outputs.dense, outputs.dense_lse, operands.tables, operands.block_size
     assert dense is not None and lse is not None and tables is not None
-    slots = dense.shape[3] - AUDIT_ROWS * (operands.guard is not None)
-    tokens = tokens_in_blocks(operands.q, block_q)[:, :, tables.launch_order[: slots // block_q].long()].flatten(2)
-    rows = joined_parts(dense[:, :, :, :slots, : operands.q.values.shape[3]], lse[..., :slots], 2)
-    lse = (lse[..., :slots] / LOG2_E).logsumexp(2) * LOG2_E
+    tokens = tokens_in_blocks(operands.q, block_q)[:, :, tables.launch_order[: tables.dense_blocks].long()].flatten(2)
+    rows = joined_parts(dense[..., : operands.q.values.shape[3]], lse, 2)
+    lse = (lse / LOG2_E).logsumexp(2) * LOG2_E
     for head in heads_of(dense):
         _store(outputs, head, head.of(tokens), head.of(rows), head.of(lse), lse)
 

@@ -9,40 +9,46 @@ from torch import Tensor
 from ..spec import constants
 from ..spec.call import SparseStats
 from ..spec.constants import AUDIT_CEILING, AUDIT_ROWS, EXACT_ROWS, FLAT, GOLDEN, SILVER, TINY
-from ..spec.operands import Audit, Guard, Operands, Outputs, Queries, QueryMoments, Sample, Tables, cdiv
+from ..spec.operands import Audit, Guard, Operands, Outputs, Queries, QueryMoments, Start, Tables, cdiv
 from .queries import tokens_in_blocks
 from .softmax import Head, heads_of, joined_parts
 
 
-def sample_rows(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor | None) -> Sample:
-    """The riskiest rows are exact. The audit's are a stratified sample of the others, half of it drawn by risk."""
+def start_heads(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor | None) -> Start:
+    """The riskiest rows are exact, and their risk becomes zero. The guard starts from the last step's level."""
     assert moments.risk is not None
-    block, risk, device = moments.risk.shape[3], moments.risk.flatten(2), q.values.device
-    order = tokens_in_blocks(q, block).flatten(2)
+    risk, order = moments.risk.flatten(2), tokens_in_blocks(q, moments.risk.shape[3]).flatten(2)
     order = F.pad(order, (0, tables.slots - order.shape[2]), value=-1)
-    slots = (tables.sparse_order[:, None] * block + torch.arange(block, device=device)).flatten()
     if tables.exact_rows:
         top, riskiest = risk.topk(tables.exact_rows + 1)
-        is_exact, tokens = top > top[..., -1:], order.gather(2, slots[riskiest])
-        first = tables.slots - AUDIT_ROWS - EXACT_ROWS
-        order[..., first : first + tables.exact_rows] = tokens.where(is_exact, -1)[..., :-1]
-        order.scatter_(2, slots[riskiest], tokens.where(~is_exact, -1))
-        risk = risk.scatter(2, riskiest, top.where(~is_exact, 0))
+        slots = _sparse_slots(tables, moments.risk.shape[3])[riskiest]
+        is_exact, tokens = top > top[..., -1:], order.gather(2, slots)
+        order[..., -EXACT_ROWS:][..., : tables.exact_rows] = tokens.where(is_exact, -1)[..., :-1]
+        order.scatter_(2, slots, tokens.where(~is_exact, -1))
+        risk.scatter_(2, riskiest, top.where(~is_exact, 0))
+    level = risk.new_zeros(risk.shape[:2]) if history is None else history[..., 0]
+    count = (tables.keeps * level.exp2() + 0.5).clamp_max(tables.candidates).int()
+    variance = None if moments.variance is None else moments.variance.mean(2)
+    variance = None if variance is None else variance / variance.mean(2, keepdim=True).clamp_min(TINY)
+    return Start(order.int(), variance, Guard(count, torch.zeros_like(count)))
 
-    level, _, step = (risk.new_zeros(*risk.shape[:2], 3) if history is None else history).unbind(2)
+
+def draw_rows(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`Audit.tokens` and `Audit.weights`: a stratified sample, half of it drawn by risk, which moves with the step."""
+    assert moments.risk is not None and q.order is not None
+    risk, slots = moments.risk.flatten(2), _sparse_slots(tables, moments.risk.shape[3])
+    step = risk.new_zeros(*risk.shape[:2], 1) if history is None else history[..., 2:]
     risk = (risk / risk.amax(2, keepdim=True).clamp_min(TINY)) ** 3
     chance = 1 + risk / risk.mean(2, keepdim=True).clamp_min(TINY)
-    strata = torch.arange(AUDIT_ROWS, device=device)
-    draws = (strata + (strata * GOLDEN + step[..., None] * SILVER + 0.5) % 1) / AUDIT_ROWS * chance.sum(2, keepdim=True)
+    strata = torch.arange(AUDIT_ROWS, device=risk.device)
+    draws = (strata + (strata * GOLDEN + step * SILVER + 0.5) % 1) / AUDIT_ROWS * chance.sum(2, keepdim=True)
     drawn = torch.searchsorted(chance.cumsum(2), draws, right=True).clamp_max(len(slots) - 1)
-    tokens = order[..., -AUDIT_ROWS:] = order.gather(2, slots[drawn])
-    variance = None if moments.variance is None else moments.variance.mean(2)
-    count = (tables.keeps * level.exp2() + 0.5).clamp_max(tables.candidates).int()
-    return Sample(
-        order.int(), tokens.int(), (tokens >= 0) / chance.gather(2, drawn),
-        None if variance is None else variance / variance.mean(2, keepdim=True).clamp_min(TINY),
-        Guard(count, torch.zeros_like(count)),
-    )  # fmt: skip
+    tokens = q.order.gather(2, slots[drawn])
+    return tokens, (tokens >= 0) / chance.gather(2, drawn)
+
+
+def _sparse_slots(tables: Tables, block: int) -> Tensor:
+    return (tables.sparse_order[:, None] * block + torch.arange(block, device=tables.launch_order.device)).flatten()
 
 
 def judge(
@@ -86,13 +92,11 @@ def _squared_errors(head: Head, operands: Operands, outputs: Outputs, audit: Aud
 
     They are relative to what varies in the exact output: that output less the mean of the unprotected v.
     """
-    assert outputs.out is not None and outputs.dense is not None and outputs.dense_lse is not None
-    assert audit.log_weight is not None and audit.v_block_mean is not None
+    assert outputs.out is not None and audit.log_weight is not None and audit.v_block_mean is not None
     assert operands.tables is not None and operands.v_amax is not None
     tokens, kept_keys = head.of(audit.tokens).long(), operands.tables.kept_keys
     out = head.of(outputs.out)[tokens]
-    dense = head.of(outputs.dense)[:, -AUDIT_ROWS:, : out.shape[1]]
-    exact = dense = joined_parts(dense, head.of(outputs.dense_lse)[:, -AUDIT_ROWS:], 0)
+    exact = dense = joined_parts(head.of(audit.dense)[..., : out.shape[1]], head.of(audit.dense_lse), 0)
     if audit.exact is not None and audit.exact_lse is not None:
         exact = joined_parts(head.of(audit.exact)[..., : out.shape[1]], head.of(audit.exact_lse), 0)
     blocks = head.of(audit.log_weight).exp2()

@@ -25,7 +25,7 @@ def pack(
 ) -> tuple[Keys, KeyMoments]:
     """Keys become (k - k_mean) / smooth_scale, and scaled values (v - v_mean) / v_scale or / v_step.
 
-    `order` is int32 (batch, kv_heads, any), and `q_variance` is `Sample.variance`. The bias weights the moments, and a
+    `order` is int32 (batch, kv_heads, any), and `q_variance` is `Start.variance`. The bias weights the moments, and a
     hidden row becomes zeros. In the result, k or v is None where the spec makes no copy of it.
     """
     x = v if k is None else k

@@ -19,6 +19,7 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
     """The pools are runs of `Tables.pool` candidates. Empty ones pad them, and hold zeros."""
     tables, (k, v, *_) = operands.tables, operands.keys
     assert tables is not None and keys.log_weight is not None and queries.probes is not None
+    assert queries.risk is not None
     count, blocks = tables.candidates // tables.pool, tables.pool // KEY_TILE
 
     def by_pool(x: Tensor | None, fill: float = 0.0) -> Tensor:
@@ -49,4 +50,4 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
     scale = amax(covariance, 3) / QK_MAX.get(k.dtype, 1.0)
     slope = Packed(rounded(covariance / scale, k.dtype), covariance.shape[2], k.dtype, scale[..., 0] / LOG2_E)
     rows = for_heads(slope.values.float() * scale / LOG2_E, queries.probes.shape[1])
-    return Tail(pooled, k_variance, slope, queries.probes[:, :, :, 0] @ rows.mT)
+    return Tail(pooled, k_variance, slope, queries.probes[:, :, :, 0] @ rows.mT, queries.risk)

@@ -36,7 +36,8 @@ MAX_RISK = 1e32  # so that a sum of risks stays finite
 
 EXACT_ROWS = 64  # a head's riskiest queries, which are attended densely
 AUDIT_ROWS = 128
-# Dense rows are few, so their keys are split between programs (split-K): in the main loop, and in the 16-bit audit.
+LEAST_SHARE = 1e-4  # the audit draws a row as if the tail had at least this share of it, as the tail may miss a key
+# Dense rows are few, so their keys are split between programs (split-K): in the main loop, and in the audit.
 DENSE_PARTS, AUDIT_PARTS = 4, 8
 AUDIT_CEILING = 1e15  # the audit scales v's largest value to this at most, so that its squares stay finite
 FLAT = 0.01  # an output that varies by less than this share of v's spread is judged against that share

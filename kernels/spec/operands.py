@@ -97,14 +97,14 @@ class QueryMoments(NamedTuple):
 class Tables(NamedTuple):
     """What follows from a sparse call's lengths and protected spans, for all heads. The tensors are int32, padded.
 
-    A head's slots are its queries in whole blocks, then a block for its exact rows, then the audit's rows.
+    A head's slots are its queries in whole blocks, and then a block for its exact rows.
     """
 
     launch_order: Tensor  # the query blocks, dense ones first: a dense one that started last would run on alone
     kept_keys: Tensor  # (key blocks,): 1 for a block that every query keeps
     all_keys: Tensor  # (key blocks,): 0, 1, 2 ..., the lookup of a dense block
     slots: int
-    dense_blocks: int  # of protected queries, exact rows and the audit's rows
+    dense_blocks: int  # of protected queries and exact rows
     protected_blocks: int
     sparse_blocks: int
     exact_rows: int
@@ -131,12 +131,10 @@ class Guard(NamedTuple):
     next_round: Tensor  # the round that runs this head again, if any
 
 
-class Sample(NamedTuple):
-    """The rows that a head attends densely, beside its protected ones."""
+class Start(NamedTuple):
+    """What a head starts from, once its queries' moments are known."""
 
     order: Tensor  # as `Queries.order`, for all of `Tables.slots`. An exact row has left its own block
-    tokens: Tensor  # (batch, heads, AUDIT_ROWS): the last of those slots
-    weights: Tensor  # as `tokens`: 1 over each row's chance of being drawn, relative to an even chance
     variance: Tensor | None  # (batch, heads, head_dim): the blocks' mean variance, scaled to a mean of 1
     guard: Guard
 
@@ -155,6 +153,9 @@ class Tail(NamedTuple):
     k_variance: Tensor  # (batch, kv_heads, pools, head_dim): within each pool, in the inputs' own units
     slope: Packed  # the covariance of v and k within pools, a row for each channel of v: a query scores it like keys
     intercept: Tensor  # (batch, heads, sparse blocks, width): each block's mean query, scored against `slope`
+    # `QueryMoments.risk`. The main loop multiplies it by the cube root of each row's share in the tail: a row that its
+    # kept keys cover has no error, however far it lies from its block's mean.
+    risk: Tensor
 
 
 class Marks(NamedTuple):
@@ -207,9 +208,11 @@ class Outputs(NamedTuple):
 class Audit(NamedTuple):
     """What the output is measured on, and against."""
 
-    tokens: Tensor  # these two are as in `Sample`
-    weights: Tensor
-    exact: Tensor | None  # as `Outputs.dense`, from the 16-bit inputs. Without it the rounding comes from `history`
+    tokens: Tensor  # int32 (batch, heads, AUDIT_ROWS)
+    weights: Tensor  # as `tokens`: 1 over each row's chance of being drawn, relative to an even chance
+    dense: Tensor  # as `Outputs.dense`: those rows over all keys, in the call's own precision
+    dense_lse: Tensor
+    exact: Tensor | None  # the same from the 16-bit inputs. Without it the rounding comes from `history`
     exact_lse: Tensor | None
     history: Tensor | None  # as in `Call`
     v_block_mean: Tensor | None  # as in `KeyMoments`. Their mean over the unprotected keys is taken off the output

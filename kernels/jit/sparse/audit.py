@@ -15,8 +15,7 @@ from ..addressing import finite, head_start, is_finite, load_channels, load_rows
 from ..launch import launch
 from ..softmax import joined_parts
 
-PARTS, EXACT_PARTS = tl.constexpr(constants.DENSE_PARTS), tl.constexpr(constants.AUDIT_PARTS)
-ROWS, TILE = tl.constexpr(constants.AUDIT_ROWS), tl.constexpr(32)
+PARTS, ROWS, TILE = tl.constexpr(constants.AUDIT_PARTS), tl.constexpr(constants.AUDIT_ROWS), tl.constexpr(32)
 CEILING, FLOOR = tl.constexpr(constants.AUDIT_CEILING), tl.constexpr(constants.FLAT**2)
 TRIES, AIM, POWER = (tl.constexpr(x) for x in (constants.TRIES, constants.AIM, constants.KEYS_PER_ERROR))
 LEAST_RISE, MOST_FALL = tl.constexpr(math.log2(constants.LEAST_RISE)), tl.constexpr(math.log2(constants.MOST_FALL))
@@ -28,8 +27,7 @@ def judge(
 ) -> None:
     (batch, heads, _, head_dim), tables, kv_len = outputs.out.shape, operands.tables, operands.keys.k.length
     launch(
-        _judge, batch * heads, outputs.out, strides_of(outputs.out), outputs.dense, outputs.dense_lse,
-        0 if audit is None else outputs.dense.shape[3],
+        _judge, batch * heads, outputs.out, strides_of(outputs.out),
         audit and audit._replace(history=None), audit and audit.history, *(operands.guard or (None, None)),
         (operands.lookup or operands.marks).counts, tables.kept_keys, operands.v_amax, *stats, limit,
         heads, operands.keys.k.values.shape[1], 0 if audit is None else audit.log_weight.shape[2],
@@ -41,13 +39,13 @@ def judge(
 
 @triton.jit(
     do_not_specialize=[
-        "dense_rows", "heads", "kv_heads", "key_blocks", "dense_count", "protected", "blocks", "least", "candidates",
+        "heads", "kv_heads", "key_blocks", "dense_count", "protected", "blocks", "least", "candidates",
         "this_round",
     ],
     do_not_specialize_on_alignment=["Before", "Density", "Error", "GuardLevel", "History"],
 )  # fmt: skip
 def _judge(
-    Out, out_strides, Dense, DenseLse, dense_rows, audit, Before, Count, NextRound, Counts, KeptKeys, VAmax,
+    Out, out_strides, audit, Before, Count, NextRound, Counts, KeptKeys, VAmax,
     Density, Error, GuardLevel, History, limit, heads, kv_heads, key_blocks, dense_count, protected, blocks, least,
     candidates, this_round, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
@@ -72,9 +70,7 @@ def _judge(
         kv_index = batch_head // (heads // kv_heads)
         centre, spread = _centre_and_spread(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM, WIDTH)
         unit = 1 / tl.maximum(spread, tl.load(VAmax + kv_index) / CEILING)
-        squared, rounding = _squared_errors(
-            Out, out_strides, Dense, DenseLse, dense_rows, audit, batch_head, centre, spread, unit, HEAD_DIM, WIDTH
-        )
+        squared, rounding = _squared_errors(Out, out_strides, audit, batch_head, centre, spread, unit, HEAD_DIM, WIDTH)
         calls = 0.0
         if Before is not None:
             calls = tl.load(Before + 3 * batch_head + 2)
@@ -103,7 +99,7 @@ def _judge(
 
 @triton.jit
 def _squared_errors(
-    Out, strides, Dense, DenseLse, dense_rows, audit, batch_head, centre, spread, unit,
+    Out, strides, audit, batch_head, centre, spread, unit,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Of the output, and of dense attention in the call's precision. Both are NaN if no exact value is finite."""
@@ -115,12 +111,11 @@ def _squared_errors(
         rows = first + tl.arange(0, AT_ONCE)
         places = batch_head.to(tl.int64) * ROWS + rows
         tokens, weights = tl.load(audit.tokens + places), tl.load(audit.weights + places)
-        first_parts = batch_head.to(tl.int64) * PARTS * dense_rows + dense_rows - ROWS + rows
-        dense, _ = joined_parts(Dense, DenseLse, first_parts, dense_rows, PARTS, WIDTH)
+        first_parts = batch_head.to(tl.int64) * PARTS * ROWS + rows
+        dense, _ = joined_parts(audit.dense, audit.dense_lse, first_parts, ROWS, PARTS, WIDTH)
         exact = dense
         if audit.exact is not None:
-            first_parts = batch_head.to(tl.int64) * EXACT_PARTS * ROWS + rows
-            exact, _ = joined_parts(audit.exact, audit.exact_lse, first_parts, ROWS, EXACT_PARTS, WIDTH)
+            exact, _ = joined_parts(audit.exact, audit.exact_lse, first_parts, ROWS, PARTS, WIDTH)
         out = load_rows(Out, strides, tokens, tokens >= 0, HEAD_DIM, WIDTH)
         valid = is_finite(exact) & (channels < HEAD_DIM) & (tokens >= 0)[:, None]
         # Any attention rounds its output, and more so beside a large constant. That is not counted.

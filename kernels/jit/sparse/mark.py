@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...spec.constants import DENSE_PARTS, KEY_TILE, LOG2_E, POOL_GROUP
+from ...spec.constants import AUDIT_PARTS, AUDIT_ROWS, DENSE_PARTS, KEY_TILE, LOG2_E, POOL_GROUP, QUERY_BLOCK
 from ...spec.kernel_config import KernelConfig
 from ...spec.operands import Marks, Operands, QueryMoments, cdiv, padded_width
 from ..addressing import finite, is_finite, load_rows, scratch, storage_type
@@ -21,13 +21,14 @@ from ..softmax import Softmax, add_tile, empty_state, normalized, weight_sums
 
 SAMPLE, GROUP, CHANNELS = tl.constexpr(KEY_TILE), tl.constexpr(POOL_GROUP), tl.constexpr(32)
 LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
+AUDIT_LISTS = AUDIT_ROWS // QUERY_BLOCK * AUDIT_PARTS
 
 
 def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Marks:
     """`kept` is int32 (batch, heads, sparse blocks, candidates / 32), a bit for each key."""
     tables, tail, x = operands.tables, operands.tail, operands.q.values
     (batch, heads, _, head_dim), blocks, groups = x.shape, tables.sparse_blocks, tables.pools // POOL_GROUP
-    width, lists = padded_width(head_dim), blocks + tables.dense_blocks * DENSE_PARTS
+    width, lists = padded_width(head_dim), max(blocks + tables.dense_blocks * DENSE_PARTS, AUDIT_LISTS)
     marks = operands.marks or Marks(
         scratch(x, batch, heads, blocks, max(1, tables.candidates // 32), dtype=torch.int32),
         scratch(x, batch, heads, blocks, dtype=torch.int32),

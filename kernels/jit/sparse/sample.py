@@ -1,4 +1,4 @@
-"""Picks a head's exact rows and draws its audit's rows, and starts its guard. One program takes a whole head."""
+"""Picks a head's exact rows and starts its guard, and later draws its audit's rows. One program takes a whole head."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...spec.constants import AUDIT_ROWS, EXACT_ROWS, GOLDEN, SILVER, TINY
-from ...spec.operands import Guard, Queries, QueryMoments, Sample, Tables, padded_width
+from ...spec.operands import Guard, Queries, QueryMoments, Start, Tables, padded_width
 from ..addressing import load_rows, scratch, store_channels
 from ..launch import launch
 from ..queries import tokens_at
@@ -15,37 +15,48 @@ AUDITED, EXACT, TILE, SMALLEST = (tl.constexpr(x) for x in (AUDIT_ROWS, EXACT_RO
 BY_ROW, BY_STEP, TURN_BITS = tl.constexpr(GOLDEN), tl.constexpr(SILVER), tl.constexpr(0xFFF)
 
 
-def sample_rows(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor | None) -> Sample:
-    """It overwrites `moments.risk`."""
+def start_heads(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor | None) -> Start:
     (batch, heads, _, head_dim), x = q.values.shape, q.values
-    sample = Sample(
-        *(scratch(x, batch, heads, size, dtype=torch.int32) for size in (tables.slots, AUDIT_ROWS)),
-        scratch(x, batch, heads, AUDIT_ROWS), None if moments.variance is None else scratch(x, batch, heads, head_dim),
+    start = Start(
+        scratch(x, batch, heads, tables.slots, dtype=torch.int32),
+        None if moments.variance is None else scratch(x, batch, heads, head_dim),
         Guard(*(scratch(x, batch, heads, dtype=torch.int32) for _ in Guard._fields)),
-    )  # fmt: skip
+    )
     launch(
-        _sample_rows, batch * heads, q.order, q.slots, moments.risk, moments.variance, history, *sample[:4],
-        *sample.guard, tables.launch_order, tables.slots, tables.dense_blocks, tables.sparse_blocks,
+        _start_heads, batch * heads, q.order, q.slots, moments.risk, moments.variance, history, *start[:2],
+        *start.guard, tables.launch_order, tables.slots, tables.dense_blocks, tables.sparse_blocks,
         tables.exact_rows, tables.keeps, tables.candidates,
         HEAD_DIM=head_dim, WIDTH=padded_width(head_dim), BLOCK=moments.risk.shape[3], num_warps=16, num_stages=1,
     )  # fmt: skip
-    return sample
+    return start
+
+
+def draw_rows(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor | None) -> tuple[Tensor, Tensor]:
+    """It overwrites `moments.risk`."""
+    batch, heads, blocks, block = moments.risk.shape
+    tokens = scratch(q.values, batch, heads, AUDIT_ROWS, dtype=torch.int32)
+    weights = scratch(q.values, batch, heads, AUDIT_ROWS)
+    launch(
+        _draw_rows, batch * heads, q.order, moments.risk, history, tokens, weights, tables.launch_order, tables.slots,
+        tables.dense_blocks, blocks, BLOCK=block, num_warps=16, num_stages=1,
+    )  # fmt: skip
+    return tokens, weights
 
 
 @triton.jit(
     do_not_specialize=["given_slots", "slots", "dense_blocks", "blocks", "exact_rows", "count", "candidates"],
     do_not_specialize_on_alignment=["GivenOrder", "History"],
 )
-def _sample_rows(
-    GivenOrder, given_slots, Risk, Variance, History, Order, Tokens, Weights, MeanVariance, Count, NextRound,
+def _start_heads(
+    GivenOrder, given_slots, Risk, Variance, History, Order, MeanVariance, Count, NextRound,
     LaunchOrder, slots, dense_blocks, blocks, exact_rows, count, candidates,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    batch_head, rows, step = tl.program_id(0).to(tl.int64), blocks * BLOCK, 0.0
+    batch_head, rows = tl.program_id(0).to(tl.int64), blocks * BLOCK
     Order, Risk, SparseBlocks = Order + batch_head * slots, Risk + batch_head * rows, LaunchOrder + dense_blocks
     if History is not None:
         wanted = tl.minimum(count * tl.exp2(tl.load(History + 3 * batch_head)) + 0.5, candidates.to(tl.float32))
-        count, step = wanted.to(tl.int32), tl.load(History + 3 * batch_head + 2)
+        count = wanted.to(tl.int32)
     tl.store(Count + batch_head, count)
     tl.store(NextRound + batch_head, 0)
     for first in range(0, slots, TILE):
@@ -66,14 +77,21 @@ def _sample_rows(
         riskiest, is_exact = _riskiest(Risk, rows, exact_rows)
         exact_slots = tl.load(SparseBlocks + riskiest // BLOCK, is_exact, other=0) * BLOCK + riskiest % BLOCK
         tl.debug_barrier()
-        places = slots - AUDITED - EXACT + tl.cumsum(is_exact.to(tl.int32), 0) - 1
+        places = slots - EXACT + tl.cumsum(is_exact.to(tl.int32), 0) - 1
         tl.store(Order + places, tokens_at(GivenOrder, batch_head, exact_slots, given_slots), is_exact)
         tl.store(Order + exact_slots, -1, is_exact)
         tl.store(Risk + riskiest, 0.0, is_exact)
-    tl.debug_barrier()
 
-    # Stratified sampling by inverse transform. Half of the chance is even, and half follows the cube of the risk, as
-    # a sharp head's error lies in a few rows.
+
+@triton.jit(do_not_specialize=["slots", "dense_blocks", "blocks"], do_not_specialize_on_alignment=["History"])
+def _draw_rows(Order, Risk, History, Tokens, Weights, LaunchOrder, slots, dense_blocks, blocks, BLOCK: tl.constexpr):
+    """Stratified sampling by inverse transform.
+
+    Half of the chance is even, and half follows the cube of the risk, as a sharp head's error lies in a few rows.
+    """
+    batch_head, rows = tl.program_id(0).to(tl.int64), blocks * BLOCK
+    Order, Risk, SparseBlocks = Order + batch_head * slots, Risk + batch_head * rows, LaunchOrder + dense_blocks
+    step = 0.0 if History is None else tl.load(History + 3 * batch_head + 2)
     highest = tl.full([TILE], SMALLEST, tl.float32)
     for first in range(0, rows, TILE):
         index = first + tl.arange(0, TILE)
@@ -96,7 +114,6 @@ def _sample_rows(
         drawn, size = tl.where(chance_before <= draws, middle, drawn), size - size // 2
     risk = tl.maximum(tl.load(Risk + drawn) - tl.load(Risk + drawn - 1, drawn > 0, other=0.0), 0.0)
     tokens = tl.load(Order + tl.load(SparseBlocks + drawn // BLOCK) * BLOCK + drawn % BLOCK)
-    tl.store(Order + slots - AUDITED + strata, tokens)
     tl.store(Tokens + batch_head * AUDITED + strata, tokens)
     tl.store(Weights + batch_head * AUDITED + strata, tl.where(tokens >= 0, 1 / (1 + risk * unit * rows), 0.0))
 

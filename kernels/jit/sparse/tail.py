@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...spec.constants import KEY_TILE, LOG2_E, POOL_GROUP, TINY
+from ...spec.constants import KEY_TILE, LEAST_SHARE, LOG2_E, POOL_GROUP, TINY
 from ...spec.operands import ChannelStats, KeyMoments, Keys, Marks, Operands, Packed, QueryMoments, Tail, padded_width
 from ..addressing import finite, head_start, load_channels, load_rows, scratch, storage_type
 from ..form import TRITON_TYPES, form_of
@@ -18,7 +18,7 @@ from ..quantize import row_amax
 from ..softmax import UNSET
 
 POOLS, TILE, GROUP, PARTS = (tl.constexpr(n) for n in (16, KEY_TILE, POOL_GROUP, 24))
-LN_2, SMALLEST = tl.constexpr(1 / LOG2_E), tl.constexpr(TINY)
+LN_2, SMALLEST, LEAST = tl.constexpr(1 / LOG2_E), tl.constexpr(TINY), tl.constexpr(LEAST_SHARE)
 
 
 class TailSource(NamedTuple):
@@ -29,10 +29,11 @@ class TailSource(NamedTuple):
     Slope: Any
     SlopeScale: Any
     Intercept: Any
+    Risk: Any
 
 
 def tail_source(tail: Tail, marks: Marks) -> TailSource:
-    return TailSource(marks.offset, marks.offset_lse, tail.slope.values, tail.slope.scale, tail.intercept)
+    return TailSource(marks.offset, marks.offset_lse, tail.slope.values, tail.slope.scale, tail.intercept, tail.risk)
 
 
 def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries: QueryMoments) -> Tail:
@@ -47,7 +48,7 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
     pooled = Keys(rows(pools, k.dtype, k.scale is not None), rows(pools, v.dtype, False))
     tail = Tail(
         pooled, scratch(x, batch, kv_heads, pools, head_dim), rows(width, k.dtype, True),
-        scratch(x, batch, heads, tables.sparse_blocks, width),
+        scratch(x, batch, heads, tables.sparse_blocks, width), queries.risk,
     )  # fmt: skip
     launch(
         _pool, batch * kv_heads * pools // POOLS.value, keys, stats, operands.v_mean, operands.v_scale,
@@ -152,6 +153,16 @@ def _slope(Parts, Probes, ProbeScale, Slope, SlopeScale, Intercept, gqa_group, b
         mean = tl.load(Probes + 2 * index[:, None] * form.WIDTH + channels)
         scored = product(mean, slope.T, form.FP8_SUMS) * tl.load(ProbeScale + 2 * index)[:, None] * scale[None, :]
         tl.store(Intercept + index[:, None] * form.WIDTH + rows[None, :], scored)
+
+
+@triton.jit
+def note_tail_share(tail, share, job, form):
+    """See `Tail.risk`."""
+    rows = job.tile * form.TILE_Q % form.BLOCK_Q + tl.arange(0, form.TILE_Q)
+    Risk = tail.Risk + job.index * form.BLOCK_Q + rows
+    risk = tl.load(Risk) * tl.exp2(tl.log2(tl.where(share > LEAST, share, LEAST)) / 3)
+    tl.debug_barrier()  # several threads may hold a row
+    tl.store(Risk, risk)
 
 
 @triton.jit
