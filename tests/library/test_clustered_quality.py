@@ -101,7 +101,6 @@ def test_the_guard_holds_nine_sharp_heads_in_ten(full_speed):
     assert (errors < 1.3 * LIMIT).float().mean() >= 0.9
 
 
-@pytest.mark.xfail(reason="a few rows, which no risk foretells, often hold nearly all of a sharp head's error")
 @slow_on_the_cpu
 def test_nine_sharp_heads_in_ten_are_audited_within_a_third():
     assert true_and_audited("clustered", LIMIT, SHARP)[2] >= 0.9

@@ -48,6 +48,22 @@ def test_bisecting_permutes_and_finds_the_clumps(jit, fill):
         assert ours < 1.1 * due
 
 
+@pytest.mark.parametrize("fill", [None, 0, 127, -127])
+def test_refining_permutes_the_whole_blocks_and_tightens_them_as_its_reference_does(jit, fill):
+    blocks = 301 if GPU else 9
+    features = (30 * gaussian(1, 1, blocks * QUERY_BLOCK + 20, PLAN_DIMS, dtype=torch.float32)).clamp(-127, 127)
+    features = (features if fill is None else torch.full_like(features, fill)).to(torch.int8)
+    order = torch.arange(features.shape[2], dtype=torch.int32, device=DEVICE).flip(0)[None, None]
+    found, due = (ops.refine(features, order) for ops in (jit, reference))
+    assert torch.equal(found.sort().values, order.flip(2)) and torch.equal(found[..., -20:], order[..., -20:])
+    if fill is None:
+        before, ours, due = (
+            float(features[0, 0, x[0, 0, :-20]].float().view(blocks, QUERY_BLOCK, -1).var(1).mean())
+            for x in (order, found, due)
+        )
+        assert before - ours == pytest.approx(before - due, rel=0.1) and ours < 0.95 * before
+
+
 def test_bisecting_within_blocks_moves_no_token_out_of_its_block(jit):
     tokens = torch.arange(3 * QUERY_BLOCK + 40, dtype=torch.int32, device=DEVICE)
     features = (4 * gaussian(1, 1, len(tokens), PLAN_DIMS) + 30 * (tokens[:, None] % 2)).to(torch.int8)

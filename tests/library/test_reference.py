@@ -15,8 +15,8 @@ from winnow_attention.kernels.pipeline.orders import natural_plan, orders_for
 from winnow_attention.kernels.pipeline.pack import pack
 from winnow_attention.kernels.pipeline.tables import tables_for
 from winnow_attention.kernels.spec.call import make_call
-from winnow_attention.kernels.spec.constants import AUDIT_ROWS, EXACT_ROWS
-from winnow_attention.kernels.spec.operands import KeyMoments, Operands, PackSpec, Queries, Tables
+from winnow_attention.kernels.spec.constants import DENSE_PARTS, EXACT_ROWS, LEAST_SHARE
+from winnow_attention.kernels.spec.operands import KeyMoments, Operands, Outputs, PackSpec, Queries, Tables
 
 
 def hiding_bias(length):
@@ -72,7 +72,7 @@ def test_block_products_agree(jit, masked):
 
 def first_round(ops, call):
     """What the main loop would be given."""
-    options, tables = options_of(call), tables_for(call.sparsity, call.q.shape[2], call.k.shape[2], call.q.device, True)
+    options, tables = options_of(call), tables_for(call.sparsity, call.q.shape[2], call.k.shape[2], call.q.device)
     ((chunk, inputs, _),) = chunks_of(call, 1, orders_for(call))
     inputs = with_unpacked(inputs._replace(tables=tables), call, options, chunk)
     packing = pack(ops, options, inputs)
@@ -89,12 +89,16 @@ def test_the_rows_the_marks_and_the_tail_agree(jit):
         torch.testing.assert_close(*(getattr(x.queries, name) for x in (packing, due_packing)), rtol=1e-3, atol=1e-5)
     torch.testing.assert_close(ours.keys.spread, due.keys.spread, rtol=1e-3, atol=1e-3)
 
-    rows, due_rows = (x.q.order[..., -AUDIT_ROWS - EXACT_ROWS : -AUDIT_ROWS] for x in (ours, due))
+    rows, due_rows = (x.q.order[..., -EXACT_ROWS:] for x in (ours, due))
     assert (rows[..., None] == due_rows[..., None, :]).any(3).all()
     assert (rows >= 0).sum(2).min() >= due.tables.exact_rows - 2  # the kernel leaves out a near tie for the last place
-    same = packing.sample.tokens == due_packing.sample.tokens
+    (tokens, weights), (due_tokens, due_weights) = (
+        ops.draw_rows(x.q, own.queries, x.tables, None)
+        for ops, x, own in ((jit, ours, packing), (reference, due, due_packing))
+    )
+    same = tokens == due_tokens
     assert same[0, 1].float().mean() > 0.95
-    torch.testing.assert_close(packing.sample.weights[same], due_packing.sample.weights[same], rtol=1e-2, atol=0)
+    torch.testing.assert_close(weights[same], due_weights[same], rtol=1e-2, atol=0)
 
     marked = (ours.marks.kept[..., None] >> torch.arange(32, device=DEVICE) & 1).flatten(3).bool()
     due_marked = due.marks.kept[..., : due.tables.candidates]
@@ -108,6 +112,21 @@ def test_the_rows_the_marks_and_the_tail_agree(jit):
     assert torch.equal(ours.marks.tail_bias.isfinite(), pooled) and not pooled.all()
     assert (ours.marks.tail_bias - due.marks.tail_bias)[pooled].abs().median() < 0.02
     assert error(ours.marks.offset[:, :, :, 0], due.marks.offset[:, :, :, 0]) < 0.1
+
+
+def test_the_main_loop_lowers_the_risk_of_rows_that_their_kept_keys_cover(jit):
+    q, k, v = qkv(200, 1500, heads=1, dim=128)
+    q[..., 0], q[:, :, :64, 0], k[:, :, 700, 0] = 0, 8, 40  # the first block attends to one kept key
+    call = make_call(q, k, v, precision="int8", sparsity=natural_plan(Sparsity(protected_keys=[(700, 701)]), q, k))
+    factors = []
+    for ops in (jit, reference):
+        operands = first_round(ops, call)[1]
+        operands.tail.risk.fill_(1)
+        lse = q.new_empty(1, 1, DENSE_PARTS, EXACT_ROWS, dtype=torch.float32)
+        ops.attend(operands, Outputs(torch.empty_like(q), dense=lse.new_empty(*lse.shape, 128), dense_lse=lse))
+        factors.append(operands.tail.risk.flatten()[:200] ** 3)
+    assert (factors[0] - factors[1]).abs().median() < 0.01 and factors[0][64:].median() > 0.4
+    assert float(factors[0][:64].median()) == pytest.approx(LEAST_SHARE, rel=0.01)
 
 
 @pytest.mark.parametrize("dim", [48, 160])

@@ -63,8 +63,8 @@ KINDS = {  # of call: its sparsity, and the most launches that it may take
     "sla": (Sparsity("sla", protected=[(0, 9)]), 10),
     "guarded sla": (Sparsity("sla", error_limit=0.2), 20),
     "window": (Sparsity("window", grid=(3, 10, 30)), 20),
-    "unguarded clustered": (Sparsity(error_limit=0), 16),
-    "clustered": (Sparsity(protected=[(0, 9)]), 26),
+    "unguarded clustered": (Sparsity(error_limit=0), 17),
+    "clustered": (Sparsity(protected=[(0, 9)]), 27),
 }
 MASKS = {
     "no mask": lambda k: None,
@@ -106,7 +106,7 @@ def test_a_call_with_a_history_is_replayed_too(launches):
             history = gaussian(1, 2, 3, seed=seed, dtype=torch.float32)
             attend.run(make_call(q, k, v, sparsity=plan, history=history, reuse_rounding=reuse_rounding))
         assert launches and not any(launch[0] for launch in launches)
-        assert sum(history.data_ptr() in launch[3] for launch in launches) == 2 + TRIES  # the sample and each audit
+        assert sum(history.data_ptr() in launch[3] for launch in launches) == 3 + TRIES  # the start, draw and audits
 
 
 @pytest.mark.gpu
