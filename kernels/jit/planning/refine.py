@@ -24,12 +24,12 @@ def _trade_in_rounds(_, features, order):
     (batch, heads, length), blocks = order.shape, order.shape[2] // QUERY_BLOCK
     means = features.new_empty(batch, heads, blocks, DIMS.value)
     nearest = order.new_empty(batch, heads, blocks, PAIRINGS)
-    shared = features, order, means, features.shape[2], length, blocks
+    shared, jobs = (features, order, means, features.shape[2], length, blocks), cdiv(blocks, PAIRINGS) * PAIRINGS // 2
     for _ in range(REFINING_PASSES * (blocks > 1)):
         launch(_block_means, batch * heads * blocks, *shared, num_warps=1)
         launch(_nearest, batch * heads * cdiv(blocks, TILE.value), means, nearest, blocks)
         for this_round in range(1, PAIRINGS):
-            launch(_trade, batch * heads * cdiv(blocks, 2), *shared, nearest, this_round, num_warps=1)
+            launch(_trade, batch * heads * jobs, *shared, nearest, jobs, this_round, num_warps=1)
 
 
 @triton.jit(do_not_specialize=["tokens", "length", "blocks"])
@@ -58,10 +58,10 @@ def _nearest(Means, Nearest, blocks):
     tl.store(Nearest + (batch_head.to(tl.int64) * blocks + own) * CLASSES + remainders[None, :], nearest, own < blocks)
 
 
-@triton.jit(do_not_specialize=["tokens", "length", "blocks", "this_round"])
-def _trade(Features, Order, Means, tokens, length, blocks, Nearest, this_round):
+@triton.jit(do_not_specialize=["tokens", "length", "blocks", "jobs", "this_round"])
+def _trade(Features, Order, Means, tokens, length, blocks, Nearest, jobs, this_round):
     """The numbers of a pair's blocks differ in the round's lowest bit. A program takes a block that has 0 there."""
-    batch_head, job = (tl.program_id(0) // tl.cdiv(blocks, 2)).to(tl.int64), tl.program_id(0) % tl.cdiv(blocks, 2)
+    batch_head, job = (tl.program_id(0) // jobs).to(tl.int64), tl.program_id(0) % jobs
     own, first_block = 2 * job - job % (this_round & -this_round), batch_head * blocks
     other = tl.load(Nearest + (first_block + own) * CLASSES + (own ^ this_round) % CLASSES, own < blocks, other=-1)
     if tl.load(Nearest + (first_block + other) * CLASSES + own % CLASSES, other >= 0, other=-1) == own:
