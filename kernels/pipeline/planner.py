@@ -27,7 +27,7 @@ from .tables import tables_for
 NATURAL, CLUSTERED, CUBES = range(3)  # the values of `Plan.kinds`
 TRIAL_BLOCKS = 16  # query blocks on which each kind is tried
 TRIAL_KEYS = 4000  # a trial takes every second, third ... key, as long as so many are left
-LOCAL_MARGIN = 0.85  # another kind wins only below this share of the clusters' error: a narrow win makes a worse clip
+LOCAL_MARGIN = 0.95  # another kind wins only below this share of the clusters' error: a narrow win makes a worse clip
 
 
 def make_plan(call: Call, execution: Execution = USUAL) -> Plan:

@@ -29,8 +29,8 @@ POOL_GROUP = 32  # pools that one program scores
 LIST_WINDOW = 2048  # kept keys that the main loop lists, and sums in float16, at a time
 FEWEST_KEYS = 256  # or the outliers would crowd out a short call's other keys
 WIDEN = 3.0  # a key is ranked by its logit plus so many standard deviations of that logit over the block
-TOWARDS_POOL = 0.7  # for that, a key is measured from a point so far towards its pool's mean, which the tail has right
-HALF_WEIGHT = 0.6  # in that ranking, of what the better half of the block adds to the logit
+TOWARDS_POOL = 0.35  # for that, a key is measured from a point so far towards its pool's mean, which the tail has right
+HALF_WEIGHT = 0.8  # in that ranking, of what the better half of the block adds to the logit
 ODD = 8.0  # a query whose risk is so many times its block's mean risk is left out of the block's mean
 MAX_RISK = 1e32  # so that a sum of risks stays finite
 
@@ -38,7 +38,7 @@ EXACT_ROWS = 64  # a head's riskiest queries, which are attended densely
 AUDIT_ROWS = 128
 LEAST_SHARE = 1e-4  # the audit draws a row as if the tail had at least this share of it, as the tail may miss a key
 # Dense rows are few, so their keys are split between programs (split-K): in the main loop, and in the audit.
-DENSE_PARTS, AUDIT_PARTS = 4, 8
+DENSE_PARTS, AUDIT_PARTS = 4, 16
 AUDIT_CEILING = 1e15  # the audit scales v's largest value to this at most, so that its squares stay finite
 FLAT = 0.01  # an output that varies by less than this share of v's spread is judged against that share
 GOLDEN, SILVER = 0.6180339887, 0.4142135624  # irrational steps, so that the audit's rows share no period with a grid
