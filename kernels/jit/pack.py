@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import NO_TOKEN, TINY, TOWARDS_POOL, V_LIMIT, WIDEN
+from ..spec.constants import NO_TOKEN, TINY, V_LIMIT, WIDEN
 from ..spec.operands import ChannelStats, KeyMoments, Keys, Packed, PackSpec, cdiv, padded_width
 from ..spec.precision import QK_MAX, V_MAX
 from .addressing import finite, head_start, is_finite, load_channels, load_rows, scratch, store_channels, strides_of
@@ -15,7 +15,7 @@ from .products import rounded
 from .quantize import magnitude_bits, rotated
 from .stats import usual_v_step
 
-FEW, LIMIT, SPREADS, TOWARDS = (tl.constexpr(x) for x in (8, V_LIMIT, WIDEN, TOWARDS_POOL))
+FEW, LIMIT, SPREADS = tl.constexpr(8), tl.constexpr(V_LIMIT), tl.constexpr(WIDEN)
 SMALLEST, NONE, INFINITY_BITS = tl.constexpr(TINY), tl.constexpr(NO_TOKEN), tl.constexpr(0x7F800000)
 
 
@@ -107,8 +107,7 @@ def _pack(
                 q_variance = tl.zeros([WIDTH], tl.float32)
                 for member in range(gqa_group):
                     q_variance += load_channels(QVariance, batch_head * gqa_group + member, HEAD_DIM, WIDTH) / gqa_group
-                centre = load_channels(stats.k_mean, batch_head, HEAD_DIM, WIDTH)
-                apart = _centred(k, centre * (1 - TOWARDS) + mean * TOWARDS, tokens)
+                apart = _centred(k, load_channels(stats.k_mean, batch_head, HEAD_DIM, WIDTH), tokens)
                 spread = tl.sqrt(tl.sum(apart * q_variance[None, :] * apart, 1)) * SPREADS
                 tl.store(Spread + index * BLOCK + slots, finite(spread))
                 if BiasOut is not None:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.constants import NO_TOKEN, TOWARDS_POOL, V_LIMIT, WIDEN
+from ..spec.constants import NO_TOKEN, V_LIMIT, WIDEN
 from ..spec.layout import in_blocks, take_rows
 from ..spec.operands import ChannelStats, KeyMoments, Keys, Packed, PackSpec, cdiv
 from ..spec.precision import QK_MAX, V_MAX
@@ -58,8 +58,7 @@ def pack(
             found["k_variance"] = (weights * (k - found["k_mean"][:, :, :, None]).square()).sum(3)
         if q_variance is not None and stats.k_mean is not None:
             q_variance = q_variance.unflatten(1, (k.shape[1], -1)).mean(2)[:, :, None, :, None]
-            centre = stats.k_mean[:, :, None] * (1 - TOWARDS_POOL) + found["k_mean"] * TOWARDS_POOL
-            apart = (k - centre[:, :, :, None]).where(visible, 0)
+            apart = (k - stats.k_mean[:, :, None, None]).where(visible, 0)
             packed[3] = finite(WIDEN * (apart.square() @ q_variance).sqrt()).flatten(2)
         packed[0] = spec.k_dtype and packed_keys(k, visible, stats, spec.k_dtype, spec.rotate, spec.gathered, length)
     if v is not None:

@@ -40,12 +40,12 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
         Packed(widened(v_mean[:, :, :, 0]).to(v.dtype), tables.pools, v.dtype),
     )
 
-    covariances, sample = [], slice(0, tables.candidates, blocks)  # of a large pool, every other key is enough
+    covariances, candidates = [], slice(tables.candidates)
     for head in heads_of(k.values):
         own = FloatKV(operands.keys, head)
-        k_means, v_means = (head.unpacked(x)[:count].repeat_interleave(KEY_TILE, 0) for x in pooled[:2])
-        apart = (own.k[sample] - k_means).where(own.bias[sample, None] > -math.inf, 0)
-        covariances.append((own.v[sample] - v_means).T @ apart / max(1, len(apart)))
+        k_means, v_means = (head.unpacked(x)[:count].repeat_interleave(tables.pool, 0) for x in pooled[:2])
+        apart = (own.k[candidates] - k_means).where(own.bias[candidates, None] > -math.inf, 0)
+        covariances.append((own.v[candidates] - v_means).T @ apart / max(1, tables.candidates))
     covariance = finite(torch.stack(covariances).unflatten(0, k.values.shape[:2]))
     scale = amax(covariance, 3) / QK_MAX.get(k.dtype, 1.0)
     slope = Packed(rounded(covariance / scale, k.dtype), covariance.shape[2], k.dtype, scale[..., 0] / LOG2_E)

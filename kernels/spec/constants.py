@@ -29,7 +29,6 @@ POOL_GROUP = 32  # pools that one program scores
 LIST_WINDOW = 2048  # kept keys that the main loop lists, and sums in float16, at a time
 FEWEST_KEYS = 256  # or the outliers would crowd out a short call's other keys
 WIDEN = 3.0  # a key is ranked by its logit plus so many standard deviations of that logit over the block
-TOWARDS_POOL = 0.35  # for that, a key is measured from a point so far towards its pool's mean, which the tail has right
 HALF_WEIGHT = 0.8  # in that ranking, of what the better half of the block adds to the logit
 ODD = 8.0  # a query whose risk is so many times its block's mean risk is left out of the block's mean
 MAX_RISK = 1e32  # so that a sum of risks stays finite

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._inductor.config
 from numerics import DEVICE, GPU, gaussian, qkv
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -22,7 +23,8 @@ from winnow_attention import (
 def counter():
     """Inductor checks each op's strides against its fake's. On the CPU it would need a C++ compiler."""
     torch._dynamo.reset()
-    return CompileCounterWithBackend("inductor" if GPU else "aot_eager")
+    with torch._inductor.config.patch(emulate_precision_casts=True):  # or fused sums would round less than eager ones
+        yield CompileCounterWithBackend("inductor" if GPU else "aot_eager")
 
 
 def with_the_lse(q, k, v):

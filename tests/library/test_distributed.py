@@ -1,5 +1,7 @@
 """Two processes that each hold half of the tokens get the result of one. This file is also their program."""
 
+import contextlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ if __name__ == "__main__":
 from numerics import DEVICE, TOLERANCE, error, exact, exact_logits, gaussian, qkv
 
 from winnow_attention import Sparsity, attention, merge_attention
+from winnow_attention.kernels.device.ladder import geforce_proxy
 
 pytestmark = pytest.mark.xdist_group("two processes")
 
@@ -93,4 +96,5 @@ def test_passing_keys_round_a_ring_gives_the_whole_softmax(results, full_speed, 
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    with geforce_proxy() if os.environ.get("DISABLE_MMA_V3") else contextlib.nullcontext():  # as --geforce sets it
+        main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -25,7 +25,7 @@ def pca_basis(sample: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     bases = sample.new_empty(batch, heads, width, PLAN_DIMS, dtype=torch.float32)
     launch(
         _basis, batch * heads, sample.contiguous(), other.contiguous(), means, bases,
-        HEAD_DIM=head_dim, WIDTH=width, TILE=_tile(width), num_warps=8, num_stages=2,
+        HEAD_DIM=head_dim, WIDTH=width, TILE=_tile(width), num_warps=8, num_stages=2 if width <= 128 else 1,
     )  # fmt: skip
     return means, bases
 

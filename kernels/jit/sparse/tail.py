@@ -8,9 +8,9 @@ import triton.language as tl
 
 from ...spec.constants import KEY_TILE, LEAST_SHARE, LOG2_E, POOL_GROUP, TINY
 from ...spec.operands import ChannelStats, KeyMoments, Keys, Marks, Operands, Packed, QueryMoments, Tail, padded_width
-from ..addressing import finite, head_start, load_channels, load_rows, scratch, storage_type
-from ..form import TRITON_TYPES, form_of
-from ..kv import key_bias, kv_head, kv_source
+from ..addressing import finite, head_start, load_channels, load_rows, scratch
+from ..form import form_of
+from ..kv import key_bias, key_scales, kv_head, kv_source
 from ..launch import launch
 from ..pack import store_keys
 from ..products import ONES, product, rounded
@@ -57,8 +57,8 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
     side, parts = min(width, 128), scratch(x, batch, kv_heads, PARTS.value, width, width, dtype=torch.bfloat16)
     launch(
         _covariance, batch * kv_heads * PARTS.value * (width // side) ** 2, kv_source(operands.keys), kv_source(pooled),
-        parts, kv_heads, tables.pool, tables.candidates, form, SIDE=side,
-        HALF=TRITON_TYPES[storage_type(torch.bfloat16, x)], num_warps=8, num_stages=3 if width <= 128 else 1,
+        parts, kv_heads, tables.pool, tables.candidates, form, SIDE=side, num_warps=8,
+        num_stages=3 if width <= 128 else 1,
     )  # fmt: skip
     launch(
         _slope, batch * heads * width // 32, parts, queries.probes, queries.probe_scale, tail.slope.values,
@@ -102,35 +102,51 @@ def _pool(moments, stats, VMean, VScale, pooled, KVariance, key_blocks, pools, p
 
 
 @triton.jit(do_not_specialize=["kv_heads", "pool", "candidates"])
-def _covariance(kv, pooled, Out, kv_heads, pool, candidates, form, SIDE: tl.constexpr, HALF: tl.constexpr):
-    """A part of the mean of (v - its pool's mean) (k - its pool's mean), from TILE keys of each pool."""
+def _covariance(kv, pooled, Out, kv_heads, pool, candidates, form, SIDE: tl.constexpr):
+    """A part of the mean of (v - its pool's mean) (k - its pool's mean).
+
+    Without a bias the keys' differences sum to zero, so v needs no centring.
+    """
     ACROSS: tl.constexpr = form.WIDTH // SIDE
+    HALF: tl.constexpr = kv.V.dtype.element_ty
     v_channels = tl.program_id(0) // ACROSS % ACROSS * SIDE + tl.arange(0, SIDE)
     k_channels = tl.program_id(0) % ACROSS * SIDE + tl.arange(0, SIDE)
     job = tl.program_id(0) // (ACROSS * ACROSS)
     at, part, pools = kv_head(kv, candidates, job // PARTS, kv_heads, kv_heads), job % PARTS, candidates // pool
+    first, stop = part * pools // PARTS * pool, (part + 1) * pools // PARTS * pool
+    K, V = (
+        kv.K + at.index.to(tl.int64) * kv.stride * form.WIDTH,
+        kv.V + at.index.to(tl.int64) * kv.stride * form.WIDTH,
+    )
+    Means = head_start(pooled.K, pooled.k_strides, at.batch, at.kv_head)
+    VMeans = head_start(pooled.V, pooled.v_strides, at.batch, at.kv_head)
+    size = 1.0
+    if kv.KScale is not None:  # the differences are divided by the largest scale, so that float16 can hold them
+        largest = tl.full([1024], SMALLEST, tl.float32)
+        for start in range(first, stop, 1024):
+            keys = tl.minimum(start + tl.arange(0, 1024), stop - 1)
+            largest = tl.maximum(largest, key_scales(kv, at, keys, 1024))
+        size = tl.max(largest, 0)
+    elif HALF == tl.float16:
+        size = 2.0
 
-    acc = tl.zeros([SIDE, SIDE], tl.float32)
-    for index in range(part * pools // PARTS, (part + 1) * pools // PARTS):
-        keys = index * pool + tl.arange(0, TILE) * (pool // TILE)
-        k, v = _unpacked(kv, at, keys, k_channels, v_channels, form)
-        k_mean, v_mean = _unpacked(pooled, at, index + tl.arange(0, 1), k_channels, v_channels, form)
-        k -= k_mean
+    acc, rows = tl.zeros([SIDE, SIDE], tl.float32), tl.arange(0, TILE)[:, None]
+    for tile in range(first // TILE, stop // TILE):
+        start = tile * TILE
+        k = tl.load(K + start * form.WIDTH + rows * form.WIDTH + k_channels[None, :]).to(tl.float32)
+        v = tl.load(V + start * form.WIDTH + rows * form.WIDTH + v_channels[None, :])
+        mean = tl.load(Means + start // pool * form.WIDTH + k_channels).to(tl.float32)
+        weight = tl.full([TILE], 1 / size, tl.float32)
         if kv.Bias is not None:
-            k = tl.where(key_bias(kv, at, keys, TILE)[:, None] > float("-inf"), k, 0.0)
-        acc = tl.dot((v - v_mean).to(HALF).T, k.to(HALF), acc)
+            weight = tl.where(key_bias(kv, at, start, TILE) > float("-inf"), weight, 0.0)
+            v_mean = tl.load(VMeans + start // pool * form.WIDTH + v_channels).to(tl.float32)
+            v = ((v.to(tl.float32) - v_mean[None, :]) / 2).to(HALF)  # halved, so that float16 can hold it
+        if kv.KScale is not None:
+            k *= key_scales(kv, at, start, TILE)[:, None]
+            mean *= tl.load(pooled.KScale + at.index.to(tl.int64) * pooled.stride + start // pool)
+        acc = tl.dot(v.T, ((k - mean[None, :]) * weight[:, None]).to(HALF), acc)
     places = (job.to(tl.int64) * form.WIDTH + v_channels[:, None]) * form.WIDTH + k_channels[None, :]
-    tl.store(Out + places, acc / tl.maximum(pools * TILE, 1))
-
-
-@triton.jit
-def _unpacked(kv, at, keys, k_channels, v_channels, form):
-    """Some channels of these keys and of their values, in float32."""
-    K, V = head_start(kv.K, kv.k_strides, at.batch, at.kv_head), head_start(kv.V, kv.v_strides, at.batch, at.kv_head)
-    k = tl.load(K + (keys[:, None] * form.WIDTH + k_channels[None, :])).to(tl.float32)
-    if kv.KScale is not None:
-        k *= tl.load(kv.KScale + at.index.to(tl.int64) * kv.stride + keys)[:, None]
-    return k, tl.load(V + (keys[:, None] * form.WIDTH + v_channels[None, :])).to(tl.float32)
+    tl.store(Out + places, acc * ((size if kv.Bias is None else 2 * size) / tl.maximum(candidates, 1)))
 
 
 @triton.jit(do_not_specialize=["gqa_group", "blocks"])
