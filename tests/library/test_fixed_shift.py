@@ -46,7 +46,7 @@ def test_ordinary_rows_are_not_redone(kernels, monkeypatch, blocks, precision):
     if blocks == "table":
         block_sparse_attention(q, k, v, first_half(q), precision=precision)
     else:
-        q, k, v = qkv(128, 2000 if blocks == "clustered" else 500, heads=1)  # so that no part of a dense block is empty
+        q, k, v = qkv(128, 2048 if blocks == "clustered" else 500, heads=1)  # so that no part of a dense block is empty
         plan = natural_plan(Sparsity(density=0.5, error_limit=0), q, k) if blocks == "clustered" else None
         attention(q, k, v, precision=precision, sparsity=plan)
     assert answers and all(answers)
