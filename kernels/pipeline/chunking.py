@@ -78,13 +78,17 @@ def for_attending(call: Call, options: Options, execution: Execution) -> int:
     return _budget(call, execution) // attending_bytes(call, options, call.q.shape[2], call.k.shape[2])
 
 
-def for_planning(call: Call, options: Options, execution: Execution, trial_lengths: tuple[int, int]) -> int:
-    """Each of three trials attends so many queries and keys. By then the sorting has freed its memory."""
-    (_, heads, q_len, head_dim), (_, kv_heads, kv_len, _) = call.q.shape, call.k.shape
-    gqa_group = heads // kv_heads
-    held, ordering = 52 * gqa_group * q_len, 64 * kv_len + 16 * gqa_group * PLAN_ROWS * head_dim
+def for_planning(call: Call, options: Options, execution: Execution, trial_lengths: tuple[int, int]) -> tuple[int, int]:
+    """How many k/v heads are sorted at once, and how many of those are tried at once.
+
+    Each of three trials attends so many queries and keys. By then the sorting has freed its memory.
+    """
+    (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, _) = call.q.shape, call.k.shape
+    gqa_group, budget = heads // kv_heads, _budget(call, execution)
+    held, ordering = 52 * gqa_group * q_len + _dequantized(call), 64 * kv_len + 16 * gqa_group * PLAN_ROWS * head_dim
     trials = attending_bytes(call, options, *trial_lengths, kinds=3) + 3 * 4 * gqa_group * trial_lengths[0] * head_dim
-    return _budget(call, execution) // (held + _dequantized(call) + max(ordering, trials))
+    sorted_at_once = min(budget // (held + ordering), batch * kv_heads)
+    return sorted_at_once, (budget - sorted_at_once * held) // trials
 
 
 def _budget(call: Call, execution: Execution) -> int:

@@ -53,8 +53,9 @@ def make_plan(call: Call, execution: Execution = USUAL) -> Plan:
     options = options_of(resolve_auto(call))._replace(sparsity=tried, checks_rounding=False)
     key_step, backend = max(1, candidates // TRIAL_KEYS), backend_for(call, execution)
     trial_lengths = TRIAL_BLOCKS * QUERY_BLOCK, k.shape[2] - candidates + candidates // key_step
+    sorted_at_once, tried_at_once = chunking.for_planning(call, options, execution, trial_lengths)
     with on_device(q.device):
-        for chunk, inputs, _ in chunks_of(call, chunking.for_planning(call, options, execution, trial_lengths)):
+        for chunk, inputs, _ in chunks_of(call, sorted_at_once):
             q_features = _order_keys(backend, inputs, queries, keys, candidates, key_order := chunk.of_kv(k_order))
             natural, cubes = (tokens.expand(*inputs.q.shape[:2], -1) for tokens in (queries.natural, queries.cubes))
             clusters = backend.refine(q_features, backend.bisect(q_features, natural, QUERY_BLOCK))
@@ -62,9 +63,11 @@ def make_plan(call: Call, execution: Execution = USUAL) -> Plan:
             orders_by_kind = torch.stack(orders, 2)
             if known is None:
                 some_keys = torch.cat([key_order[:, :, :candidates:key_step], key_order[:, :, candidates:]], 2)
-                errors = _try(backend, options, inputs._replace(k_order=some_keys), q_features, orders_by_kind)
-                errors[:, :, CLUSTERED] *= LOCAL_MARGIN
-                chunk.of_q(kinds).copy_(errors.argmin(2))
+                for part in chunking.head_chunks(inputs.q, inputs.k, tried_at_once):
+                    own = _part_of(inputs._replace(k_order=some_keys), part)
+                    errors = _try(backend, options, own, part.of_q(q_features), part.of_q(orders_by_kind))
+                    errors[:, :, CLUSTERED] *= LOCAL_MARGIN
+                    part.of_q(chunk.of_q(kinds)).copy_(errors.argmin(2))
             kind = chunk.of_q(kinds).long().clamp_max(len(orders) - 1)
             chosen = orders_by_kind.take_along_dim(kind[..., None, None], 2)[:, :, 0]
             chunk.of_q(q_order)[:, :, len(queries.protected) :] = _in_halves(backend, q_features, chosen)
@@ -100,6 +103,11 @@ def _order_keys(
     order[:, :, :candidates] = backend.bisect(features, tokens[:, :, :candidates], pool)
     order[:, :, candidates : len(keys.natural)] = tokens[:, :, candidates:]
     return backend.project(q, centres[0], bases[0])
+
+
+def _part_of(inputs: ChunkInputs, part: chunking.HeadChunk) -> ChunkInputs:
+    bias, k_order = (x if x is None else part.of_kv(x) for x in (inputs.bias, inputs.k_order))
+    return ChunkInputs(part.of_q(inputs.q), part.of_kv(inputs.k), part.of_kv(inputs.v), bias, k_order=k_order)
 
 
 def _in_halves(backend: KernelSet, features: Tensor, order: Tensor) -> Tensor:

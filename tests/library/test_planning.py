@@ -10,7 +10,7 @@ from numerics import DEVICE, GPU, error, exact, gaussian, qkv
 
 from winnow_attention import Plan, Sparsity, attention
 from winnow_attention.kernels import reference
-from winnow_attention.kernels.pipeline import planner
+from winnow_attention.kernels.pipeline import chunking, planner
 from winnow_attention.kernels.pipeline.orders import orders_for
 from winnow_attention.kernels.spec.call import make_call
 from winnow_attention.kernels.spec.constants import OUTLIERS, PLAN_DIMS, QUERY_BLOCK
@@ -132,6 +132,19 @@ def test_any_plan_is_a_permutation_with_the_protected_tokens_at_its_ends(lengths
         protected = {token for start, stop in own for token in range(start, min(stop, length))}
         assert order.sort().values.tolist() == [[list(range(length))] * order.shape[1]]
         assert set(order[0, -1, : len(protected)].tolist()) == protected
+
+
+def test_a_plan_is_the_same_however_many_heads_are_tried_at_once(kernels, monkeypatch):
+    q, k, v = clumped(400, batch=2, heads=2, dim=128 if GPU else 32)
+    call = make_call(q, k, v, mask=gaussian(2, 1, 1, 400) > -1, sparsity=Sparsity())
+    tried, errors, plans = planner._try, [], []
+    monkeypatch.setattr(planner, "_try", lambda *args: errors.append(tried(*args)) or errors[-1].clone())
+    for at_once in (4, 1):
+        monkeypatch.setattr(chunking, "for_planning", lambda *_, at_once=at_once: (4, at_once))
+        plans.append(planner.make_plan(call))
+    together, *apart = (x.flatten() for x in errors)
+    assert len(apart) == 4 and torch.equal(torch.cat(apart), together) and len(together.unique()) > 4
+    assert torch.equal(plans[0].kinds, plans[1].kinds) and torch.equal(plans[0].q_order, plans[1].q_order)
 
 
 def test_one_items_plan_serves_a_batch(full_speed):
