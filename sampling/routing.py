@@ -18,9 +18,9 @@ from .tokens import TokenLayout
 # What a key that every query keeps costs a sparse call, over its cost in a dense call in 8 bits. The keys of long
 # references cannot be skipped, so this many times their number is taken off before a call is held against min_tokens.
 KEPT_KEY_COST = 1.25
-# However few its heads, a sparse call takes the CPU about 1.8 ms to launch, and Hopper about 2.5 ms to run. A dense
-# call of less work than this (batch * heads * queries * keys * head_dim) is over by then. GeForce's is an RTX 4090's.
-SPARSE_GAINS_FROM = {GEFORCE: 2e11, UNMEASURED: 2e11, HOPPER: 3.5e11, CPU: 0}
+# A short sparse call takes the CPU about 3 ms to launch, and Hopper about 3.5 ms in all. A dense call of less work than
+# this (batch * heads * queries * keys * head_dim) is over by then. GeForce's is an RTX 4090's.
+SPARSE_GAINS_FROM = {GEFORCE: 3.4e11, UNMEASURED: 3.4e11, HOPPER: 5.3e11, CPU: 0}
 
 NOTHING_PROTECTED = (
     "Winnow does not know the order of this model's tokens, so nothing could be protected: check that the prompt "

@@ -127,10 +127,11 @@ def test_a_call_that_is_mostly_kept_references_stays_dense_in_8_bits(inputs, pic
     ("batch", "heads", "tokens", "gpu", "inputs", "is_sparse"),
     [
         (1, 12, 8192, GEFORCE, {}, False),  # Wan 1.3B
-        (1, 12, 12000, GEFORCE, {}, True),
-        (2, 12, 8192, GEFORCE, {}, True),
-        (1, 24, 8612, GEFORCE, {}, True),  # Flux at 1440x1440
-        (1, 24, 8612, HOPPER, {}, False),
+        (1, 12, 15000, GEFORCE, {}, True),
+        (4, 12, 8192, GEFORCE, {}, True),
+        (1, 24, 8612, GEFORCE, {}, False),  # Flux at 1440x1440
+        (1, 48, 8228, GEFORCE, {}, True),  # Krea 2 at that size
+        (1, 48, 8228, HOPPER, {}, False),
         (1, 32, 11440, HOPPER, {}, True),
         (1, 12, 8192, UNMEASURED, {}, False),
         (1, 12, 8192, CPU, {}, True),

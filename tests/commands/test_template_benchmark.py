@@ -43,8 +43,18 @@ def test_each_kernel_is_scaled_by_its_own_ratio_and_a_block_takes_the_larger_of_
     assert "kitchen-top20" in blocks["H3 1280x736, reference of 15%"]
 
 
+def saved_table(folder, name):
+    assert main([f"--cache={folder}", "templates", "--from", str(PACK / "benchmarks" / "templates_hopper.jsonl")]) == 0
+    return [row for row in read_rows(folder / "results.jsonl") if row["table"] == name]
+
+
 def test_by_the_saved_run_the_defaults_are_no_slower_than_either_rival_at_any_templates_size(tmp_path):
-    assert main([f"--cache={tmp_path}", "templates", "--from", str(PACK / "benchmarks" / "templates_h200.jsonl")]) == 0
-    rows = [row for row in read_rows(tmp_path / "results.jsonl") if row["table"] == "templates"]
+    rows = saved_table(tmp_path, "templates")
     assert len(rows) == len(templates.CARDS) * len(BLOCKS)
     assert [row for row in rows if row["winnow"] > min(row["sage"], row["kitchen-int8"])] == []
+
+
+def test_by_the_saved_run_no_call_is_sparse_by_default_where_dense_8_bits_would_be_faster(tmp_path):
+    times = {(row["call"], row["way"]): max(row["cpu"], row["4090"]) for row in saved_table(tmp_path, "template calls")}
+    sparse = [str(x) for x in templates.SHAPES if templates.default_way(x) == "sparse" and (str(x), "dense") in times]
+    assert len(sparse) > 4 and [call for call in sparse if times[call, "sparse"] > times[call, "dense"]] == []
