@@ -17,7 +17,7 @@ from .names import add_only, candidate_named
 from .session import Row, Session
 from .speed.activations import SHARP, SHORT_CLIPS
 
-STAND_INS = "Both models are small stand-ins. PSNR is in dB against the dense clip, and no step is dense."
+STAND_INS = "Both models are small stand-ins. PSNR is in dB against the dense clip, and only core has dense steps."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
