@@ -19,7 +19,7 @@ from .tokens import TokenLayout
 # references cannot be skipped, so this many times their number is taken off before a call is held against min_tokens.
 KEPT_KEY_COST = 1.25
 # A short sparse call takes the CPU about 3 ms to launch, and Hopper about 3.5 ms in all. A dense call of less work than
-# this (batch * heads * queries * keys * head_dim) is over by then. GeForce's is an RTX 4090's.
+# this (heads * queries * keys * head_dim) is over by then. GeForce's is an RTX 4090's.
 SPARSE_GAINS_FROM = {GEFORCE: 3.4e11, UNMEASURED: 3.4e11, HOPPER: 5.3e11, CPU: 0}
 
 NOTHING_PROTECTED = (
@@ -73,7 +73,7 @@ def _why_dense(settings: Settings, layers: int, call: AttentionCall, site: CallS
         cost = KEPT_KEY_COST if call.may_quantize else 1
         if max(0, call.kv_len - cost * references) < settings.min_tokens:
             return Cause.MOSTLY_REFERENCES
-    work = len(call.q) * call.heads * call.q_len * call.kv_len * call.head_dim
+    work = call.heads * call.q_len * call.kv_len * call.head_dim  # ComfyUI batches by free memory, so of one item
     # Whoever lowers min_tokens asks for sparse calls where they may not pay.
     if work < SPARSE_GAINS_FROM[gpu] and settings.min_tokens >= NodeInputs.min_tokens:
         return Cause.TOO_LITTLE_WORK

@@ -128,7 +128,7 @@ def test_a_call_that_is_mostly_kept_references_stays_dense_in_8_bits(inputs, pic
     [
         (1, 12, 8192, GEFORCE, {}, False),  # Wan 1.3B
         (1, 12, 15000, GEFORCE, {}, True),
-        (4, 12, 8192, GEFORCE, {}, True),
+        (4, 12, 14040, GEFORCE, {}, False),  # whether or not ComfyUI batches the conditions
         (1, 24, 8612, GEFORCE, {}, False),  # Flux at 1440x1440
         (1, 48, 8228, GEFORCE, {}, True),  # Krea 2 at that size
         (1, 48, 8228, HOPPER, {}, False),
