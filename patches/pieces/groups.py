@@ -40,8 +40,9 @@ def groups_of(shape: Shape, room: int, fewest: int) -> tuple[Group, ...]:
     held = tensors + ORDER_BYTES * shape.tokens
     groups, done = list[Group](), 0
     while left := shape.heads - done:
-        # A group's q and k make way for its output, which is half their size.
-        free = room * VALUE_BYTES + head * (done if shape.holds_q_and_k else 0 if done else shape.heads)
+        # A group's q and k make way for its output, which is half their size. Without them, no output exists at first.
+        spare_heads = done if shape.holds_q_and_k else shape.heads * (done == 0)
+        free = room * VALUE_BYTES + head * spare_heads
         # Planning for one more group would cost more than running the last heads in two chunks.
         count = left if left * held + cdiv(left, 2) * workspace <= free else free // (held + workspace)
         count = max(1, min(count, cdiv(shape.heads, fewest)))

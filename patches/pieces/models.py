@@ -89,8 +89,8 @@ SPLITS: Mapping[str, Mapping[str, Split]] = {
 class Footprint(NamedTuple):
     """The values that a forward holds for each token at its peak.
 
-    `room` is what the pieces hold besides, at any length. More room is faster, and leaves less for the clip. Each model
-    has about the most that lets 6 GiB hold a clip 1.8 times as long as without Winnow, or for H3 2.5 times.
+    `room` is what the pieces hold besides, unless one head needs more. More room is faster, and leaves less for the
+    clip. Each model has about the most that lets 6 GiB hold a clip 1.8 times as long as without Winnow, or H3's 2.5.
     """
 
     whole: int
