@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import MAX_SMOOTH_SCALE, NO_TOKEN, SMOOTHING_ROWS, TINY, TRIM, V_HEADROOM, V_ROWS
+from ..spec.constants import LEAST_RANGE, NO_TOKEN, SMOOTHING_ROWS, TINY, TRIM, V_HEADROOM, V_ROWS
 from ..spec.operands import ChannelStats, padded_width
 from .addressing import finite, head_start, is_finite, load_rows, scratch, spread_rows, store_channels, strides_of
 from .launch import launch
 
 SAMPLE, V_SAMPLE, TILE = tl.constexpr(SMOOTHING_ROWS), tl.constexpr(V_ROWS), tl.constexpr(64)
-FLOOR, SMALLEST = tl.constexpr(MAX_SMOOTH_SCALE**-2), tl.constexpr(TINY)
+FLOOR, SMALLEST = tl.constexpr(LEAST_RANGE), tl.constexpr(TINY)
 REACH, NONE, HEADROOM = tl.constexpr(TRIM), tl.constexpr(NO_TOKEN), tl.constexpr(V_HEADROOM)
 
 
@@ -60,9 +60,13 @@ def _channel_stats(
             lowest = tl.where(visible[:, None], tl.minimum(lowest, k), lowest)
         k_mean = tl.sum(total, 0) / tl.maximum(tl.sum(seen, 0), 1.0)
         k_amax = tl.maximum(tl.max(highest, 0) - k_mean, k_mean - tl.min(lowest, 0))
-        smooth_scale = tl.sqrt(_relative(k_amax) / _relative(tl.max(q_amax, 0)))
+        k_range, q_range = _relative(k_amax), _relative(tl.max(q_amax, 0))
+        exists = tl.arange(0, WIDTH) < HEAD_DIM
+        k_size, q_size = k_range / _geometric_mean(k_range, exists), q_range / _geometric_mean(q_range, exists)
+        reach = tl.sqrt(tl.max(k_size * q_size, 0))
+        smooth_scale = tl.minimum(tl.maximum(k_size / reach, 1.0), reach / q_size)  # see `reference.stats`
         store_channels(stats.k_mean, batch_head, k_mean, HEAD_DIM)
-        store_channels(stats.k_range, batch_head, _relative(k_amax), HEAD_DIM)
+        store_channels(stats.k_range, batch_head, k_range, HEAD_DIM)
         store_channels(stats.smooth_scale, batch_head, smooth_scale, HEAD_DIM)
 
     rows = spread_rows(tl.arange(0, V_SAMPLE), V_SAMPLE, kv_len)
@@ -72,9 +76,8 @@ def _channel_stats(
     v_mean, deviation = _mean_and_deviation(v, counted)  # [WIDTH]
     v_mean, deviation = _mean_and_deviation(v, counted & (tl.abs(v - v_mean[None, :]) <= deviation[None, :] * REACH))
     varies = deviation > 1e-37
-    logs, varying = tl.sum(tl.where(varies, tl.log2(deviation), 0.0), 0), tl.sum(varies.to(tl.float32), 0)
     store_channels(stats.v_mean, batch_head, v_mean, HEAD_DIM)
-    v_scale = tl.maximum(deviation, tl.exp2(logs / tl.maximum(varying, 1.0) - 1))
+    v_scale = tl.maximum(deviation, _geometric_mean(deviation, varies) / 2)
     store_channels(stats.v_scale, batch_head, v_scale, HEAD_DIM)
     store_channels(stats.v_step, batch_head, usual_v_step(v_scale), HEAD_DIM)
 
@@ -103,6 +106,11 @@ def _visible(Bias, rows, kv_len):
 @triton.jit
 def _relative(amax):
     return tl.maximum(amax / tl.maximum(tl.max(amax, 0), SMALLEST), FLOOR)
+
+
+@triton.jit
+def _geometric_mean(x, counted):
+    return tl.exp2(tl.sum(tl.where(counted, tl.log2(x), 0.0), 0) / tl.maximum(tl.sum(counted.to(tl.float32), 0), 1.0))
 
 
 @triton.jit

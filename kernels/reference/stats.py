@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..spec.constants import MAX_SMOOTH_SCALE, NO_TOKEN, SMOOTHING_ROWS, TINY, TRIM, V_HEADROOM, V_ROWS
+from ..spec.constants import LEAST_RANGE, NO_TOKEN, SMOOTHING_ROWS, TINY, TRIM, V_HEADROOM, V_ROWS
 from ..spec.layout import spread_rows
 from ..spec.operands import ChannelStats
 from .quantize import finite
@@ -31,17 +31,23 @@ def channel_stats(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, reads_k:
 
 
 def _smoothing(q: Tensor, k: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The sampled queries take turns among the heads of a group."""
+    """Scales each channel as little as will bring both q and k within the range that some channel needs anyway.
+
+    To even out every channel, as SmoothQuant does, would trust the sample too far. A sink may have a channel to itself,
+    which is flat in the other keys: the sink would be magnified until its other channels rounded to nothing.
+
+    The sampled queries take turns among the heads of a group.
+    """
     gqa_group, rows = q.shape[1] // k.shape[1], spread_rows(SMOOTHING_ROWS, q.shape[2], q.device)
     turns = torch.arange(SMOOTHING_ROWS, device=q.device) % gqa_group
     q_amax = finite(q.unflatten(1, (-1, gqa_group))[:, :, turns, rows]).abs().amax(2)
     keys, visible = _sample(k, bias, SMOOTHING_ROWS)
     k_mean = _mean_and_deviation(keys, visible)[0]
     k_amax = (keys - k_mean).where(visible, 0).abs().amax(2)
-    k_amax, q_amax = (
-        (amax / amax.amax(2, keepdim=True).clamp_min(TINY)).clamp_min(MAX_SMOOTH_SCALE**-2) for amax in (k_amax, q_amax)
-    )
-    return k_mean[:, :, 0], k_amax, (k_amax / q_amax).sqrt()
+    k_range, q_range = ((x / x.amax(2, keepdim=True).clamp_min(TINY)).clamp_min(LEAST_RANGE) for x in (k_amax, q_amax))
+    k_size, q_size = (x / x.log2().mean(2, keepdim=True).exp2() for x in (k_range, q_range))
+    reach = (k_size * q_size).amax(2, keepdim=True).sqrt()
+    return k_mean[:, :, 0], k_range, (k_size / reach).clamp_min(1).minimum(reach / q_size)
 
 
 def _sample(x: Tensor, bias: Tensor | None, count: int) -> tuple[Tensor, Tensor]:

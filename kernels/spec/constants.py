@@ -7,7 +7,7 @@ TINY = 1e-30
 NO_TOKEN = 2**31 - 1
 
 SMOOTHING_ROWS, V_ROWS = 512, 128  # rows sampled for the statistics of q and k, and of v
-MAX_SMOOTH_SCALE = 16.0  # a channel may be small in the sample and large in the other rows
+LEAST_RANGE = 1 / 256  # of a channel of q or k, as a share of the widest one's: the other rows may pass the sample
 TRIM = 4.0  # a value so many mean deviations from the mean takes no part in v's statistics
 # Where P.V is summed in float16, a typical value is stored as 1 / V_HEADROOM, and none as more than V_LIMIT.
 # A sum over 4,096 keys then cannot overflow.

@@ -13,7 +13,7 @@ class ChannelStats(NamedTuple):
 
     k_mean: Tensor | None  # the mean visible key. These three are None where k was not read
     k_range: Tensor | None  # the largest |k - k_mean|, as a share of the largest channel's
-    smooth_scale: Tensor | None  # SmoothQuant's sqrt(range of k / range of q). None also where k is not quantised
+    smooth_scale: Tensor | None  # as in SmoothQuant, it multiplies q and divides k. None also where k is not quantised
     v_mean: Tensor
     v_scale: Tensor  # v's mean deviation
     # v_mean to the nearest multiple of a power of two near v_scale. Taking any other number off 16-bit values would

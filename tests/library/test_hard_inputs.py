@@ -14,6 +14,8 @@ from numerics import DEVICE, GPU, MODES, TOLERANCE, error, exact, exact_logits, 
 from winnow_attention import Sparsity, attention, unsupported_reason
 from winnow_attention.kernels import reference
 from winnow_attention.kernels.device.ladder import geforce_proxy
+from winnow_attention.kernels.spec.constants import SMOOTHING_ROWS
+from winnow_attention.kernels.spec.layout import spread_rows
 from winnow_attention.kernels.spec.operands import PackSpec
 from winnow_attention.kernels.spec.precision import FP8, P_MAX, QK_MAX
 from winnow_attention.kernels.spec.sparsity import METHODS
@@ -55,6 +57,17 @@ def test_outlier_channels(request, on, precision, most):
         loud[channels] = 1
         for inputs in ((q, k + 100 * loud, v), (q, k * (1 + 29 * loud), v), (q * (1 + 29 * loud), k, v)):
             assert error(attention(*inputs, precision=precision), exact(*inputs)) < most
+
+
+@pytest.mark.parametrize("precision", ["int8", "int8-full", "fp8"])
+@pytest.mark.parametrize("sparsity", [None, Sparsity(density=0.9, error_limit=0)], ids=["dense", "clustered"])
+def test_a_sink_that_has_a_channel_to_itself_and_is_not_sampled(full_speed, precision, sparsity):
+    q, k, v = qkv(2048, heads=4, dim=128)
+    sink = min(set(range(2048)) - set(spread_rows(SMOOTHING_ROWS, 2048, q.device).tolist()))
+    q[..., 0], k[..., 0] = 4, 0
+    k[:, :, sink, 0] = 8 * 128**0.5 / 4  # it takes about half of each row
+    out = attention(q, k, v, precision=precision, sparsity=sparsity)
+    assert error(out, exact(q, k, v)) < 1.5 * TOLERANCE[precision]
 
 
 @each_precision
