@@ -18,7 +18,7 @@ from .families.layout import grid_of, patch_of
 from .pieces.saver import VramSaver
 
 USUAL_HEAD_DIM = 128
-ORDER_BYTES = 8  # a plan holds two int32 for each token and head: its place among the queries and among the keys
+PLAN_BYTES = 8  # a plan holds two int32 for each token and head: its place among the queries and among the keys
 
 
 @contextlib.contextmanager
@@ -63,7 +63,7 @@ def _extra_bytes(settings: Settings, layers: Layers, batch: int, tokens: int) ->
     is_8_bit = any(auto_acts if name == "auto" else name != "16-bit" for name in settings.precisions)
     if not (is_sparse or is_8_bit):
         return 0
-    plans = min(DEVICE_BUDGET, len(layers) * batch * tokens * heads * ORDER_BYTES) if is_sparse else 0
+    plans = min(DEVICE_BUDGET, len(layers) * batch * tokens * heads * PLAN_BYTES) if is_sparse else 0
     return scratch_bytes(2 * batch * tokens * heads * head_dim) + plans
 
 

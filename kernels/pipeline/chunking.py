@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..spec.call import Call, Execution
 from ..spec.constants import (
+    AUDIT_LISTS,
     AUDIT_PARTS,
     AUDIT_ROWS,
     DENSE_PARTS,
@@ -25,6 +26,7 @@ from .options import Options
 
 WORKSPACE_PER_Q = 1.24  # the budget, as a multiple of q's size
 SMALL_WORKSPACE = 255 * 10**6  # bytes: a call that needs less is never split, as the extra launches would cost more
+ORDER_BYTES = 8  # for each query and each key of a head: its int32 in the plan, and in the copy that a call reads
 
 
 class HeadChunk(NamedTuple):
@@ -93,9 +95,8 @@ def for_planning(call: Call, options: Options, execution: Execution, trial_lengt
 
 def _budget(call: Call, execution: Execution) -> int:
     """Less the orders, which are held for all heads at once."""
-    orders = (
-        8 * (call.q.shape[:3].numel() + call.k.shape[:3].numel()) * bool(call.sparsity and call.sparsity.needs_plan)
-    )
+    tokens = call.q.shape[:3].numel() + call.k.shape[:3].numel()
+    orders = ORDER_BYTES * tokens if call.sparsity and call.sparsity.needs_plan else 0
     workspace = call.workspace or scratch_bytes(call.q.numel() * call.v.element_size())
     return int(execution.workspace_fraction * (workspace - orders))
 
@@ -116,7 +117,7 @@ def attending_bytes(call: Call, options: Options, q_len: int, kv_len: int, kinds
         audited = AUDIT_ROWS * (options.is_audited + options.checks_rounding)
         by_head += 12 * q_len + 4 * (width + 1) * (DENSE_PARTS * dense + AUDIT_PARTS * audited)
         if spec.gathered:  # each program has a list
-            q_blocks = max(q_blocks + DENSE_PARTS * dense // QUERY_BLOCK, AUDIT_PARTS * AUDIT_ROWS // QUERY_BLOCK)
+            q_blocks = max(q_blocks + DENSE_PARTS * dense // QUERY_BLOCK, AUDIT_LISTS)
     if spec.gathered:  # for each query block: its moments, its marks and their counts, its list and its tail
         pools = kv_len // pool_size(options.sparsity.unprotected(0, kv_len)[1] if options.sparsity else kv_len) + 64
         by_head += q_blocks * (12 * width + kv_len // 4 + 4 * LIST_WINDOW + (4 + 2 * width // POOL_GROUP) * pools)

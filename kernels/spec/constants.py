@@ -34,10 +34,11 @@ ODD = 8.0  # a query whose risk is so many times its block's mean risk is left o
 MAX_RISK = 1e32  # so that a sum of risks stays finite
 
 EXACT_ROWS = 64  # a head's riskiest queries, which are attended densely
-AUDIT_ROWS = 128
+AUDIT_ROWS = 256  # with half as many, a tenth of sharp heads are audited more than a third off
 LEAST_SHARE = 1e-4  # the audit draws a row as if the tail had at least this share of it, as the tail may miss a key
 # Dense rows are few, so their keys are split between programs (split-K): in the main loop, and in the audit.
-DENSE_PARTS, AUDIT_PARTS = 4, 16
+DENSE_PARTS, AUDIT_PARTS = 4, 8
+AUDIT_LISTS = AUDIT_ROWS // QUERY_BLOCK * AUDIT_PARTS  # its programs for a head, each with a list of keys
 AUDIT_CEILING = 1e15  # the audit scales v's largest value to this at most, so that its squares stay finite
 FLAT = 0.01  # an output that varies by less than this share of v's spread is judged against that share
 GOLDEN, SILVER = 0.6180339887, 0.4142135624  # irrational steps, so that the audit's rows share no period with a grid

@@ -16,7 +16,6 @@ from ...kernels.spec.operands import cdiv
 from ...kernels.spec.sparsity import SparsityConfig
 
 VALUE_BYTES = 2
-ORDER_BYTES = 16  # for each token of a head, which the workspace holds for all heads at once
 
 
 class Group(NamedTuple):
@@ -37,7 +36,7 @@ def groups_of(shape: Shape, room: int, fewest: int) -> tuple[Group, ...]:
     """`room` is in values, beyond what is held for all heads."""
     head, workspace = shape.tokens * shape.head_dim * VALUE_BYTES, _workspace(shape)
     tensors = head * (2 if shape.holds_q_and_k else 4)  # A group makes v and its output, and q and k if it must.
-    held = tensors + ORDER_BYTES * shape.tokens
+    held = tensors + chunking.ORDER_BYTES * 2 * shape.tokens
     groups, done = list[Group](), 0
     while left := shape.heads - done:
         # A group's q and k make way for its output, which is half their size. Without them, no output exists at first.

@@ -55,7 +55,7 @@ def test_each_further_token_takes_what_the_footprint_says(family, comfyui, tenso
     monkeypatch.setattr(saver, "footprint_of", lambda model: models.footprint_of(model)._replace(room=2**19))
     # Dense calls on the CPU need no workspace and no orders.
     monkeypatch.setattr(groups, "_workspace", lambda shape: 0)
-    monkeypatch.setattr(groups, "ORDER_BYTES", 0)
+    monkeypatch.setattr(groups.chunking, "ORDER_BYTES", 0)
     monkeypatch.setattr(by_heads, "groups_of", groups.groups_of.__wrapped__)
     monkeypatch.setattr(saver, "CHECKED_TOKENS", 12)
     monkeypatch.setitem(split_models.MODELS, family, (split_models.MODELS[family][0], WIDE[family] | {"num_layers": 1}))

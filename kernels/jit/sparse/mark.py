@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...spec.constants import AUDIT_PARTS, AUDIT_ROWS, DENSE_PARTS, KEY_TILE, LOG2_E, POOL_GROUP, QUERY_BLOCK
+from ...spec.constants import AUDIT_LISTS, DENSE_PARTS, KEY_TILE, LOG2_E, POOL_GROUP
 from ...spec.kernel_config import KernelConfig
 from ...spec.operands import Marks, Operands, QueryMoments, cdiv, padded_width
 from ..addressing import finite, is_finite, load_rows, scratch, storage_type
@@ -21,7 +21,6 @@ from ..softmax import Softmax, add_tile, empty_state, normalized, weight_sums
 
 SAMPLE, GROUP, CHANNELS = tl.constexpr(KEY_TILE), tl.constexpr(POOL_GROUP), tl.constexpr(32)
 LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
-AUDIT_LISTS = AUDIT_ROWS // QUERY_BLOCK * AUDIT_PARTS
 
 
 def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Marks:
