@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..spec.constants import NO_TOKEN, TINY, V_LIMIT, WIDEN
+from ..spec.constants import NO_TOKEN, SKETCHES, TINY, V_LIMIT
 from ..spec.operands import ChannelStats, KeyMoments, Keys, Packed, PackSpec, cdiv, padded_width
 from ..spec.precision import QK_MAX, V_MAX
 from .addressing import finite, head_start, is_finite, load_channels, load_rows, scratch, store_channels, strides_of
@@ -15,7 +15,7 @@ from .products import rounded
 from .quantize import magnitude_bits, rotated
 from .stats import usual_v_step
 
-FEW, LIMIT, SPREADS = tl.constexpr(8), tl.constexpr(V_LIMIT), tl.constexpr(WIDEN)
+FEW, LIMIT, SAMPLE = tl.constexpr(8), tl.constexpr(V_LIMIT), tl.constexpr(SKETCHES)
 SMALLEST, NONE, INFINITY_BITS = tl.constexpr(TINY), tl.constexpr(NO_TOKEN), tl.constexpr(0x7F800000)
 
 
@@ -26,7 +26,7 @@ def pack(
     stats: ChannelStats,
     spec: PackSpec,
     order: Tensor | None = None,
-    q_variance: Tensor | None = None,
+    sketches: Tensor | None = None,
 ) -> tuple[Keys, KeyMoments]:
     """Values are (batch, kv_heads, padded tokens, width). For 8-bit v: (batch, kv_heads, blocks * width, block)."""
     x = v if k is None else k
@@ -42,8 +42,8 @@ def pack(
         scale = scratch(x, batch, heads, blocks * spec.block // block) if dtype in QK_MAX else None
         return Packed(scratch(x, batch, heads, *shape, dtype=dtype), length + spec.gathered, dtype, scale, block)
 
-    def moment(name: str) -> Tensor | None:
-        return scratch(x, batch, heads, blocks, head_dim) if name in spec.moments else None
+    def moment(name: str, *shape: int) -> Tensor | None:
+        return scratch(x, batch, heads, blocks, *shape) if name in spec.moments else None
 
     has_bias = bias is not None or spec.k_dtype not in QK_MAX  # otherwise its scale hides the last key: see `kv`
     by_key = [
@@ -52,7 +52,7 @@ def pack(
     ]
     keys = Keys(packed(spec.k_dtype, False), packed(spec.v_dtype, spec.v_dtype in V_MAX), *by_key)
     log_weight = scratch(x, batch, heads, blocks) if spec.moments else None
-    moments = KeyMoments(moment("k_mean"), moment("k_variance"), moment("v_mean"), log_weight)
+    moments = KeyMoments(moment("k_mean", head_dim), moment("v_mean", head_dim), log_weight, moment("variance"))
     rows = order, bias, None if bias is None else bias.shape[2], stats
     sizes = {"HEAD_DIM": head_dim, "WIDTH": width, "BLOCK": spec.block}
     # Few warps, as sums across them cost more than the reading. Scaling v for float16 sums would spill with so few.
@@ -60,8 +60,8 @@ def pack(
     launch(
         _pack, batch * heads * blocks,
         k, None if k is None else strides_of(k), v, None if v is None else strides_of(v), *rows,
-        *(part and getattr(part, name) for part in keys[:2] for name in ("values", "scale")), *by_key, q_variance,
-        moments, heads, 1 if q_variance is None else q_variance.shape[1] // heads, length, blocks,
+        *(part and getattr(part, name) for part in keys[:2] for name in ("values", "scale")), *by_key, sketches,
+        moments, heads, 0 if sketches is None else sketches.shape[1:3].numel() // heads, length, blocks,
         **sizes, K_MAX=QK_MAX.get(spec.k_dtype), V_MAX=V_MAX.get(spec.v_dtype), ROTATE=spec.rotate,
         CENTRE_V=spec.centre_v, HALF_SUMS=spec.half_sums,
     )  # fmt: skip
@@ -72,10 +72,10 @@ def pack(
     return keys if spec.gathered else keys._replace(bias=bias), moments
 
 
-@triton.jit(do_not_specialize=["heads", "gqa_group", "length", "blocks"], do_not_specialize_on_alignment=["Order"])
+@triton.jit(do_not_specialize=["heads", "q_blocks", "length", "blocks"], do_not_specialize_on_alignment=["Order"])
 def _pack(
-    K, k_strides, V, v_strides, Order, Bias, bias_stride, stats, KOut, KScale, VOut, VScale, BiasOut, Spread, QVariance,
-    moments, heads, gqa_group, length, blocks,
+    K, k_strides, V, v_strides, Order, Bias, bias_stride, stats, KOut, KScale, VOut, VScale, BiasOut, Spread, Sketches,
+    moments, heads, q_blocks, length, blocks,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, K_MAX: tl.constexpr, V_MAX: tl.constexpr,
     ROTATE: tl.constexpr, CENTRE_V: tl.constexpr, HALF_SUMS: tl.constexpr,
 ):  # fmt: skip
@@ -99,21 +99,17 @@ def _pack(
         if moments.k_mean is not None:
             mean = tl.sum(k * weights[:, None], 0)
             store_channels(moments.k_mean, index, mean, HEAD_DIM)
-            if moments.k_variance is not None:
-                apart = k - mean[None, :]
-                store_channels(moments.k_variance, index, tl.sum(apart * weights[:, None] * apart, 0), HEAD_DIM)
         if KOut is not None:
             if Spread is not None:
-                q_variance = tl.zeros([WIDTH], tl.float32)
-                for member in range(gqa_group):
-                    q_variance += load_channels(QVariance, batch_head * gqa_group + member, HEAD_DIM, WIDTH) / gqa_group
-                apart = _centred(k, load_channels(stats.k_mean, batch_head, HEAD_DIM, WIDTH), tokens)
-                spread = tl.sqrt(tl.sum(apart * q_variance[None, :] * apart, 1)) * SPREADS
-                tl.store(Spread + index * BLOCK + slots, finite(spread))
-                if BiasOut is not None:
-                    tl.store(BiasOut + index * BLOCK + slots, bias)
+                apart = _centred(k, mean, tokens).to(Sketches.dtype.element_ty)  # later, this would spill
                 own, bits = block * BLOCK + slots, index_bits(length + 1)
                 store_keys(k, tokens, stats, batch_head, KOut, KScale, index, HEAD_DIM, K_MAX, ROTATE, own, bits)
+                if BiasOut is not None:
+                    tl.store(BiasOut + index * BLOCK + slots, bias)
+                Sketches += batch_head * q_blocks * HEAD_DIM
+                squares = _mean_squared_products(apart, Sketches, q_blocks, HEAD_DIM)
+                tl.store(Spread + index * BLOCK + slots, tl.sqrt(squares))
+                tl.store(moments.variance + index, tl.sum(squares * weights, 0))
             else:
                 store_keys(k, tokens, stats, batch_head, KOut, KScale, index, HEAD_DIM, K_MAX, ROTATE)
 
@@ -221,6 +217,17 @@ def store_keys(
             tl.store(Scale + rows, scale)
             k *= (1.0 / scale)[:, None]
     tl.store(Out + rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], rounded(k, Out.dtype.element_ty))
+
+
+@triton.jit
+def _mean_squared_products(x, Rows, count, HEAD_DIM: tl.constexpr):
+    """[len(x)], with an even sample of `count` rows."""
+    squares = tl.zeros([x.shape[0], 32], tl.float32)
+    for first in tl.range(0, SAMPLE, 32, num_stages=1):
+        some = (first + tl.arange(0, 32)) * count // SAMPLE
+        products = tl.dot(x, load_rows(Rows, (0, 0, HEAD_DIM, 1), some, some >= 0, HEAD_DIM, x.shape[1]).T)
+        squares += products * products
+    return finite(tl.sum(squares, 1) / SAMPLE)
 
 
 @triton.jit

@@ -110,7 +110,7 @@ def attending_bytes(call: Call, options: Options, q_len: int, kv_len: int, kinds
     total = (width * sum(copies) + 16) * (kv_len + (call.sink.k.shape[2] if call.sink else 0)) + _dequantized(call)
     by_head = 16 * q_len + (0 if is_aligned(call.q) else 2 * width * q_len)
     q_blocks, key_blocks = cdiv(q_len, options.block_size[0]), cdiv(kv_len, spec.block)
-    total += 4 * width * key_blocks * len(spec.moments)
+    total += 4 * width * key_blocks * len(spec.moments - {"variance"})
     if options.sparsity is not None:
         spans = options.sparsity.query_spans(q_len)
         dense = sum(stop - start + 2 * options.block_size[0] for start, stop in spans) + EXACT_ROWS * (kinds == 1)
@@ -120,8 +120,8 @@ def attending_bytes(call: Call, options: Options, q_len: int, kv_len: int, kinds
             q_blocks = max(q_blocks + DENSE_PARTS * dense // QUERY_BLOCK, AUDIT_LISTS)
     if spec.gathered:  # for each query block: its moments, its marks and their counts, its list and its tail
         pools = kv_len // pool_size(options.sparsity.unprotected(0, kv_len)[1] if options.sparsity else kv_len) + 64
-        by_head += q_blocks * (12 * width + kv_len // 4 + 4 * LIST_WINDOW + (4 + 2 * width // POOL_GROUP) * pools)
-        total += 8 * width * pools + 50 * width**2
+        by_head += q_blocks * (10 * width + kv_len // 4 + 4 * LIST_WINDOW + (4 + 2 * width // POOL_GROUP) * pools)
+        total += 4 * width * pools + 50 * width**2
     elif call.block_size is not None:
         by_head += q_blocks * (4 * width + 8 * key_blocks)
     return total + kinds * gqa_group * by_head

@@ -15,7 +15,7 @@ from ..spec.operands import PackSpec
 from ..spec.precision import FP8, Mode
 from ..spec.sparsity import SparsityConfig
 
-MOMENTS = {"clustered": {"k_mean", "k_variance", "v_mean"}, "sla": {"k_mean"}, "window": set()}  # of `KeyMoments`
+MOMENTS = {"clustered": {"k_mean", "v_mean", "variance"}, "sla": {"k_mean"}, "window": set()}  # of `KeyMoments`
 
 
 class Options(NamedTuple):

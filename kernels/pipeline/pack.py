@@ -41,7 +41,7 @@ def pack(backend: KernelSet, options: Options, inputs: ChunkInputs) -> Packing:
         queries = backend.query_moments(q, options.block_size[0], tables, stats, spec)
     if options.is_audited:
         start = backend.start_heads(q, queries, tables, inputs.history)
-    keys, moments = backend.pack(read_k, read_v, inputs.bias, stats, spec, inputs.k_order, start and start.variance)
+    keys, moments = backend.pack(read_k, read_v, inputs.bias, stats, spec, inputs.k_order, queries.sketch)
 
     v_scale = stats.v_step if spec.half_sums else stats.v_scale if spec.v_dtype in V_MAX else None
     operands = Operands(

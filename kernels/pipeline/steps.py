@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from ..spec.call import SparseStats
-from ..spec.constants import AUDIT_PARTS, AUDIT_ROWS, DENSE_PARTS, TRIES
+from ..spec.constants import AUDIT_PARTS, DENSE_PARTS, TRIES
 from ..spec.kernel_config import KernelConfig
 from ..spec.operands import Audit, Keys, Operands, Outputs, Queries, padded_width
 from .backend import KernelSet
@@ -59,12 +59,13 @@ def start_audit(backend: KernelSet, options: Options, inputs: ChunkInputs, packi
     operands, stats, keys, tables, exact = packing.operands, packing.stats, packing.keys, inputs.tables, Outputs(None)
     assert stats is not None and tables is not None
     tokens, weights = backend.draw_rows(operands.q, packing.queries, tables, inputs.history)
-    blocks, dense = AUDIT_ROWS // options.block_size[0], _with_dense(outputs, inputs, AUDIT_PARTS, AUDIT_ROWS)
-    tables = tables._replace(launch_order=tables.all_keys, slots=AUDIT_ROWS, dense_blocks=blocks, sparse_blocks=0)
+    rows = tables.audit_rows
+    blocks, dense = rows // options.block_size[0], _with_dense(outputs, inputs, AUDIT_PARTS, rows)
+    tables = tables._replace(launch_order=tables.all_keys, slots=rows, dense_blocks=blocks, sparse_blocks=0)
     backend.attend(operands._replace(q=operands.q._replace(order=tokens), tables=tables), dense)
     if options.checks_rounding:
         assert inputs.unpacked_k is not None and inputs.unpacked_v is not None
-        q, exact = Queries(inputs.q, options.logit_scale, tokens), _with_dense(exact, inputs, AUDIT_PARTS, AUDIT_ROWS)
+        q, exact = Queries(inputs.q, options.logit_scale, tokens), _with_dense(exact, inputs, AUDIT_PARTS, rows)
         backend.attend(Operands(q, Keys(inputs.unpacked_k, inputs.unpacked_v, inputs.bias), (128, 128)), exact)
     assert dense.dense is not None and dense.dense_lse is not None
     return Audit(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..spec import constants
 from ..spec.call import SparseStats
-from ..spec.constants import AUDIT_CEILING, AUDIT_ROWS, EXACT_ROWS, FLAT, GOLDEN, SILVER, TINY
+from ..spec.constants import AUDIT_CEILING, EXACT_ROWS, FLAT, GOLDEN, SILVER, TINY
 from ..spec.operands import Audit, Guard, Operands, Outputs, Queries, QueryMoments, Start, Tables, cdiv
 from .queries import tokens_in_blocks
 from .softmax import Head, heads_of, joined_parts
@@ -28,9 +28,7 @@ def start_heads(q: Queries, moments: QueryMoments, tables: Tables, history: Tens
         risk.scatter_(2, riskiest, top.where(~is_exact, 0))
     level = risk.new_zeros(risk.shape[:2]) if history is None else history[..., 0]
     count = (tables.keeps * level.exp2() + 0.5).clamp_max(tables.candidates).int()
-    variance = None if moments.variance is None else moments.variance.mean(2)
-    variance = None if variance is None else variance / variance.mean(2, keepdim=True).clamp_min(TINY)
-    return Start(order.int(), variance, Guard(count, torch.zeros_like(count)))
+    return Start(order.int(), Guard(count, torch.zeros_like(count)))
 
 
 def draw_rows(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -40,8 +38,8 @@ def draw_rows(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor
     step = risk.new_zeros(*risk.shape[:2], 1) if history is None else history[..., 2:]
     risk = (risk / risk.amax(2, keepdim=True).clamp_min(TINY)) ** 3
     chance = 1 + risk / risk.mean(2, keepdim=True).clamp_min(TINY)
-    strata = torch.arange(AUDIT_ROWS, device=risk.device)
-    draws = (strata + (strata * GOLDEN + step * SILVER + 0.5) % 1) / AUDIT_ROWS * chance.sum(2, keepdim=True)
+    strata = torch.arange(tables.audit_rows, device=risk.device)
+    draws = (strata + (strata * GOLDEN + step * SILVER + 0.5) % 1) / len(strata) * chance.sum(2, keepdim=True)
     drawn = torch.searchsorted(chance.cumsum(2), draws, right=True).clamp_max(len(slots) - 1)
     tokens = q.order.gather(2, slots[drawn])
     return tokens, (tokens >= 0) / chance.gather(2, drawn)

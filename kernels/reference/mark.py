@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.constants import KEY_TILE, LOG2_E, POOL_GROUP
+from ..spec.constants import KEY_TILE, LOG2_E, POOL_GROUP, WIDEN
 from ..spec.layout import spread_rows
 from ..spec.operands import Marks, Operands, QueryMoments, cdiv
 from .quantize import finite
@@ -23,7 +23,7 @@ def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Mar
     tables, tail, guard = operands.tables, operands.tail, operands.guard
     probes, spread = queries.probes, operands.keys.spread
     assert tables and tail and guard and probes is not None and spread is not None
-    assert queries.deviation is not None and queries.variance is not None
+    assert queries.deviation is not None
     blocks, groups, candidates = probes.shape[:3], tables.pools // POOL_GROUP, tables.candidates
     marks = operands.marks or Marks(
         probes.new_ones(*blocks, operands.keys.k.length - 1, dtype=torch.bool),
@@ -37,7 +37,7 @@ def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Mar
         keys, pooled, (mean, half) = FloatKV(operands.keys, head), FloatKV(tail.pooled, head), head.of(probes).unbind(1)
         logits = torch.addmm(keys.bias[:candidates], mean, keys.k[:candidates].T)
         scores = (half @ keys.k[:candidates].T).abs_().add_(logits)
-        scores.addr_(head.of(queries.deviation), head.of(spread)[:candidates])
+        scores.addr_(head.of(queries.deviation), head.of(spread)[:candidates], alpha=WIDEN)
         cut = head.of(marks.cut).copy_(_threshold(scores, count))
         kept = head.of(marks.kept)[:, :candidates].copy_(scores > cut[:, None])
         head.of(marks.counts).copy_(head.of(marks.kept).sum(1))
@@ -51,7 +51,7 @@ def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Mar
         by_pools = sums.transpose(0, 1) @ pooled.v.unflatten(0, (groups, -1))
         head.of(marks.offset).copy_(finite((by_keys - by_pools).transpose(0, 1) / sums.sum(2, keepdim=True)))
 
-        lift = head.of(queries.variance) * (operands.q.logit_scale**2 / LOG2_E / 2) @ head.of(tail.k_variance).T
+        lift = head.of(queries.deviation)[:, None].square() * head.of(tail.variance) / (2 * LOG2_E)
         lift = lift.nan_to_num_(math.inf).clamp_max_(math.log2(tables.pool))  # huge inputs give NaN
         weight = (sums.log2() + shift).flatten(1) + lift
         head.of(marks.tail_bias).copy_((weight - mean @ pooled.k.T).nan_to_num(-math.inf, -math.inf, -math.inf))

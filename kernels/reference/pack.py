@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.constants import NO_TOKEN, V_LIMIT, WIDEN
+from ..spec.constants import NO_TOKEN, SKETCHES, V_LIMIT
 from ..spec.layout import in_blocks, take_rows
 from ..spec.operands import ChannelStats, KeyMoments, Keys, Packed, PackSpec, cdiv
 from ..spec.precision import QK_MAX, V_MAX
@@ -21,12 +21,12 @@ def pack(
     stats: ChannelStats,
     spec: PackSpec,
     order: Tensor | None = None,
-    q_variance: Tensor | None = None,
+    sketches: Tensor | None = None,
 ) -> tuple[Keys, KeyMoments]:
     """Keys become (k - k_mean) / smooth_scale, and scaled values (v - v_mean) / v_scale or / v_step.
 
-    `order` is int32 (batch, kv_heads, any), and `q_variance` is `Start.variance`. The bias weights the moments, and a
-    hidden row becomes zeros. In the result, k or v is None where the spec makes no copy of it.
+    `order` is int32 (batch, kv_heads, any), and `sketches` is `QueryMoments.sketch`. The bias weights the moments, and
+    a hidden row becomes zeros. In the result, k or v is None where the spec makes no copy of it.
     """
     x = v if k is None else k
     assert x is not None
@@ -54,12 +54,12 @@ def pack(
         k = finite(k)
         if "k_mean" in spec.moments:
             found["k_mean"] = (weights * k).sum(3)
-        if "k_variance" in spec.moments:
-            found["k_variance"] = (weights * (k - found["k_mean"][:, :, :, None]).square()).sum(3)
-        if q_variance is not None and stats.k_mean is not None:
-            q_variance = q_variance.unflatten(1, (k.shape[1], -1)).mean(2)[:, :, None, :, None]
-            apart = (k - stats.k_mean[:, :, None, None]).where(visible, 0)
-            packed[3] = finite(WIDEN * (apart.square() @ q_variance).sqrt()).flatten(2)
+        if sketches is not None:
+            sketches = sketches.unflatten(1, (k.shape[1], -1)).flatten(2, 3)  # of all heads that share these keys
+            some = sketches[:, :, None, torch.arange(SKETCHES, device=k.device) * sketches.shape[2] // SKETCHES]
+            apart = (k - found["k_mean"][:, :, :, None]).where(visible, 0)
+            squares = finite((apart @ some.mT).square().mean(4))
+            packed[3], found["variance"] = squares.sqrt().flatten(2), (weights[..., 0] * squares).sum(3)
         packed[0] = spec.k_dtype and packed_keys(k, visible, stats, spec.k_dtype, spec.rotate, spec.gathered, length)
     if v is not None:
         v = gathered(v)

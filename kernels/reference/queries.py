@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.constants import HALF_WEIGHT, MAX_RISK, ODD
+from ..spec.constants import HALF_WEIGHT, MAX_RISK, ODD, SIGN_PRIME, TINY
 from ..spec.layout import for_heads, take_rows
 from ..spec.operands import ChannelStats, PackSpec, Queries, QueryMoments, Tables
 from ..spec.precision import QK_MAX
-from .quantize import amax, rounded, widened
+from .quantize import amax, finite, rounded, widened
 
 
 def query_moments(q: Queries, block: int, tables: Tables, stats: ChannelStats, spec: PackSpec) -> QueryMoments:
@@ -36,9 +36,12 @@ def query_moments(q: Queries, block: int, tables: Tables, stats: ChannelStats, s
     mean = mean_of(x, usual)
     apart = (x - mean).where(usual, 0)
     half = HALF_WEIGHT * mean_of(apart[:, :, :, : block // 2], usual[:, :, :, : block // 2])
-    variance = mean_of(apart.square().clamp_max(MAX_RISK), usual)[:, :, :, 0]
     probes = as_operand(torch.cat([mean, half], 3), q, spec.k_dtype)  # here they hold their scale
-    return QueryMoments(None, risk_from(mean)[..., 0], probes, None, variance, variance.mean(3).sqrt() * q.logit_scale)
+    deviation = mean_of(apart.square().clamp_max(MAX_RISK), usual).mean(4).sqrt()
+    slots = torch.arange(tokens[0, 0].numel(), device=x.device).view(*tokens.shape[2:], 1) % SIGN_PRIME
+    signed = (apart * (slots * slots % SIGN_PRIME % 2 * 2 - 1)).sum(3)
+    sketch = finite(signed / (usual.sum(3).sqrt() * deviation).clamp_min(TINY))
+    return QueryMoments(None, risk_from(mean)[..., 0], probes, None, deviation[..., 0] * q.logit_scale, sketch)
 
 
 def tokens_in_blocks(q: Queries, block: int) -> Tensor:

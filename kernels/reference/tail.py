@@ -18,8 +18,8 @@ from .softmax import FloatKV, heads_of
 def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries: QueryMoments) -> Tail:
     """The pools are runs of `Tables.pool` candidates. Empty ones pad them, and hold zeros."""
     tables, (k, v, *_) = operands.tables, operands.keys
-    assert tables is not None and keys.log_weight is not None and queries.probes is not None
-    assert queries.risk is not None
+    assert tables is not None and keys.log_weight is not None and keys.variance is not None
+    assert queries.probes is not None and queries.risk is not None
     count, blocks = tables.candidates // tables.pool, tables.pool // KEY_TILE
 
     def by_pool(x: Tensor | None, fill: float = 0.0) -> Tensor:
@@ -29,7 +29,7 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
 
     weights = (by_pool(keys.log_weight[..., None], -math.inf) / LOG2_E).softmax(3).nan_to_num()
     k_mean, v_mean = ((weights * by_pool(x)).sum(3, keepdim=True) for x in (keys.k_mean, keys.v_mean))
-    k_variance = (weights * (by_pool(keys.k_variance) + (by_pool(keys.k_mean) - k_mean).square())).sum(3)
+    variance = (weights * by_pool(keys.variance[..., None])).sum((3, 4))
     visible = weights.sum(3, keepdim=True) > 0
     if operands.v_mean is not None:
         v_mean = (v_mean - operands.v_mean[:, :, None, None]).where(visible, 0)
@@ -50,4 +50,4 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
     scale = amax(covariance, 3) / QK_MAX.get(k.dtype, 1.0)
     slope = Packed(rounded(covariance / scale, k.dtype), covariance.shape[2], k.dtype, scale[..., 0] / LOG2_E)
     rows = for_heads(slope.values.float() * scale / LOG2_E, queries.probes.shape[1])
-    return Tail(pooled, k_variance, slope, queries.probes[:, :, :, 0] @ rows.mT, queries.risk)
+    return Tail(pooled, variance, slope, queries.probes[:, :, :, 0] @ rows.mT, queries.risk)

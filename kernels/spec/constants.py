@@ -28,13 +28,15 @@ KEY_TILE = 64  # its keys are packed, and sampled for the threshold, so many at 
 POOL_GROUP = 32  # pools that one program scores
 LIST_WINDOW = 2048  # kept keys that the main loop lists, and sums in float16, at a time
 FEWEST_KEYS = 256  # or the outliers would crowd out a short call's other keys
-WIDEN = 3.0  # a key is ranked by its logit plus so many standard deviations of that logit over the block
+WIDEN = 1.5  # a key is ranked by its logit plus so many times its spread over the block's queries
+SKETCHES = 64  # of so many query blocks measure that spread
+SIGN_PRIME = 8191  # a query's sign in its block's sketch is the parity of its slot's square, modulo this
 HALF_WEIGHT = 0.8  # in that ranking, of what the better half of the block adds to the logit
 ODD = 8.0  # a query whose risk is so many times its block's mean risk is left out of the block's mean
 MAX_RISK = 1e32  # so that a sum of risks stays finite
 
 EXACT_ROWS = 64  # a head's riskiest queries, which are attended densely
-AUDIT_ROWS = 256  # with half as many, a tenth of sharp heads are audited more than a third off
+AUDIT_ROWS = 256  # a sharp head with a tail has its error in a few rows. A method without one takes half as many
 LEAST_SHARE = 1e-4  # the audit draws a row as if the tail had at least this share of it, as the tail may miss a key
 # Dense rows are few, so their keys are split between programs (split-K): in the main loop, and in the audit.
 DENSE_PARTS, AUDIT_PARTS = 4, 8

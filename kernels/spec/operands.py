@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .constants import AUDIT_ROWS
+
 BIAS_PADDING = 128  # a bias is padded with -inf to a multiple of the widest tile
 
 
@@ -39,12 +41,12 @@ class PackSpec(NamedTuple):
 
 
 class KeyMoments(NamedTuple):
-    """Of each key block, in the inputs' own units. The first three are float32 (batch, kv_heads, blocks, head_dim)."""
+    """Of each key block, in the inputs' own units. The means are float32 (batch, kv_heads, blocks, head_dim)."""
 
     k_mean: Tensor | None = None
-    k_variance: Tensor | None = None
     v_mean: Tensor | None = None
     log_weight: Tensor | None = None  # (batch, kv_heads, blocks): log2 of the visible rows, weighted by their bias
+    variance: Tensor | None = None  # (batch, kv_heads, blocks): the mean square of `Keys.spread`
 
 
 class Packed(NamedTuple):
@@ -63,7 +65,8 @@ class Keys(NamedTuple):
     k: Packed
     v: Packed
     bias: Tensor | None = None  # float32 (batch, heads or kv_heads, padded keys), contiguous
-    # Shaped as `bias`, for gathered keys: times a block's `deviation`, WIDEN standard deviations of the key's logit.
+    # Shaped as `bias`, for gathered keys. Times a query block's `deviation`, it is the standard deviation, over those
+    # queries, of the key's logit less that of its own block's mean key.
     spread: Tensor | None = None
 
 
@@ -90,8 +93,10 @@ class QueryMoments(NamedTuple):
     # The rest is for the clustered method, and leaves out the block's odd queries.
     probes: Tensor | None = None  # (..., 2, width) in the keys' type: the mean, and its first half's weighted offset
     probe_scale: Tensor | None = None  # (..., 2): turns their products into logits
-    variance: Tensor | None = None  # (..., head_dim)
-    deviation: Tensor | None = None  # the root of the mean variance, times the logits' scale
+    deviation: Tensor | None = None  # the root of the channels' mean variance, times the logits' scale
+    # (..., head_dim): a sum of the queries' offsets with random signs, which has their covariance, scaled to a mean
+    # variance of 1. Each channel's own variance would mislead where loud channels cancel.
+    sketch: Tensor | None = None
 
 
 class Tables(NamedTuple):
@@ -112,6 +117,10 @@ class Tables(NamedTuple):
     candidates: int  # those that the choice is made from. Gathered keys after them are always kept
     keeps: int  # how many of them a sparse block keeps, unless the guard adds more
     pool: int  # keys that one pooled key of the tail stands for; 0 without a tail
+
+    @property
+    def audit_rows(self) -> int:
+        return AUDIT_ROWS if self.pool else AUDIT_ROWS // 2
 
     @property
     def sparse_order(self) -> Tensor:
@@ -135,7 +144,6 @@ class Start(NamedTuple):
     """What a head starts from, once its queries' moments are known."""
 
     order: Tensor  # as `Queries.order`, for all of `Tables.slots`. An exact row has left its own block
-    variance: Tensor | None  # (batch, heads, head_dim): the blocks' mean variance, scaled to a mean of 1
     guard: Guard
 
 
@@ -150,7 +158,7 @@ class Tail(NamedTuple):
     """What stands in for the skipped keys, whichever they are. It is in the units of the packed k and v."""
 
     pooled: Keys  # each pool's mean key and value
-    k_variance: Tensor  # (batch, kv_heads, pools, head_dim): within each pool, in the inputs' own units
+    variance: Tensor  # (batch, kv_heads, pools): as in `KeyMoments`
     slope: Packed  # the covariance of v and k within pools, a row for each channel of v: a query scores it like keys
     intercept: Tensor  # (batch, heads, sparse blocks, width): each block's mean query, scored against `slope`
     # `QueryMoments.risk`. The main loop multiplies it by the cube root of each row's share in the tail: a row that its
@@ -208,7 +216,7 @@ class Outputs(NamedTuple):
 class Audit(NamedTuple):
     """What the output is measured on, and against."""
 
-    tokens: Tensor  # int32 (batch, heads, AUDIT_ROWS)
+    tokens: Tensor  # int32 (batch, heads, `Tables.audit_rows`)
     weights: Tensor  # as `tokens`: 1 over each row's chance of being drawn, relative to an even chance
     dense: Tensor  # as `Outputs.dense`: those rows over all keys, in the call's own precision
     dense_lse: Tensor

@@ -135,11 +135,18 @@ def with_loud_channels(q, k, v):
 
 
 @pytest.mark.parametrize(
-    "change", [with_sinks, attending_to_themselves, attending_to_their_neighbours, with_loud_channels]
+    ("change", "most"),
+    [
+        (with_sinks, 1.1),
+        (attending_to_themselves, 1.1),
+        (attending_to_their_neighbours, 1.1),
+        (with_loud_channels, 0.5),
+    ],
 )
-def test_heads_that_real_models_have_do_as_well_as_in_the_definition(full_speed, change):
+def test_heads_that_real_models_have_do_as_well_as_in_the_definition(full_speed, change, most):
+    """Loud channels mislead the definition's variances, and must not mislead the sketches."""
     q, k, v = change(*(x[:, ::19].clone() for x in activations(LARGE, 8)))
     result = attend.run(Call(q, k, v, sparsity=Sparsity(error_limit=0)))
     errors, due = head_errors(result.out, q, k, v), defined(q, k, v, DENSITY)
     print(f"mean error {errors.mean():.4f}, the definition's {due.mean():.4f}")
-    assert errors.mean() < 1.1 * due.mean()
+    assert errors.mean() < most * due.mean()

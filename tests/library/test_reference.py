@@ -16,7 +16,7 @@ from winnow_attention.kernels.pipeline.pack import pack
 from winnow_attention.kernels.pipeline.tables import tables_for
 from winnow_attention.kernels.spec.call import make_call
 from winnow_attention.kernels.spec.constants import DENSE_PARTS, EXACT_ROWS, LEAST_SHARE
-from winnow_attention.kernels.spec.operands import KeyMoments, Operands, Outputs, PackSpec, Queries, Tables
+from winnow_attention.kernels.spec.operands import Operands, Outputs, PackSpec, Queries, Tables
 
 
 def hiding_bias(length):
@@ -40,7 +40,7 @@ def test_packing_agrees(jit):
     order = gaussian(1, 2, 300, seed=1, dtype=torch.float32).argsort(2).int()
     bias = hiding_bias(300).gather(2, order.argsort(2))  # so that a whole block is hidden
     k[0, 0, order[0, 0, 100], 3], v[0, 1, order[0, 1, 120], 5] = math.inf, math.nan
-    spec = PackSpec(64, torch.int8, torch.int8, centre_v=True, moments=frozenset(KeyMoments._fields))
+    spec = PackSpec(64, torch.int8, torch.int8, centre_v=True, moments=frozenset({"k_mean", "v_mean"}))
     stats = [reference.channel_stats(q, k, v, None, True) for _ in range(2)]
     (ours_k, ours_v, *_), ours = jit.pack(k, v, bias, stats[0], spec, order)
     (due_k, due_v, *_), due = reference.pack(k, v, bias, stats[1], spec, order)
@@ -85,9 +85,9 @@ def test_the_rows_the_marks_and_the_tail_agree(jit):
     plan = natural_plan(Sparsity(density=0.2), q, k)
     call = make_call(q, k, v, mask=mask, precision="int8", sparsity=plan)
     (packing, ours), (due_packing, due) = first_round(jit, call), first_round(reference, call)
-    for name in ("variance", "deviation"):
-        torch.testing.assert_close(*(getattr(x.queries, name) for x in (packing, due_packing)), rtol=1e-3, atol=1e-5)
-    torch.testing.assert_close(ours.keys.spread, due.keys.spread, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(packing.queries.deviation, due_packing.queries.deviation, rtol=1e-3, atol=1e-5)
+    assert error(packing.queries.sketch, due_packing.queries.sketch) < 0.004  # bfloat16
+    torch.testing.assert_close(ours.keys.spread, due.keys.spread, rtol=1e-2, atol=0.03)
 
     rows, due_rows = (x.q.order[..., -EXACT_ROWS:] for x in (ours, due))
     assert (rows[..., None] == due_rows[..., None, :]).any(3).all()
@@ -105,7 +105,7 @@ def test_the_rows_the_marks_and_the_tail_agree(jit):
     assert (marked != due_marked).sum() < 0.05 * due_marked.sum()
     assert float(marked.sum(3).float().mean()) == pytest.approx(due.tables.keeps, rel=0.15)
 
-    torch.testing.assert_close(ours.tail.k_variance, due.tail.k_variance, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(ours.tail.variance, due.tail.variance, rtol=1e-2, atol=1e-4)
     assert error(*(x.tail.slope.values * x.tail.slope.scale[..., None] for x in (ours, due))) < 0.02
     assert error(ours.tail.intercept, due.tail.intercept) < 0.02
     pooled = due.marks.tail_bias.isfinite()

@@ -15,7 +15,7 @@ from ..addressing import finite, head_start, is_finite, load_channels, load_rows
 from ..launch import launch
 from ..softmax import joined_parts
 
-PARTS, ROWS, TILE = tl.constexpr(constants.AUDIT_PARTS), tl.constexpr(constants.AUDIT_ROWS), tl.constexpr(32)
+PARTS, TILE = tl.constexpr(constants.AUDIT_PARTS), tl.constexpr(32)
 CEILING, FLOOR = tl.constexpr(constants.AUDIT_CEILING), tl.constexpr(constants.FLAT**2)
 TRIES, AIM, POWER = (tl.constexpr(x) for x in (constants.TRIES, constants.AIM, constants.KEYS_PER_ERROR))
 LEAST_RISE, MOST_FALL = tl.constexpr(math.log2(constants.LEAST_RISE)), tl.constexpr(math.log2(constants.MOST_FALL))
@@ -33,7 +33,7 @@ def judge(
         heads, operands.keys.k.values.shape[1], 0 if audit is None else audit.log_weight.shape[2],
         cdiv(kv_len, operands.block_size[1]) if operands.marks is None else kv_len - 1,
         tables.protected_blocks, tables.sparse_blocks, tables.keeps, tables.candidates, this_round,
-        HEAD_DIM=head_dim, WIDTH=padded_width(head_dim), num_warps=16, num_stages=1,
+        HEAD_DIM=head_dim, WIDTH=padded_width(head_dim), ROWS=tables.audit_rows, num_warps=16, num_stages=1,
     )  # fmt: skip
 
 
@@ -47,7 +47,7 @@ def judge(
 def _judge(
     Out, out_strides, audit, Before, Count, NextRound, Counts, KeptKeys, VAmax,
     Density, Error, GuardLevel, History, limit, heads, kv_heads, key_blocks, dense_count, protected, blocks, least,
-    candidates, this_round, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
+    candidates, this_round, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     batch_head, count = tl.program_id(0), least
     if Count is not None:
@@ -70,7 +70,9 @@ def _judge(
         kv_index = batch_head // (heads // kv_heads)
         centre, spread = _centre_and_spread(audit, KeptKeys, kv_index, key_blocks, HEAD_DIM, WIDTH)
         unit = 1 / tl.maximum(spread, tl.load(VAmax + kv_index) / CEILING)
-        squared, rounding = _squared_errors(Out, out_strides, audit, batch_head, centre, spread, unit, HEAD_DIM, WIDTH)
+        squared, rounding = _squared_errors(
+            Out, out_strides, audit, batch_head, centre, spread, unit, HEAD_DIM, WIDTH, ROWS
+        )
         calls = 0.0
         if Before is not None:
             calls = tl.load(Before + 3 * batch_head + 2)
@@ -100,7 +102,7 @@ def _judge(
 @triton.jit
 def _squared_errors(
     Out, strides, audit, batch_head, centre, spread, unit,
-    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Of the output, and of dense attention in the call's precision. Both are NaN if no exact value is finite."""
     AT_ONCE: tl.constexpr = 8192 // WIDTH if WIDTH > 32 else ROWS  # few turns, as each waits for memory

@@ -7,11 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
-from ...spec.constants import AUDIT_LISTS, DENSE_PARTS, KEY_TILE, LOG2_E, POOL_GROUP
+from ...spec.constants import AUDIT_LISTS, DENSE_PARTS, KEY_TILE, LOG2_E, POOL_GROUP, WIDEN
 from ...spec.kernel_config import KernelConfig
 from ...spec.operands import Marks, Operands, QueryMoments, cdiv, padded_width
-from ..addressing import finite, is_finite, load_rows, scratch, storage_type
-from ..form import TRITON_TYPES, form_of
+from ..addressing import finite, is_finite, scratch
+from ..form import form_of
 from ..key_lists import workspace_size
 from ..key_loops import sums_rounded_weights
 from ..kv import columns_of, key_bias, key_scales, kv_head, kv_source, load_tile, load_values, score_tile
@@ -19,7 +19,7 @@ from ..launch import Launch, launch, launch_on_ladder
 from ..products import product, row_sums
 from ..softmax import Softmax, add_tile, empty_state, normalized, weight_sums
 
-SAMPLE, GROUP, CHANNELS = tl.constexpr(KEY_TILE), tl.constexpr(POOL_GROUP), tl.constexpr(32)
+SAMPLE, GROUP, SPREADS, LN_2 = (tl.constexpr(x) for x in (KEY_TILE, POOL_GROUP, WIDEN, 1 / LOG2_E))
 LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 
 
@@ -39,7 +39,7 @@ def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Mar
     )
     kv = kv_source(operands.keys)
     shared = (
-        queries._replace(risk=None), kv, operands.keys.spread, operands.guard,
+        queries._replace(risk=None, sketch=None), kv, operands.keys.spread, operands.guard,
         marks.cut, heads, kv.K.shape[1], blocks, tables.candidates, this_round,
     )  # fmt: skip
     rows = 32 if width <= 128 else 16
@@ -49,9 +49,8 @@ def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Mar
     def arguments(config: KernelConfig, _: bool) -> Launch:
         form = form_of(operands, TILE_Q=config.tile_q, TILE_K=config.tile_k, SUM_ROUNDED=sums_rounded_weights(operands))
         return Launch.of(
-            batch * heads * groups * cdiv(blocks, config.tile_q), *shared, kv_source(tail.pooled), tail.k_variance,
-            operands.q.logit_scale**2 / LOG2_E / 2, marks._replace(counts=None, cut=None, workspace=None),
-            tables.pool, groups, form, HALF=TRITON_TYPES[storage_type(torch.bfloat16, x)],
+            batch * heads * groups * cdiv(blocks, config.tile_q), *shared, kv_source(tail.pooled), tail.variance,
+            marks._replace(counts=None, cut=None, workspace=None), tables.pool, groups, form,
         )  # fmt: skip
 
     launch_on_ladder(_mark, operands, arguments, "mark")
@@ -65,7 +64,7 @@ def _skips_round(guard, batch_head, candidates, this_round):
 
 @triton.jit
 def _load_probes(queries, index, form):
-    """Each block's mean and its scale, its first half's offset from that and its scale, and the block's deviation."""
+    """Each block's mean and its scale, its first half's offset from that and its scale, and its widened deviation."""
     Rows = queries.probes + 2 * index[:, None] * form.WIDTH + tl.arange(0, form.WIDTH)[None, :]
     Scales = queries.probe_scale + 2 * index
     return (
@@ -73,7 +72,7 @@ def _load_probes(queries, index, form):
         tl.load(Scales),
         tl.load(Rows + form.WIDTH),
         tl.load(Scales + 1),
-        tl.load(queries.deviation + index),
+        tl.load(queries.deviation + index) * SPREADS,
     )
 
 
@@ -134,7 +133,7 @@ def _as_float(ordered):
 @triton.jit(do_not_specialize=["heads", "kv_heads", "blocks", "candidates", "this_round", "pool", "groups"])
 def _mark(
     queries, kv, Spread, guard, Cut, heads, kv_heads, blocks, candidates, this_round,
-    pooled, KVariance, lift_scale, marks, pool, groups, form, HALF: tl.constexpr,
+    pooled, Variance, marks, pool, groups, form,
 ):  # fmt: skip
     """A program takes a tile of query blocks and a group of pools."""
     tiles = tl.cdiv(blocks, form.TILE_Q)
@@ -183,12 +182,9 @@ def _mark(
     )
 
     # Queries spread about their mean, which adds half the variance of their logits to the log of a pool's weight.
-    lift, by_row = tl.zeros([form.TILE_Q, GROUP], tl.float32), (0, 0, form.HEAD_DIM, 1)
-    own_pools = pooled_at.index.to(tl.int64) * groups * GROUP + pools
-    for channel in tl.static_range(0, form.HEAD_DIM, CHANNELS):
-        a = load_rows(queries.variance, by_row, index, rows >= 0, form.HEAD_DIM, CHANNELS, channel)
-        b = load_rows(KVariance, by_row, own_pools, pools >= 0, form.HEAD_DIM, CHANNELS, channel)
-        lift = tl.dot((a * lift_scale).to(HALF), b.to(HALF).T, lift)
+    deviation = tl.load(queries.deviation + index)
+    variance = tl.load(Variance + pooled_at.index.to(tl.int64) * groups * GROUP + pools)
+    lift = (deviation * deviation * (LN_2 / 2))[:, None] * variance[None, :]
     most = tl.log2(pool.to(tl.float32))
     lift = tl.where(lift < most, lift, most)  # huge inputs give NaN
     qk, scale = score_tile(probes[0], probes[1], pooled, pooled_at, first, GROUP, form)

@@ -4,14 +4,15 @@ import torch
 import triton
 import triton.language as tl
 
-from ...spec.constants import HALF_WEIGHT, MAX_RISK, ODD
+from ...spec.constants import HALF_WEIGHT, MAX_RISK, ODD, SIGN_PRIME, TINY
 from ...spec.operands import ChannelStats, PackSpec, Queries, QueryMoments, Tables, padded_width
-from ..addressing import is_finite, load_channels, scratch, store_channels
+from ..addressing import finite, is_finite, load_channels, scratch, store_channels
 from ..form import query_form
 from ..launch import launch
 from ..queries import as_operand, load_queries, q_source, tokens_at
 
 TIMES, HIGHEST, WEIGHT = tl.constexpr(ODD), tl.constexpr(MAX_RISK), tl.constexpr(HALF_WEIGHT)
+PRIME, SMALLEST = tl.constexpr(SIGN_PRIME), tl.constexpr(TINY)
 
 
 def query_moments(q: Queries, block: int, tables: Tables, stats: ChannelStats, spec: PackSpec) -> QueryMoments:
@@ -23,7 +24,8 @@ def query_moments(q: Queries, block: int, tables: Tables, stats: ChannelStats, s
 
     risk = None if stats.k_range is None else empty(block)
     if spec.gathered:
-        moments = QueryMoments(None, risk, empty(2, width, dtype=spec.k_dtype), empty(2), empty(head_dim), empty())
+        probes, sketch = empty(2, width, dtype=spec.k_dtype), empty(head_dim, dtype=torch.bfloat16)
+        moments = QueryMoments(None, risk, probes, empty(2), empty(), sketch)
     else:
         moments = QueryMoments(empty(head_dim), risk)
     launch(
@@ -64,9 +66,11 @@ def _query_moments(queries, Order, slots, LaunchOrder, dense_blocks, blocks, KRa
                 risk = _risk(x, k_range, counts)
             in_half = (usual & (rows < form.BLOCK_Q // 2)).to(tl.float32)
             half = tl.sum(x * (in_half / tl.maximum(tl.sum(in_half, 0), 1.0))[:, None], 0)
-            variance = tl.minimum(tl.sum(x * share[:, None] * x, 0), HIGHEST)
-            store_channels(moments.variance, index, variance, form.HEAD_DIM)
-            tl.store(moments.deviation + index, tl.sqrt(tl.sum(variance, 0) / form.HEAD_DIM) * queries.logit_scale)
+            deviation = tl.sqrt(tl.minimum(tl.sum(tl.sum(x * share[:, None] * x, 1), 0) / form.HEAD_DIM, HIGHEST))
+            tl.store(moments.deviation + index, deviation * queries.logit_scale)
+            numbers = (block * form.BLOCK_Q + rows) % PRIME
+            signed = tl.sum(x * ((numbers * numbers % PRIME % 2 * 2 - 1) * tl.sqrt(share))[:, None], 0)
+            store_channels(moments.sketch, index, finite(signed / tl.maximum(deviation, SMALLEST)), form.HEAD_DIM)
             both = 2 * index + tl.arange(0, 2)
             probes, scale = as_operand(tl.join(mean, half * WEIGHT).T, queries, kv_index, form)
             tl.store(moments.probes + both[:, None] * form.WIDTH + tl.arange(0, form.WIDTH)[None, :], probes)

@@ -5,40 +5,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...spec.constants import AUDIT_ROWS, EXACT_ROWS, GOLDEN, SILVER, TINY
-from ...spec.operands import Guard, Queries, QueryMoments, Start, Tables, padded_width
-from ..addressing import load_rows, scratch, store_channels
+from ...spec.constants import EXACT_ROWS, GOLDEN, SILVER, TINY
+from ...spec.operands import Guard, Queries, QueryMoments, Start, Tables
+from ..addressing import scratch
 from ..launch import launch
 from ..queries import tokens_at
 
-AUDITED, EXACT, TILE, SMALLEST = (tl.constexpr(x) for x in (AUDIT_ROWS, EXACT_ROWS, 2048, TINY))
+EXACT, TILE, SMALLEST = (tl.constexpr(x) for x in (EXACT_ROWS, 2048, TINY))
 BY_ROW, BY_STEP, TURN_BITS = tl.constexpr(GOLDEN), tl.constexpr(SILVER), tl.constexpr(0xFFF)
 
 
 def start_heads(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor | None) -> Start:
-    (batch, heads, _, head_dim), x = q.values.shape, q.values
-    start = Start(
-        scratch(x, batch, heads, tables.slots, dtype=torch.int32),
-        None if moments.variance is None else scratch(x, batch, heads, head_dim),
-        Guard(*(scratch(x, batch, heads, dtype=torch.int32) for _ in Guard._fields)),
-    )
+    batch, heads, _, block = moments.risk.shape
+    order = scratch(q.values, batch, heads, tables.slots, dtype=torch.int32)
+    guard = Guard(*(scratch(q.values, batch, heads, dtype=torch.int32) for _ in Guard._fields))
     launch(
-        _start_heads, batch * heads, q.order, q.slots, moments.risk, moments.variance, history, *start[:2],
-        *start.guard, tables.launch_order, tables.slots, tables.dense_blocks, tables.sparse_blocks,
-        tables.exact_rows, tables.keeps, tables.candidates,
-        HEAD_DIM=head_dim, WIDTH=padded_width(head_dim), BLOCK=moments.risk.shape[3], num_warps=16, num_stages=1,
+        _start_heads, batch * heads, q.order, q.slots, moments.risk, history, order, *guard, tables.launch_order,
+        tables.slots, tables.dense_blocks, tables.sparse_blocks, tables.exact_rows, tables.keeps, tables.candidates,
+        BLOCK=block, HAS_EXACT_ROWS=tables.pool > 0, num_warps=16, num_stages=1,
     )  # fmt: skip
-    return start
+    return Start(order, guard)
 
 
 def draw_rows(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor | None) -> tuple[Tensor, Tensor]:
     """It overwrites `moments.risk`."""
     batch, heads, blocks, block = moments.risk.shape
-    tokens = scratch(q.values, batch, heads, AUDIT_ROWS, dtype=torch.int32)
-    weights = scratch(q.values, batch, heads, AUDIT_ROWS)
+    tokens = scratch(q.values, batch, heads, tables.audit_rows, dtype=torch.int32)
+    weights = scratch(q.values, batch, heads, tables.audit_rows)
     launch(
         _draw_rows, batch * heads, q.order, moments.risk, history, tokens, weights, tables.launch_order, tables.slots,
-        tables.dense_blocks, blocks, BLOCK=block, num_warps=16, num_stages=1,
+        tables.dense_blocks, blocks, BLOCK=block, AUDITED=tables.audit_rows, num_warps=16, num_stages=1,
     )  # fmt: skip
     return tokens, weights
 
@@ -48,9 +44,8 @@ def draw_rows(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor
     do_not_specialize_on_alignment=["GivenOrder", "History"],
 )
 def _start_heads(
-    GivenOrder, given_slots, Risk, Variance, History, Order, MeanVariance, Count, NextRound,
-    LaunchOrder, slots, dense_blocks, blocks, exact_rows, count, candidates,
-    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    GivenOrder, given_slots, Risk, History, Order, Count, NextRound, LaunchOrder, slots, dense_blocks, blocks,
+    exact_rows, count, candidates, BLOCK: tl.constexpr, HAS_EXACT_ROWS: tl.constexpr,
 ):  # fmt: skip
     batch_head, rows = tl.program_id(0).to(tl.int64), blocks * BLOCK
     Order, Risk, SparseBlocks = Order + batch_head * slots, Risk + batch_head * rows, LaunchOrder + dense_blocks
@@ -63,17 +58,7 @@ def _start_heads(
         index = first + tl.arange(0, TILE)
         tl.store(Order + index, tokens_at(GivenOrder, batch_head, index, given_slots), index < slots)
 
-    if Variance is not None:
-        total = tl.zeros([64, WIDTH], tl.float32)
-        for first in range(0, blocks, 64):
-            few = first + tl.arange(0, 64)
-            Head = Variance + batch_head * blocks * HEAD_DIM
-            total += load_rows(Head, (0, 0, HEAD_DIM, 1), few, few < blocks, HEAD_DIM, WIDTH)
-        variance = tl.sum(total, 0) / blocks
-        store_channels(
-            MeanVariance, batch_head, variance / tl.maximum(tl.sum(variance, 0) / HEAD_DIM, SMALLEST), HEAD_DIM
-        )
-
+    if HAS_EXACT_ROWS:
         riskiest, is_exact = _riskiest(Risk, rows, exact_rows)
         exact_slots = tl.load(SparseBlocks + riskiest // BLOCK, is_exact, other=0) * BLOCK + riskiest % BLOCK
         tl.debug_barrier()
@@ -84,7 +69,10 @@ def _start_heads(
 
 
 @triton.jit(do_not_specialize=["slots", "dense_blocks", "blocks"], do_not_specialize_on_alignment=["History"])
-def _draw_rows(Order, Risk, History, Tokens, Weights, LaunchOrder, slots, dense_blocks, blocks, BLOCK: tl.constexpr):
+def _draw_rows(
+    Order, Risk, History, Tokens, Weights, LaunchOrder, slots, dense_blocks, blocks,
+    BLOCK: tl.constexpr, AUDITED: tl.constexpr,
+):  # fmt: skip
     """Stratified sampling by inverse transform.
 
     Half of the chance is even, and half follows the cube of the risk, as a sharp head's error lies in a few rows.

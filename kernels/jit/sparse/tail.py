@@ -47,12 +47,12 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
 
     pooled = Keys(rows(pools, k.dtype, k.scale is not None), rows(pools, v.dtype, False))
     tail = Tail(
-        pooled, scratch(x, batch, kv_heads, pools, head_dim), rows(width, k.dtype, True),
+        pooled, scratch(x, batch, kv_heads, pools), rows(width, k.dtype, True),
         scratch(x, batch, heads, tables.sparse_blocks, width), queries.risk,
     )  # fmt: skip
     launch(
         _pool, batch * kv_heads * pools // POOLS.value, keys, stats, operands.v_mean, operands.v_scale,
-        kv_source(pooled), tail.k_variance, keys.log_weight.shape[2], pools, tables.pool, tables.candidates, form,
+        kv_source(pooled), tail.variance, keys.log_weight.shape[2], pools, tables.pool, tables.candidates, form,
     )  # fmt: skip
     side, parts = min(width, 128), scratch(x, batch, kv_heads, PARTS.value, width, width, dtype=torch.bfloat16)
     launch(
@@ -68,7 +68,7 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
 
 
 @triton.jit(do_not_specialize=["key_blocks", "pools", "pool", "candidates"])
-def _pool(moments, stats, VMean, VScale, pooled, KVariance, key_blocks, pools, pool, candidates, form):
+def _pool(moments, stats, VMean, VScale, pooled, Variance, key_blocks, pools, pool, candidates, form):
     """Joins the moments of each pool's blocks, and packs their means as the keys are packed."""
     index, by_row = tl.program_id(0).to(tl.int64), (0, 0, form.HEAD_DIM, 1)
     kv_index, own = index // (pools // POOLS), index % (pools // POOLS) * POOLS + tl.arange(0, POOLS)
@@ -78,16 +78,13 @@ def _pool(moments, stats, VMean, VScale, pooled, KVariance, key_blocks, pools, p
     first_weight = tl.load(moments.log_weight + first, exists, other=float("-inf"))
     last_weight = tl.load(moments.log_weight + last, exists, other=float("-inf"))
     tokens = tl.where(tl.maximum(first_weight, last_weight) > float("-inf"), 0, -1)
-    share = tl.where(tokens == 0, 1 / (1 + tl.exp2(first_weight - last_weight)), 0.0)[:, None]  # the last block's
+    share = tl.where(tokens == 0, 1 / (1 + tl.exp2(first_weight - last_weight)), 0.0)  # the last block's
+    rows, variance = index * POOLS + tl.arange(0, POOLS), (1 - share) * tl.load(moments.variance + first, exists, 0.0)
+    tl.store(Variance + rows, variance + share * tl.load(moments.variance + last, exists, 0.0))
 
-    a = load_rows(moments.k_mean, by_row, first, exists, form.HEAD_DIM, form.WIDTH)
-    b = load_rows(moments.k_mean, by_row, last, exists, form.HEAD_DIM, form.WIDTH)
-    variance = share * (1 - share) * (b - a) * (b - a)
-    variance += (1 - share) * load_rows(moments.k_variance, by_row, first, exists, form.HEAD_DIM, form.WIDTH)
-    variance += share * load_rows(moments.k_variance, by_row, last, exists, form.HEAD_DIM, form.WIDTH)
-    rows, channels = index * POOLS + tl.arange(0, POOLS)[:, None], tl.arange(0, form.WIDTH)[None, :]
-    tl.store(KVariance + rows * form.HEAD_DIM + channels, variance, channels < form.HEAD_DIM)
-    k = (1 - share) * a + share * b
+    rows, channels, share = rows[:, None], tl.arange(0, form.WIDTH)[None, :], share[:, None]
+    k = (1 - share) * load_rows(moments.k_mean, by_row, first, exists, form.HEAD_DIM, form.WIDTH)
+    k += share * load_rows(moments.k_mean, by_row, last, exists, form.HEAD_DIM, form.WIDTH)
     store_keys(
         k, tokens, stats, kv_index, pooled.K, pooled.KScale, index, form.HEAD_DIM, form.Q_MAX, form.ROTATE, tokens, 0
     )
