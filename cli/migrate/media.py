@@ -78,7 +78,7 @@ def _video_tags(file: BufferedReader, kind: str) -> dict[str, Any]:
     import av
 
     try:
-        with av.open(file, "r", format=kind.lower(), metadata_errors="replace") as video:
+        with av.open(file, "r", format=kind.lower()) as video:
             tags: dict[str, Any] = {key.lower(): text for key, text in video.metadata.items()}
     except av.FFmpegError as error:
         raise ValueError(error.strerror) from None
