@@ -106,8 +106,7 @@ def _pack(
                 store_keys(k, tokens, stats, batch_head, KOut, KScale, index, HEAD_DIM, K_MAX, ROTATE, own, bits)
                 if BiasOut is not None:
                     tl.store(BiasOut + index * BLOCK + slots, bias)
-                Sketches += batch_head * q_blocks * HEAD_DIM
-                squares = _mean_squared_products(apart, Sketches, q_blocks, HEAD_DIM)
+                squares = mean_squared_products(apart, Sketches, batch_head, q_blocks, HEAD_DIM)
                 tl.store(Spread + index * BLOCK + slots, tl.sqrt(squares))
                 tl.store(moments.variance + index, tl.sum(squares * weights, 0))
             else:
@@ -220,9 +219,9 @@ def store_keys(
 
 
 @triton.jit
-def _mean_squared_products(x, Rows, count, HEAD_DIM: tl.constexpr):
-    """[len(x)], with an even sample of `count` rows."""
-    squares = tl.zeros([x.shape[0], 32], tl.float32)
+def mean_squared_products(x, Sketches, kv_index, count, HEAD_DIM: tl.constexpr):
+    """[len(x)], with an even sample of the `count` sketches of the heads that share these keys."""
+    Rows, squares = Sketches + kv_index * count * HEAD_DIM, tl.zeros([x.shape[0], 32], tl.float32)
     for first in tl.range(0, SAMPLE, 32, num_stages=1):
         some = (first + tl.arange(0, 32)) * count // SAMPLE
         products = tl.dot(x, load_rows(Rows, (0, 0, HEAD_DIM, 1), some, some >= 0, HEAD_DIM, x.shape[1]).T)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.constants import KEY_TILE, LOG2_E, POOL_GROUP, WIDEN
+from ..spec.constants import KEY_TILE, LOG2_E, POOL_GROUP, SKIPPED_VARIANCE, WIDEN
 from ..spec.layout import spread_rows
 from ..spec.operands import Marks, Operands, QueryMoments, cdiv
 from .quantize import finite
@@ -51,7 +51,7 @@ def mark_keys(operands: Operands, queries: QueryMoments, this_round: int) -> Mar
         by_pools = sums.transpose(0, 1) @ pooled.v.unflatten(0, (groups, -1))
         head.of(marks.offset).copy_(finite((by_keys - by_pools).transpose(0, 1) / sums.sum(2, keepdim=True)))
 
-        lift = head.of(queries.deviation)[:, None].square() * head.of(tail.variance) / (2 * LOG2_E)
+        lift = head.of(queries.deviation)[:, None].square() * head.of(tail.variance) * (SKIPPED_VARIANCE / (2 * LOG2_E))
         lift = lift.nan_to_num_(math.inf).clamp_max_(math.log2(tables.pool))  # huge inputs give NaN
         weight = (sums.log2() + shift).flatten(1) + lift
         head.of(marks.tail_bias).copy_((weight - mean @ pooled.k.T).nan_to_num(-math.inf, -math.inf, -math.inf))

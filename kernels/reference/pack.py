@@ -55,10 +55,7 @@ def pack(
         if "k_mean" in spec.moments:
             found["k_mean"] = (weights * k).sum(3)
         if sketches is not None:
-            sketches = sketches.unflatten(1, (k.shape[1], -1)).flatten(2, 3)  # of all heads that share these keys
-            some = sketches[:, :, None, torch.arange(SKETCHES, device=k.device) * sketches.shape[2] // SKETCHES]
-            apart = (k - found["k_mean"][:, :, :, None]).where(visible, 0)
-            squares = finite((apart @ some.mT).square().mean(4))
+            squares = mean_squared_products((k - found["k_mean"][:, :, :, None]).where(visible, 0), sketches)
             packed[3], found["variance"] = squares.sqrt().flatten(2), (weights[..., 0] * squares).sum(3)
         packed[0] = spec.k_dtype and packed_keys(k, visible, stats, spec.k_dtype, spec.rotate, spec.gathered, length)
     if v is not None:
@@ -82,6 +79,13 @@ def pack(
         elif spec.v_dtype is not None:
             packed[1] = Packed(widened(v).to(spec.v_dtype).flatten(2, 3), length, spec.v_dtype)
     return Keys._make(packed), KeyMoments(**found)
+
+
+def mean_squared_products(x: Tensor, sketches: Tensor) -> Tensor:
+    """x is (batch, kv_heads, blocks, rows, head_dim). It meets an even sample of the sketches of its heads."""
+    sketches = sketches.unflatten(1, (x.shape[1], -1)).flatten(2, 3)
+    some = sketches[:, :, None, torch.arange(SKETCHES, device=x.device) * sketches.shape[2] // SKETCHES]
+    return finite((x @ some.mT).square().mean(4))
 
 
 def packed_keys(

@@ -10,7 +10,7 @@ from ..spec.constants import KEY_TILE, LOG2_E
 from ..spec.layout import for_heads
 from ..spec.operands import ChannelStats, KeyMoments, Keys, Operands, Packed, QueryMoments, Tail
 from ..spec.precision import QK_MAX
-from .pack import packed_keys
+from .pack import mean_squared_products, packed_keys
 from .quantize import amax, finite, rounded, widened
 from .softmax import FloatKV, heads_of
 
@@ -19,7 +19,7 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
     """The pools are runs of `Tables.pool` candidates. Empty ones pad them, and hold zeros."""
     tables, (k, v, *_) = operands.tables, operands.keys
     assert tables is not None and keys.log_weight is not None and keys.variance is not None
-    assert queries.probes is not None and queries.risk is not None
+    assert queries.probes is not None and queries.risk is not None and queries.sketch is not None
     count, blocks = tables.candidates // tables.pool, tables.pool // KEY_TILE
 
     def by_pool(x: Tensor | None, fill: float = 0.0) -> Tensor:
@@ -29,7 +29,8 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
 
     weights = (by_pool(keys.log_weight[..., None], -math.inf) / LOG2_E).softmax(3).nan_to_num()
     k_mean, v_mean = ((weights * by_pool(x)).sum(3, keepdim=True) for x in (keys.k_mean, keys.v_mean))
-    variance = (weights * by_pool(keys.variance[..., None])).sum((3, 4))
+    between = mean_squared_products(by_pool(keys.k_mean) - k_mean, queries.sketch)
+    variance = (weights[..., 0] * (by_pool(keys.variance[..., None])[..., 0] + between)).sum(3)
     visible = weights.sum(3, keepdim=True) > 0
     if operands.v_mean is not None:
         v_mean = (v_mean - operands.v_mean[:, :, None, None]).where(visible, 0)

@@ -158,7 +158,7 @@ class Tail(NamedTuple):
     """What stands in for the skipped keys, whichever they are. It is in the units of the packed k and v."""
 
     pooled: Keys  # each pool's mean key and value
-    variance: Tensor  # (batch, kv_heads, pools): as in `KeyMoments`
+    variance: Tensor  # (batch, kv_heads, pools): as in `KeyMoments`, about the pool's mean
     slope: Packed  # the covariance of v and k within pools, a row for each channel of v: a query scores it like keys
     intercept: Tensor  # (batch, heads, sparse blocks, width): each block's mean query, scored against `slope`
     # `QueryMoments.risk`. The main loop multiplies it by the cube root of each row's share in the tail: a row that its

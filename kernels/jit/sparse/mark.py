@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...spec.constants import AUDIT_LISTS, DENSE_PARTS, KEY_TILE, LOG2_E, POOL_GROUP, WIDEN
+from ...spec.constants import AUDIT_LISTS, DENSE_PARTS, KEY_TILE, LOG2_E, POOL_GROUP, SKIPPED_VARIANCE, WIDEN
 from ...spec.kernel_config import KernelConfig
 from ...spec.operands import Marks, Operands, QueryMoments, cdiv, padded_width
 from ..addressing import finite, is_finite, scratch
@@ -19,7 +19,8 @@ from ..launch import Launch, launch, launch_on_ladder
 from ..products import product, row_sums
 from ..softmax import Softmax, add_tile, empty_state, normalized, weight_sums
 
-SAMPLE, GROUP, SPREADS, LN_2 = (tl.constexpr(x) for x in (KEY_TILE, POOL_GROUP, WIDEN, 1 / LOG2_E))
+SAMPLE, GROUP, SPREADS = tl.constexpr(KEY_TILE), tl.constexpr(POOL_GROUP), tl.constexpr(WIDEN)
+LIFT_SCALE = tl.constexpr(SKIPPED_VARIANCE / (2 * LOG2_E))
 LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 
 
@@ -184,7 +185,7 @@ def _mark(
     # Queries spread about their mean, which adds half the variance of their logits to the log of a pool's weight.
     deviation = tl.load(queries.deviation + index)
     variance = tl.load(Variance + pooled_at.index.to(tl.int64) * groups * GROUP + pools)
-    lift = (deviation * deviation * (LN_2 / 2))[:, None] * variance[None, :]
+    lift = (deviation * deviation * LIFT_SCALE)[:, None] * variance[None, :]
     most = tl.log2(pool.to(tl.float32))
     lift = tl.where(lift < most, lift, most)  # huge inputs give NaN
     qk, scale = score_tile(probes[0], probes[1], pooled, pooled_at, first, GROUP, form)

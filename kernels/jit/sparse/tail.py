@@ -12,7 +12,7 @@ from ..addressing import finite, head_start, load_channels, load_rows, scratch
 from ..form import form_of
 from ..kv import key_bias, key_scales, kv_head, kv_source
 from ..launch import launch
-from ..pack import store_keys
+from ..pack import mean_squared_products, store_keys
 from ..products import ONES, product, rounded
 from ..quantize import row_amax
 from ..softmax import UNSET
@@ -52,7 +52,8 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
     )  # fmt: skip
     launch(
         _pool, batch * kv_heads * pools // POOLS.value, keys, stats, operands.v_mean, operands.v_scale,
-        kv_source(pooled), tail.variance, keys.log_weight.shape[2], pools, tables.pool, tables.candidates, form,
+        kv_source(pooled), tail.variance, queries.sketch, heads // kv_heads * tables.sparse_blocks,
+        keys.log_weight.shape[2], pools, tables.pool, tables.candidates, form,
     )  # fmt: skip
     side, parts = min(width, 128), scratch(x, batch, kv_heads, PARTS.value, width, width, dtype=torch.bfloat16)
     launch(
@@ -67,8 +68,10 @@ def make_tail(operands: Operands, stats: ChannelStats, keys: KeyMoments, queries
     return tail
 
 
-@triton.jit(do_not_specialize=["key_blocks", "pools", "pool", "candidates"])
-def _pool(moments, stats, VMean, VScale, pooled, Variance, key_blocks, pools, pool, candidates, form):
+@triton.jit(do_not_specialize=["q_blocks", "key_blocks", "pools", "pool", "candidates"])
+def _pool(
+    moments, stats, VMean, VScale, pooled, Variance, Sketches, q_blocks, key_blocks, pools, pool, candidates, form,
+):  # fmt: skip
     """Joins the moments of each pool's blocks, and packs their means as the keys are packed."""
     index, by_row = tl.program_id(0).to(tl.int64), (0, 0, form.HEAD_DIM, 1)
     kv_index, own = index // (pools // POOLS), index % (pools // POOLS) * POOLS + tl.arange(0, POOLS)
@@ -79,12 +82,16 @@ def _pool(moments, stats, VMean, VScale, pooled, Variance, key_blocks, pools, po
     last_weight = tl.load(moments.log_weight + last, exists, other=float("-inf"))
     tokens = tl.where(tl.maximum(first_weight, last_weight) > float("-inf"), 0, -1)
     share = tl.where(tokens == 0, 1 / (1 + tl.exp2(first_weight - last_weight)), 0.0)  # the last block's
-    rows, variance = index * POOLS + tl.arange(0, POOLS), (1 - share) * tl.load(moments.variance + first, exists, 0.0)
+
+    a = load_rows(moments.k_mean, by_row, first, exists, form.HEAD_DIM, form.WIDTH)
+    b = load_rows(moments.k_mean, by_row, last, exists, form.HEAD_DIM, form.WIDTH)
+    between = mean_squared_products((b - a).to(Sketches.dtype.element_ty), Sketches, kv_index, q_blocks, form.HEAD_DIM)
+    rows, variance = index * POOLS + tl.arange(0, POOLS), share * (1 - share) * between
+    variance += (1 - share) * tl.load(moments.variance + first, exists, 0.0)
     tl.store(Variance + rows, variance + share * tl.load(moments.variance + last, exists, 0.0))
 
     rows, channels, share = rows[:, None], tl.arange(0, form.WIDTH)[None, :], share[:, None]
-    k = (1 - share) * load_rows(moments.k_mean, by_row, first, exists, form.HEAD_DIM, form.WIDTH)
-    k += share * load_rows(moments.k_mean, by_row, last, exists, form.HEAD_DIM, form.WIDTH)
+    k = (1 - share) * a + share * b
     store_keys(
         k, tokens, stats, kv_index, pooled.K, pooled.KScale, index, form.HEAD_DIM, form.Q_MAX, form.ROTATE, tokens, 0
     )
