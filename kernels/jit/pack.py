@@ -101,7 +101,7 @@ def _pack(
             store_channels(moments.k_mean, index, mean, HEAD_DIM)
         if KOut is not None:
             if Spread is not None:
-                apart = _centred(k, mean, tokens).to(Sketches.dtype.element_ty)  # later, this would spill
+                apart = _centred(k, mean, tokens).to(Sketches.dtype.element_ty)  # after `store_keys`, it would spill
                 own, bits = block * BLOCK + slots, index_bits(length + 1)
                 store_keys(k, tokens, stats, batch_head, KOut, KScale, index, HEAD_DIM, K_MAX, ROTATE, own, bits)
                 if BiasOut is not None:
@@ -220,7 +220,7 @@ def store_keys(
 
 @triton.jit
 def mean_squared_products(x, Sketches, kv_index, count, HEAD_DIM: tl.constexpr):
-    """[len(x)], with an even sample of the `count` sketches of the heads that share these keys."""
+    """Of each row of x with an even sample of the `count` sketches of the heads that share these keys."""
     Rows, squares = Sketches + kv_index * count * HEAD_DIM, tl.zeros([x.shape[0], 32], tl.float32)
     for first in tl.range(0, SAMPLE, 32, num_stages=1):
         some = (first + tl.arange(0, 32)) * count // SAMPLE

@@ -82,7 +82,7 @@ def pack(
 
 
 def mean_squared_products(x: Tensor, sketches: Tensor) -> Tensor:
-    """x is (batch, kv_heads, blocks, rows, head_dim). It meets an even sample of the sketches of its heads."""
+    """Of each row of x, (batch, kv_heads, blocks, rows, head_dim), with an even sample of its heads' sketches."""
     sketches = sketches.unflatten(1, (x.shape[1], -1)).flatten(2, 3)
     some = sketches[:, :, None, torch.arange(SKETCHES, device=x.device) * sketches.shape[2] // SKETCHES]
     return finite((x @ some.mT).square().mean(4))

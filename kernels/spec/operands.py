@@ -94,8 +94,9 @@ class QueryMoments(NamedTuple):
     probes: Tensor | None = None  # (..., 2, width) in the keys' type: the mean, and its first half's weighted offset
     probe_scale: Tensor | None = None  # (..., 2): turns their products into logits
     deviation: Tensor | None = None  # the root of the channels' mean variance, times the logits' scale
-    # (..., head_dim): a sum of the queries' offsets with random signs, which has their covariance, scaled to a mean
-    # variance of 1. Each channel's own variance would mislead where loud channels cancel.
+    # (..., head_dim): a signed sum of the queries' offsets, in units of their deviation. Sketches have the queries'
+    # covariance, where each channel's own variance would mislead if loud channels cancel. The signs cancel most of the
+    # difference between a block's halves: WIDEN and SKIPPED_VARIANCE are set for that.
     sketch: Tensor | None = None
 
 

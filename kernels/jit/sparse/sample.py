@@ -22,7 +22,7 @@ def start_heads(q: Queries, moments: QueryMoments, tables: Tables, history: Tens
     launch(
         _start_heads, batch * heads, q.order, q.slots, moments.risk, history, order, *guard, tables.launch_order,
         tables.slots, tables.dense_blocks, tables.sparse_blocks, tables.exact_rows, tables.keeps, tables.candidates,
-        BLOCK=block, HAS_EXACT_ROWS=tables.pool > 0, num_warps=16, num_stages=1,
+        BLOCK=block, HAS_TAIL=tables.pool > 0, num_warps=16, num_stages=1,
     )  # fmt: skip
     return Start(order, guard)
 
@@ -45,7 +45,7 @@ def draw_rows(q: Queries, moments: QueryMoments, tables: Tables, history: Tensor
 )
 def _start_heads(
     GivenOrder, given_slots, Risk, History, Order, Count, NextRound, LaunchOrder, slots, dense_blocks, blocks,
-    exact_rows, count, candidates, BLOCK: tl.constexpr, HAS_EXACT_ROWS: tl.constexpr,
+    exact_rows, count, candidates, BLOCK: tl.constexpr, HAS_TAIL: tl.constexpr,
 ):  # fmt: skip
     batch_head, rows = tl.program_id(0).to(tl.int64), blocks * BLOCK
     Order, Risk, SparseBlocks = Order + batch_head * slots, Risk + batch_head * rows, LaunchOrder + dense_blocks
@@ -58,7 +58,7 @@ def _start_heads(
         index = first + tl.arange(0, TILE)
         tl.store(Order + index, tokens_at(GivenOrder, batch_head, index, given_slots), index < slots)
 
-    if HAS_EXACT_ROWS:
+    if HAS_TAIL:
         riskiest, is_exact = _riskiest(Risk, rows, exact_rows)
         exact_slots = tl.load(SparseBlocks + riskiest // BLOCK, is_exact, other=0) * BLOCK + riskiest % BLOCK
         tl.debug_barrier()
