@@ -41,7 +41,7 @@ class Scene:
 GPU_SCENE = Scene(208, 120, 21, clips=8, steps=20, node_inputs={})
 # Two cores sample this in half a minute. So short a clip has few blocks, and needs a larger share of them: the guard
 # would give clustered still more, so it is off, and the two methods compute as many.
-CPU_INPUTS = {"min_tokens": 0, "quality": "custom", "density": 0.2, "error_limit": 0.0}
+CPU_INPUTS = {"quality": "custom", "density": 0.2, "error_limit": 0.0}
 CPU_SCENE = Scene(128, 64, 8, clips=1, steps=10, node_inputs=CPU_INPUTS)
 METHODS = ("sla", "clustered")
 # One dense step and one sparse, so that every kernel is compiled before the clock starts.
@@ -79,7 +79,7 @@ def compare(out: Path, steps: int | None, seed: int) -> None:
     passes: list[PassReport] = []
     for method in METHODS:
         _say(f"Sampling with {method}..." + (" The first run compiles its kernels, which is not timed." * on_gpu))
-        inputs = scene.node_inputs | {"method": method}
+        inputs = scene.node_inputs | {"method": method, "min_tokens": 0}  # or so small a model would stay dense
         patched = WinnowAttention.execute(plain, **inputs)[0]
         clip, seconds = timed(patched, WinnowAttention.execute(plain, **inputs | WARM_UP_INPUTS)[0])
         comparison = Comparison.of(reference, clip)
