@@ -13,7 +13,7 @@ from .spans import Spans, checked_spans, clipped, total
 METHODS = ("clustered", "sla", "window")
 BLOCK_SIZES = ((128, 64), (128, 128), (64, 128), (64, 64), (32, 32))  # queries, keys
 # Each is a density and an error limit: for the clustered method, and for those that keep whole blocks.
-PRESETS = {"balanced": (0.04, 0.12), "draft": (0.027, 0.3), "high": (0.08, 0.07)}
+PRESETS = {"balanced": (0.04, 0.12), "draft": (0.03, 0.3), "high": (0.08, 0.07)}
 BLOCK_PRESETS = {"balanced": (0.1, 0.2), "draft": (0.06, 0.3), "high": (0.2, 0.08)}
 BY_METHOD: Any = None
 
