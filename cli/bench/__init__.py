@@ -9,6 +9,7 @@ from dataclasses import asdict
 import torch
 
 from ...kernels.device.support import is_interpreting
+from ...sampling.int8_speed import CPU, architecture
 from . import tables
 from .advice import recommend
 from .arguments import Arguments, add_arguments
@@ -38,7 +39,7 @@ def run(namespace: argparse.Namespace) -> None:
             else:
                 inputs.append(table)
                 show(tables.input_text(table))
-    advice = recommend(captures, timed_on_gpu=machine.kernels) if captures else None
+    advice = recommend(captures, architecture(device) if machine.kernels else CPU) if captures else None
     if advice is not None:
         show(f"\n{advice.text}")
     if namespace.json:

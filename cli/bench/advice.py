@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...report.closeness import GRADES, grade_of_error
+from ...sampling.int8_speed import CPU
+from ...sampling.routing import SPARSE_GAINS_FROM
 from ...sampling.settings import NodeInputs
 from .candidates import PYTORCH, QUALITIES
 from .captures import CaptureTable
@@ -28,8 +30,9 @@ class Summary(NamedTuple):
     error: float
 
 
-def recommend(tables: Sequence[CaptureTable], timed_on_gpu: bool) -> Advice:
-    """Without a GPU the times say nothing about the kernels, so only the errors count."""
+def recommend(tables: Sequence[CaptureTable], gpu: str) -> Advice:
+    """`gpu` is as in `route`. Without one the times say nothing about the kernels, so only the errors count."""
+    timed_on_gpu = gpu != CPU
     if len(models := sorted({table.model for table in tables if table.model})) > 1:
         return Advice(
             {}, f"No recommendation: these captures are of {' and '.join(models)}. Bench one model at a time."
@@ -46,6 +49,7 @@ def recommend(tables: Sequence[CaptureTable], timed_on_gpu: bool) -> Advice:
     faster = [name for name in QUALITIES if not timed_on_gpu or dense / found[name].milliseconds >= WORTHWHILE]
     quality = _choose_quality(found, faster)
     tokens = min(min(table.shape.tokens, table.kv_len) for table in tables)
+    work = min(table.shape.heads * table.shape.tokens * table.kv_len * table.shape.head_dim for table in tables)
 
     inputs: dict[str, bool | str] = {"quality": quality} if quality else {"sparsity": False}
     inputs["precision"] = precision
@@ -57,6 +61,8 @@ def recommend(tables: Sequence[CaptureTable], timed_on_gpu: bool) -> Advice:
             lines += ["This model is sensitive to skipping. If the difference shows, turn sparsity off."]
         if tokens < NodeInputs.min_tokens:
             lines += [f"The node skips nothing under {NodeInputs.min_tokens:,} tokens, and this clip has {tokens:,}."]
+        elif work < SPARSE_GAINS_FROM[gpu]:
+            lines += ["The node skips nothing in so small a call, as launching can cost more than skipping saves."]
     lines += [why_precision]
     if not timed_on_gpu:
         lines += ["There is no GPU here, so this goes by closeness alone."]

@@ -7,6 +7,7 @@ import pytest
 from winnow_attention.cli.bench.advice import recommend
 from winnow_attention.cli.bench.inputs import Shape
 from winnow_attention.cli.bench.measure import Row
+from winnow_attention.sampling.int8_speed import CPU, GEFORCE, HOPPER
 from winnow_attention.sampling.settings import NodeInputs, Settings
 
 USUAL = {"sdpa": (100, 0.002), "auto": (50, 0.02), "int8": (70, 0.01), "fp8": (50, 0.04)}
@@ -36,18 +37,25 @@ def table(tokens=32760, model="Wan", may_quantize=True, **changes):
     ],
 )
 def test_the_recommendation_follows_the_measurements_and_the_node_accepts_it(changes, due):
-    advice = recommend([table(**changes)], timed_on_gpu=True)
+    advice = recommend([table(**changes)], GEFORCE)
     assert advice.inputs == due
     assert (Settings.from_inputs(NodeInputs(**advice.inputs)).sparsity is not None) == ("quality" in due)
 
 
 def test_a_short_clip_gets_no_min_tokens_of_its_own_which_a_shorter_prompt_would_fall_under():
-    advice = recommend([table(tokens=1000)], timed_on_gpu=True)
+    advice = recommend([table(tokens=1000)], GEFORCE)
     assert "min_tokens" not in advice.text and f"nothing under {NodeInputs.min_tokens:,} tokens" in advice.text
 
 
+@pytest.mark.parametrize(
+    ("tokens", "gpu", "is_dense"), [(14000, GEFORCE, True), (16000, GEFORCE, False), (16000, HOPPER, True)]
+)
+def test_it_says_when_the_node_would_leave_so_few_heads_dense(tokens, gpu, is_dense):
+    assert ("skips nothing" in recommend([table(tokens)], gpu).text) == is_dense
+
+
 def test_times_on_the_cpu_are_neither_used_nor_quoted():
-    advice = recommend([table(balanced=(900, 0.06), fp8=(1, 0.02))], timed_on_gpu=False)
+    advice = recommend([table(balanced=(900, 0.06), fp8=(1, 0.02))], CPU)
     assert advice.inputs == {"quality": "balanced", "precision": "auto"}
     assert "as fast" not in advice.text
 
@@ -56,6 +64,6 @@ def test_times_on_the_cpu_are_neither_used_nor_quoted():
     ("tables", "said"), [([table(), table(model="Flux")], "Flux and Wan"), ([table(), table(high=None)], "for high")]
 )
 def test_captures_that_cannot_be_summed_up_get_a_reason_and_no_settings(tables, said):
-    advice = recommend(tables, timed_on_gpu=True)
+    advice = recommend(tables, GEFORCE)
     assert advice.inputs == {}
     assert said in advice.text
