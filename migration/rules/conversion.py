@@ -42,7 +42,9 @@ class Conversion:
 
     def carry_min_tokens(self, old: SavedValues, name: str) -> None:
         if name in old:
-            self.inputs["min_tokens"] = old.keep_link(name, lambda name: min(old.count(name), MAX_MIN_TOKENS))
+            self.inputs["min_tokens"] = least = old.keep_link(name, lambda name: min(old.count(name), MAX_MIN_TOKENS))
+            if isinstance(least, int) and least < DEFAULTS["min_tokens"]:
+                self.differences.append(f"short clips run faster with min_tokens at {DEFAULTS['min_tokens']}")
         else:
             self.differences.append(f"nothing is skipped in images or clips under {DEFAULTS['min_tokens']:,} tokens")
 

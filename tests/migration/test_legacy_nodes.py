@@ -62,6 +62,12 @@ def test_every_quantised_backend_becomes_auto_as_int8_would_be_slower_on_an_rtx_
     assert {nearest_inputs(result.workflow)["precision"] for result in converted} == {"auto", "16-bit"}
 
 
+@pytest.mark.parametrize(("least", "noted"), [(4096, True), (8192, False)])
+def test_the_note_says_when_a_carried_min_tokens_is_too_low_to_pay(least, noted):
+    (note,) = migrated(api_chain(("SolAttnPatch", {"min_tokens": least}))).notes
+    assert ("faster with min_tokens at 8192" in note) == noted
+
+
 def test_the_note_says_what_differs():
     (note,) = migrated(chain(node(2, ROCM, [*SLA_10[:9], True, True, True]))).notes
     assert all(words in note for words in ("What differs", "stabilize_motion", "h3_cache", "15%"))
