@@ -101,7 +101,7 @@ def _widgets() -> list[io.Input]:
             io.Int,
             "min_tokens",
             "Nothing is skipped in a clip or picture with fewer tokens. The default is where skipping starts to pay. "
-            "Unless you lower it, a model with few heads, such as Wan 1.3B, waits for more. "
+            "Unless you lower it, a small model needs still more: about 14,900 for Wan 1.3B. "
             "81 frames of Wan at 480p are 32,760 tokens; a 1 MP Flux image is 4,608.",
             min=0,
             max=2**24,

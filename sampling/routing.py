@@ -18,7 +18,7 @@ from .tokens import TokenLayout
 # What a key that every query keeps costs a sparse call, over its cost in a dense call in 8 bits. The keys of long
 # references cannot be skipped, so this many times their number is taken off before a call is held against min_tokens.
 KEPT_KEY_COST = 1.25
-# A short sparse call takes the CPU about 3 ms to launch, and Hopper about 3.5 ms in all. A dense call of less work than
+# A short sparse call takes a slow CPU 3 ms to launch, and Hopper up to 3.5 ms in all. A dense call of less work than
 # this (heads * queries * keys * head_dim) is over by then. GeForce's is an RTX 4090's.
 SPARSE_GAINS_FROM = {GEFORCE: 3.4e11, UNMEASURED: 3.4e11, HOPPER: 5.3e11, CPU: 0}
 
