@@ -11,23 +11,34 @@ from winnow_attention.sampling.settings import NodeInputs
 from .workflows import MARKUP, NODE, WINNOW
 
 pytestmark = NEEDS_SERVER
+NAMED_ATTENTION = re.compile(r"^\s*Winnow Attention")
 
 
-def test_searching_for_sparse_sage_or_fp8_finds_the_node_and_for_winnow_it_comes_first(ui):
-    def search(query):
+@pytest.fixture
+def search(ui):
+    """A function that types into the node search, and gives its results. Left open, it would block every later test."""
+    results = ui.page.get_by_test_id("result-item")
+
+    def fill(query):
         ui.page.get_by_role("dialog").get_by_role("combobox").fill(query)
+        return results
 
     ui.command("Workspace.SearchBox.Toggle")
-    results = ui.page.get_by_test_id("result-item")
-    for query in ("sparse", "sage", "fp8"):
-        search(query)
-        results.filter(has_text="Winnow Attention").wait_for()
-        search("ksampler")
-        results.first.filter(has_text="KSampler").wait_for()
-    search("winnow")
-    results.first.filter(has_text=re.compile("^\\s*Winnow Attention")).wait_for()
+    yield fill
     ui.page.keyboard.press("Escape")
     results.first.wait_for(state="detached")
+
+
+def test_searching_for_winnow_sparse_sage_or_fp8_finds_the_node(search):
+    for query in ("winnow", "sparse", "sage", "fp8"):
+        search(query).filter(has_text=NAMED_ATTENTION).wait_for()
+        search("ksampler").first.filter(has_text="KSampler").wait_for()
+
+
+def test_the_node_is_the_first_result_for_winnow(search, request):
+    # Frontend 1.62 ranks by name alone, the shortest first, so the next letter must tell the pack's nodes apart.
+    query = "winnow a" if request.node.callspec.params["shared_frontend"] == "newest" else "winnow"
+    search(query).first.filter(has_text=NAMED_ATTENTION).wait_for()
 
 
 def test_a_bad_list_marks_only_its_own_input_and_blocks_nothing_once_it_is_greyed_out(ui, demo, server):
