@@ -77,8 +77,10 @@ def _webp_tags(file: BufferedReader) -> dict[str, Any]:
 def _video_tags(file: BufferedReader, kind: str) -> dict[str, Any]:
     import av
 
+    # Before 19, PyAV refuses the whole file over one tag that is not UTF-8. From 19 it has no such option.
+    lenient: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        with av.open(file, "r", format=kind.lower()) as video:
+        with av.open(file, "r", format=kind.lower(), **lenient) as video:
             tags: dict[str, Any] = {key.lower(): text for key, text in video.metadata.items()}
     except av.FFmpegError as error:
         raise ValueError(error.strerror) from None

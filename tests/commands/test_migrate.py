@@ -124,6 +124,13 @@ def test_a_video_gives_its_workflow_or_else_its_prompt_or_else_a_clear_error(mig
         assert (status, out, len(err.splitlines())) == (2, "", 1) and cause in err
 
 
+@pytest.mark.parametrize("clip", [mp4, webm])
+def test_a_title_that_is_not_utf_8_does_not_hide_the_workflow(migrate, tmp_path, clip):
+    before, after = clip(tmp_path, workflow=UI, title="my cafe").split(b"my cafe")
+    status, out, _ = migrate(before + "my café".encode("latin-1") + after)
+    assert status == 0 and json.loads(out) == migrate_workflow(UI).workflow
+
+
 @pytest.mark.parametrize(("text", "status", "words"), [(UI, 0, "Converted 1 node"), (None, 2, "holds no workflow")])
 def test_a_huge_picture_is_read_without_decoding_it(migrate, monkeypatch, text, status, words):
     def chunk(kind, data):
